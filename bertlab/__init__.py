@@ -1,0 +1,1 @@
+"""Fine-tune, decompose and compare BERT-family encoders."""

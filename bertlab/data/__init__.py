@@ -1,0 +1,1 @@
+"""Files to examples, features and batches. Knows no model."""

@@ -1,0 +1,45 @@
+"""What the readers yield: one plain record per example, whatever file it came from."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class TextExample:
+    """One text or a pair, to classify or to score."""
+
+    id: str | int
+    text: str
+    text_pair: str | None
+    label: str | float | None  # A class name as `Labels.names` spells it, a score, or None if unlabelled.
+    where: str  # For messages, such as "train.csv, line 7".
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    text: str
+    start: int  # context[start : start + len(text)] == text
+
+
+@dataclass(frozen=True, slots=True)
+class SpanExample:
+    """A question whose answer is a stretch of its context."""
+
+    id: str | int
+    question: str
+    context: str
+    answers: tuple[Answer, ...] | None  # Empty if unanswerable, None if unlabelled.
+    where: str
+
+
+@dataclass(frozen=True, slots=True)
+class ChoiceExample:
+    """A question with options, of which one is right."""
+
+    id: str | int
+    context: str  # Empty when the data has none.
+    question: str
+    options: tuple[str, ...]
+    option_names: tuple[str, ...]  # How the data spells each option as an answer, such as A to D.
+    label: int | None  # An index into `options`, or None if unlabelled.
+    group: str | None  # A part of the data that is also scored apart, such as RACE's "middle".
+    where: str

@@ -1,0 +1,1 @@
+"""The packed encoder, its plain fallback and decomposition."""

@@ -1,0 +1,1 @@
+"""The training layer that every task family shares."""
