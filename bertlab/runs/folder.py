@@ -1,0 +1,131 @@
+"""Where everything lies in a run folder. Nothing in it records its own path, so it can be moved."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bertlab.errors import UserError
+from bertlab.runs import atomic
+
+RESULTS_FORMAT = 1
+OUTPUTS = Path("outputs")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def new(cls, name: str, parent: Path = OUTPUTS) -> "RunFolder":
+        """Create a folder under a name that no other run has, even one started in the same second."""
+        stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"
+        parent.mkdir(parents=True, exist_ok=True)
+        attempts = count(2)
+        path = parent / stem
+        while True:
+            try:
+                path.mkdir()
+            except FileExistsError:
+                path = parent / f"{stem}_{next(attempts)}"
+            else:
+                return cls(path)
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def results_file(self) -> Path:
+        return self.path / "results.json"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "run.log"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def last_checkpoint(self) -> Path:
+        return self.checkpoints / "last.ckpt"
+
+    @property
+    def predictions(self) -> Path:
+        return self.path / "predictions"
+
+    def predictions_file(self, split: str) -> Path:
+        return self.predictions / f"{split}.jsonl"
+
+    def snapshot(self, step: int) -> Path:
+        return self.path / "snapshots" / f"step-{step}"
+
+    def exists(self) -> bool:
+        return self.config_file.is_file()
+
+    def status(self) -> str | None:
+        """finished, interrupted, failed or pruned; None while it runs, and after it was killed."""
+        return self.read_results()["status"] if self.results_file.is_file() else None
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            config = yaml.load(self.config_file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"Cannot read {self.config_file}: {error}") from error
+        if not isinstance(config, dict):
+            raise UserError(f"{self.config_file} holds no settings, so {self.path} is not a run folder.")
+        return config
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        atomic.write_text(self.config_file, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+
+    def read_results(self) -> dict[str, Any]:
+        try:
+            results = json.loads(self.results_file.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read {self.results_file}: {error}") from error
+        if not isinstance(results, dict) or "status" not in results:
+            raise UserError(f"{self.results_file} does not hold the results of a bertlab run.")
+        if results.get("format") != RESULTS_FORMAT:
+            raise UserError(
+                f"{self.results_file} has format {results.get('format')}, and this version reads "
+                f"format {RESULTS_FORMAT}. Upgrade bertlab."
+            )
+        return results
+
+    def write_results(self, results: Mapping[str, Any]) -> None:
+        atomic.write_json(self.results_file, {"format": RESULTS_FORMAT, **results})
+
+    def write_predictions(self, split: str, predictions: Iterable[Mapping[str, Any]]) -> None:
+        lines = (json.dumps(prediction, ensure_ascii=False) for prediction in predictions)
+        atomic.write_lines(self.predictions_file(split), lines)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other commands out of this folder. The system releases the lock when its holder dies."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another process is writing to {self.path}. Stop it or wait for it.") from None
+        try:
+            yield
+        finally:
+            lock.release()
