@@ -1,0 +1,72 @@
+"""Finding a column by the name that the user gave, or by its usual names."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from bertlab.data.rows import shown
+from bertlab.errors import UserError
+
+Given = str | Sequence[str] | None
+
+ID_NAMES = ("id", "idx", "index")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Column names from the config. None means the usual names.
+
+    One name must be there. A list holds alternatives, which are tried before the usual names.
+    """
+
+    text: Given = None
+    text_pair: Given = None
+    label: Given = None
+
+    def given(self) -> list[str]:
+        return [name for given in (self.text, self.text_pair, self.label) for name in candidates(given, ())]
+
+
+def candidates(given: Given, usual: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else [*(given or ()), *usual]
+
+
+@lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    """A name without case, spacing and punctuation: "Sentence 1" and "sentence_1" are one column."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+@dataclass(frozen=True)
+class Header:
+    """The column names of one file."""
+
+    path: Path
+    names: Sequence[str]
+
+    def find(self, usual: Iterable[str], given: Given = None) -> str | None:
+        """The file's own spelling of the first candidate that it has."""
+        for candidate in candidates(given, usual):
+            matches = [name for name in self.names if name == candidate] or [
+                name for name in self.names if plain(name) == plain(candidate)
+            ]
+            if len(matches) > 1:
+                raise UserError(f"{self.path} has {len(matches)} columns named {candidate!r}. Rename one.")
+            if matches:
+                return matches[0]
+        return None
+
+    def require(self, usual: Sequence[str], given: Given, *, holds: str, key: str) -> str:
+        found = self.find(usual, given)
+        if found is not None:
+            return found
+        expected = ", ".join(map(repr, list(dict.fromkeys(candidates(given, usual)))[:4]))
+        raise UserError(
+            f"{self.path} has no column for the {holds} (looked for {expected}). Its columns are {self}. "
+            f"Name the right one with {key}=NAME, or add a header line if the file has none."
+        )
+
+    def __str__(self) -> str:
+        return ", ".join(map(shown, self.names[:30])) + (", ..." if len(self.names) > 30 else "")

@@ -1,0 +1,38 @@
+"""Class names, and the many ways in which files spell them."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from bertlab.data.rows import as_integer
+
+_TRUTH_VALUES = {"false": "0", "true": "1"}
+
+
+def label_key(value: object) -> str:
+    """What all spellings of one label have in common."""
+    text = " ".join(str(value).replace("_", " ").casefold().split())
+    integer = as_integer(text)
+    if integer is not None:
+        return str(integer)
+    return _TRUTH_VALUES.get(text) or re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", text)
+
+
+class Labels:
+    """The classes of a task, in the order of the model's outputs."""
+
+    def __init__(self, names: Sequence[str], aliases: Mapping[str, Sequence[str]] | None = None) -> None:
+        self.names = tuple(map(str, names))
+        self._exact = frozenset(self.names)
+        self._by_key = {
+            label_key(alias): str(name) for name, spellings in (aliases or {}).items() for alias in spellings
+        }
+        self._by_key |= {label_key(name): name for name in reversed(self.names)}
+
+    def find(self, value: object) -> str | None:
+        """The name that `value` is a spelling of, or None."""
+        if isinstance(value, str) and value in self._exact:
+            return value
+        return None if value is None else self._by_key.get(label_key(value))
+
+    def __repr__(self) -> str:
+        return f"Labels({list(self.names)})"

@@ -1,0 +1,133 @@
+"""Questions whose answer is a stretch of a context, and the passages of any data."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
+
+from bertlab.data.columns import Header
+from bertlab.data.examples import Answer, SpanExample
+from bertlab.data.labels import label_key
+from bertlab.data.nesting import children, parse_nested
+from bertlab.data.reading import Layout, Parser, Reading
+from bertlab.data.rows import BrokenRow, Row, as_integer, as_text, is_blank, shown
+from bertlab.data.texts import TEXT_NAMES
+
+_QUESTION_NAMES = ("question", "query")
+_CONTEXT_NAMES = ("context", "passage", "article", "paragraph", "document", "text")
+_ANSWER_NAMES = ("answers", "answer", "answer_text", "answers.text")
+_START_NAMES = ("answer_start", "answers.answer_start", "start")
+_ALL_NAMES = (*_QUESTION_NAMES, *_CONTEXT_NAMES, *_ANSWER_NAMES, *_START_NAMES)
+
+
+def read_questions(reading: Reading, *, unanswerable: bool) -> Iterator[SpanExample]:
+    """The questions of a split. With `unanswerable`, a question may have no answer."""
+    columns = reading.columns
+    seen: set[str | int] = set()
+
+    def parser_for(header: Header) -> Parser[SpanExample]:
+        question_column = header.require(_QUESTION_NAMES, columns.text, holds="question", key="data.text")
+        context_column = header.require(
+            _CONTEXT_NAMES, columns.text_pair, holds="context", key="data.text_pair"
+        )
+        start_column, impossible_column = header.find(_START_NAMES), header.find(["is_impossible"])
+        answer_column = None
+        if reading.labelled:
+            answer_column = header.require(_ANSWER_NAMES, columns.label, holds="answers", key="data.label")
+        elif reading.labelled is None:
+            answer_column = header.find(_ANSWER_NAMES, columns.label)
+
+        def answers_of(row: Row, context: str) -> tuple[Answer, ...] | None:
+            if answer_column is None:
+                return None
+            if label_key(row.value(impossible_column)) == "1":
+                given = []
+            elif answer_column in row.cells:
+                given = _given_answers(row.value(answer_column), row.value(start_column), context)
+            elif reading.labelled:
+                raise BrokenRow(f"it has no {answer_column!r}")
+            else:
+                return None
+            if not given and not unanswerable:
+                if reading.labelled:
+                    raise BrokenRow(
+                        "the question has no answer, which this task requires (squad_v2 does not)"
+                    )
+                return None
+            located = [_locate(text, start, context) for text, start in given]
+            reading.notes.update("repaired_answers" for _, repaired in located if repaired)
+            return tuple(answer for answer, _ in located)
+
+        def parse(row: Row, example_id: str | int) -> SpanExample:
+            question, context = row.text(question_column).strip(), row.text(context_column)
+            if reading.labelled and not question:
+                raise BrokenRow("the question is empty")
+            if example_id in seen:
+                raise BrokenRow(f"an earlier question has the same id, {shown(example_id)}")
+            answers = answers_of(row, context)
+            seen.add(example_id)
+            return SpanExample(example_id, question, context, answers, row.where)
+
+        return parse
+
+    return reading.parse(Layout(_ALL_NAMES, _questions), parser_for)
+
+
+def read_passages(reading: Reading) -> Iterator[tuple[str | int, str]]:
+    """The id and text of every passage, repeats included."""
+    usual = (*_CONTEXT_NAMES, *(name for name in TEXT_NAMES if name not in _QUESTION_NAMES))
+    layout = Layout((*usual, *_ALL_NAMES), _paragraphs, plain_columns=("text",))
+
+    def parser_for(header: Header) -> Parser[tuple[str | int, str]]:
+        given = None if header.names is layout.plain_columns else reading.columns.text
+        column = header.require(usual, given, holds="passage", key="data.text")
+        return lambda row, passage_id: (passage_id, row.text(column))
+
+    return replace(reading, labelled=False).parse(layout, parser_for)
+
+
+def _paragraphs(record: Row) -> Iterator[Row]:
+    return children(record, "paragraphs", "paragraph")
+
+
+def _questions(record: Row) -> Iterator[Row]:
+    """SQuAD nests questions in paragraphs, and paragraphs in articles."""
+    for paragraph in _paragraphs(record):
+        yield from children(paragraph, "qas", "question")
+
+
+def _given_answers(value: Any, start: Any, context: str) -> list[tuple[str, Any]]:
+    """Each answer's text and stated start, from a text, SQuAD's list, or the Hub's parallel lists."""
+    if isinstance(value, str) and value.strip() not in context:
+        value = parse_nested(value)
+    if isinstance(value, dict):
+        if "text" not in value:
+            raise BrokenRow(f"the answer {shown(value)} has no 'text'")
+        value, start = value["text"], value.get("answer_start", value.get("start"))
+    start = parse_nested(start) if isinstance(start, str) else start
+    answers = []
+    for text, offset in zip_longest(*(it if isinstance(it, list) else [it] for it in (value, start))):
+        if isinstance(text, dict):
+            answers += _given_answers(text, None, context)
+        elif not is_blank(text):
+            answers.append((as_text(text, "answer"), offset))
+    return answers
+
+
+def _locate(text: str, stated: Any, context: str) -> tuple[Answer, bool]:
+    """The answer at its place in the context, and whether the stated start was wrong."""
+    start = as_integer(stated)
+    if start is not None and start >= 0 and context.startswith(text, start):
+        return Answer(text, start), False
+    text = text.strip()
+    places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context)]
+    if not places:
+        raise BrokenRow(f"the answer {shown(text)} does not stand in the context")
+
+    def is_inside_word(place: int) -> bool:
+        end = place + len(text)
+        return context[place - 1 : place].isalnum() or context[end : end + 1].isalnum()
+
+    best = min(places, key=lambda place: (place != start, is_inside_word(place), abs(place - (start or 0))))
+    return Answer(text, best), best != start and not is_blank(stated)

@@ -1,0 +1,74 @@
+"""One record of any file format, and its cells as the types that the readers need."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_INTEGER = re.compile(r"([+-]?\d{1,18})([.,]0*)?")
+
+
+class BrokenRow(Exception):
+    """What is wrong with one row. Whoever catches it knows the file and the line."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    cells: Mapping[str, Any]
+    where: str
+    problem: str | None = None  # Why the row could not be parsed. Later rows may still be fine.
+
+    def text(self, column: str) -> str:
+        """The cell as it stands. A number is text too: exports turn a text such as 1984 into one."""
+        if column not in self.cells:
+            raise BrokenRow(f"it has no {column!r}")
+        return as_text(self.cells[column], column)
+
+    def value(self, column: str | None) -> Any:
+        """The cell, or None if it is absent or blank."""
+        value = None if column is None else self.cells.get(column)
+        return None if is_blank(value) else value
+
+
+def is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: object, column: str) -> str:
+    if isinstance(value, str):
+        if not value.isascii() and _SURROGATE.search(value):
+            raise BrokenRow(
+                f"{column!r} holds bytes that are not valid text (data.encoding names the file's encoding)"
+            )
+        return value
+    if isinstance(value, list | dict | bytes):
+        raise BrokenRow(f"{column!r} should be one text or number, but is {shown(value)}")
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if is_blank(value) else str(value)
+
+
+def as_integer(value: object) -> int | None:
+    """The whole number that 3, 3.0, "3" or "3,0" stands for, or None."""
+    match = _INTEGER.fullmatch(str(value).strip())
+    return int(match[1]) if match else None
+
+
+def as_number(value: object) -> float | None:
+    """A finite number, written with a decimal point or comma, or None."""
+    text = str(value).strip().replace("\N{MINUS SIGN}", "-")
+    if not _NUMBER.fullmatch(text):
+        return None
+    number = float(text.replace(",", "."))
+    return number if math.isfinite(number) else None
+
+
+def shown(value: object) -> str:
+    """A value, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,251 @@
+"""Where a split's files are: given by the user, in a task's folder, or on the Hub."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bertlab.data.decoding import open_bytes
+from bertlab.data.hub import SPLIT_NAMES, HubDataset, HubUnavailable
+from bertlab.errors import UserError
+
+GROUPS = ("middle", "high")  # RACE's parts, which are scored apart.
+
+_DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".txt")
+_NOTES = ("readme", "license", "licence")
+_HUB_PREFIX = "hf://datasets/"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+class SplitNotFound(UserError):
+    """A named task's split is neither on disk nor to be had from the Hub."""
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Where a named task's data lies."""
+
+    name: str
+    folders: Sequence[str]  # Under the data root, in any letter case.
+    files: Mapping[str, Sequence[str]]  # For each split, the names that its file or folder may have.
+    hub: str | None = None
+    hub_splits: Mapping[str, str | Sequence[str]] = field(default_factory=dict)  # As "config/split".
+    quoting: bool = True  # False if a quote in the original TSV files is ordinary text.
+    header: Sequence[str] | None = None  # Column names for files that have no header line.
+
+
+@dataclass(frozen=True)
+class Source:
+    """The local files of one split, in reading order, and how to read them."""
+
+    files: tuple[Path, ...]
+    description: str
+    encoding: str | None = None
+    quoting: bool = True  # False: quotes in a TSV file are text. True: the file's content decides.
+    header: Sequence[str] | None = None
+
+    def fingerprint(self) -> str:
+        """A hash of all that decides what is read. Moving the files does not change it."""
+        digest = hashlib.sha256(repr((self.encoding, self.quoting, list(self.header or ()))).encode())
+        for path in self.files:
+            content = hashlib.sha256()
+            with open_bytes(path) as file:
+                while chunk := file.read(1 << 20):
+                    content.update(chunk)
+            digest.update(repr((format_suffix(path), group_of(path), content.hexdigest())).encode())
+        return digest.hexdigest()
+
+
+def format_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def group_of(path: Path) -> str | None:
+    folder = path.absolute().parent.name.lower()
+    return folder if folder in GROUPS else None
+
+
+def find_split(
+    benchmark: Benchmark, split: str, directory: str | None, *, encoding: str | None = None, hub: bool = True
+) -> Source:
+    """A named task's split: from `directory` if given, else from the data root, else from the Hub."""
+    if split not in benchmark.files and split not in benchmark.hub_splits:
+        raise SplitNotFound(f"{benchmark.name} has no {split} split. It has {', '.join(benchmark.files)}.")
+    root = Path(directory or os.environ.get("BERTLAB_DATA") or "data").expanduser()
+    if directory and not root.is_dir():
+        raise SplitNotFound(f"data.dir={directory} is not a folder. For a single file use data.train=FILE.")
+    folders = [found for name in benchmark.folders if (found := _any_case(root, name)) and found.is_dir()]
+    folders += [root] if directory else []
+    names = benchmark.files.get(split, ())
+    for folder in folders:
+        for name in names:
+            if found := _any_case(folder, name) or _any_case(folder, f"{name}.gz"):
+                return Source(
+                    tuple(_files_in(found)), str(found), encoding, benchmark.quoting, benchmark.header
+                )
+
+    places = folders or [root / name for name in benchmark.folders]
+    looked = (
+        f"Found no {split} split of {benchmark.name}: looked for {' or '.join(names) or 'it'} "
+        f"in {', '.join(map(str, dict.fromkeys(places)))}."
+    )
+    fix = "Put the original files there, or name their folder with data.dir=FOLDER"
+    if any(_any_case(folder, "msr_paraphrase_train.txt") for folder in folders) and split != "test":
+        fix = (
+            "msr_paraphrase_train.txt is there, but not yet split: GLUE's dev.tsv is the pairs listed "
+            "in dev_ids.tsv, and train.tsv is the rest. Add those two files"
+        )
+    # Local and Hub splits of one task are never mixed, unless the split is a download of its own.
+    is_separate_download = any(name.startswith("../") for name in names)
+    if not (hub and benchmark.hub and split in benchmark.hub_splits):
+        raise SplitNotFound(f"{looked} {fix}.")
+    if folders and not is_separate_download:
+        remove = "leave out data.dir" if directory else "move that folder away"
+        raise SplitNotFound(f"{looked} {fix}; or {remove} to use {benchmark.hub} from the Hub.")
+    try:
+        return _hub_split(benchmark.hub, benchmark.hub_splits[split], encoding)
+    except HubUnavailable as error:
+        raise SplitNotFound(
+            f"{looked} {error}\n{fix} (BERTLAB_DATA sets the data root); "
+            f"or run once where the Hub can be reached, which downloads and caches {benchmark.hub}."
+        ) from None
+
+
+def open_files(
+    given: str | Sequence[str],
+    *,
+    benchmark: Benchmark | None = None,
+    split: str = "train",
+    encoding: str | None = None,
+) -> Source:
+    """The files that the user named: paths, folders, globs or Hub data sets.
+
+    They may have been saved again since their download, so their content decides what a quote means.
+    """
+    names = [given] if isinstance(given, str | os.PathLike) else list(given)
+    if not names:
+        raise UserError(f"The list of files for the {split} split is empty.")
+    files = dict.fromkeys(path for name in names for path in _resolve(str(name), split))
+    description = ", ".join(map(str, names[:3])) + (", ..." if len(names) > 3 else "")
+    return Source(tuple(files), description, encoding, header=benchmark.header if benchmark else None)
+
+
+def hub_sibling(given: str | Sequence[str], split: str, *, encoding: str | None = None) -> Source | None:
+    """The dev or test split of the Hub data set that `given` names, if it has one."""
+    names = [given] if isinstance(given, str | os.PathLike) else list(given)
+    if len(names) != 1 or not (address := _hub_address(str(names[0]))):
+        return None
+    repo, parts = address
+    dataset = HubDataset(repo)
+    if "/".join(parts) in dataset.files:
+        return None
+    config = parts[0] if parts else None
+    name = dataset.split_name(config, split)
+    if name is None or (parts[1:] and dataset.split_name(config, parts[1]) == name):
+        return None
+    files = dataset.download(dataset.split_files(config, name))
+    return Source(tuple(files), f"{_HUB_PREFIX}{'/'.join([repo, *parts[:1]])} ({name})", encoding)
+
+
+def _hub_split(repo: str, parts: str | Sequence[str], encoding: str | None) -> Source:
+    parts = [parts] if isinstance(parts, str) else list(parts)
+    dataset = HubDataset(repo)
+    files = []
+    for part in parts:
+        config, _, split = part.rpartition("/")
+        files += dataset.download(dataset.split_files(config or None, split))
+    return Source(tuple(files), f"{_HUB_PREFIX}{repo}/{' + '.join(parts)}", encoding)
+
+
+def _resolve(name: str, split: str) -> list[Path]:
+    if address := _hub_address(name):
+        return _hub_files(name, *address, split)
+    path = Path(name).expanduser()
+    if name and path.exists():
+        return _files_in(path)
+    if "://" in name:
+        raise UserError(
+            f"Cannot read {name}. Download the file, or name a data set as {_HUB_PREFIX}OWNER/NAME."
+        )
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=_natural_order)  # noqa: PTH207
+    if not name or not matches:
+        raise UserError(f"No file matches {name!r} (looked for {path.absolute()}).")
+    return [file for match in matches for file in _files_in(match)]
+
+
+def _hub_address(name: str) -> tuple[str, list[str]] | None:
+    """The repository and what follows it, if `name` is a Hub data set."""
+    if name.startswith(_HUB_PREFIX):
+        parts = name.removeprefix(_HUB_PREFIX).strip("/").split("/")
+        return "/".join(parts[:2]), parts[2:]
+    # A mistyped path, such as data/trian.csv, should be reported as a missing file.
+    path = Path(name)
+    if _HUB_ID.fullmatch(name) and not path.parent.exists() and format_suffix(path) not in _DATA_SUFFIXES:
+        return name, []
+    return None
+
+
+def _hub_files(name: str, repo: str, parts: list[str], split: str) -> list[Path]:
+    try:
+        dataset = HubDataset(repo)
+    except HubUnavailable as error:
+        raise (
+            error if name.startswith(_HUB_PREFIX) else UserError(f"{name} is not a local file. {error}")
+        ) from None
+    if "/".join(parts) in dataset.files:
+        return dataset.download(["/".join(parts)])
+    if len(parts) > 2:
+        raise UserError(f"{name} is no file of {repo}. Write {_HUB_PREFIX}OWNER/NAME[/CONFIG[/SPLIT]].")
+    return dataset.download(
+        dataset.split_files(parts[0] if parts else None, parts[1] if parts[1:] else split)
+    )
+
+
+def _files_in(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise UserError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
+    files = [
+        Path(folder, name)
+        for folder, _, names in os.walk(path, followlinks=True)
+        if not any(part.startswith((".", "__")) for part in Path(folder).relative_to(path).parts)
+        for name in names
+        if format_suffix(Path(name)) in _DATA_SUFFIXES and not name.lower().startswith((".", "~$", *_NOTES))
+    ]
+    if not files:
+        raise UserError(f"The folder {path} has no data files ({', '.join(_DATA_SUFFIXES)}).")
+    splits = {
+        split for split, names in SPLIT_NAMES.items() for file in files if _words(file, path) & set(names)
+    }
+    if len(splits) > 1:
+        raise UserError(
+            f"The folder {path} holds several splits ({', '.join(sorted(splits))}), which must not be read "
+            "as one. Name the files of each with data.train, data.dev and data.test."
+        )
+    return sorted(files, key=_natural_order)
+
+
+def _words(file: Path, folder: Path) -> set[str]:
+    return set(re.split("[^a-z]+", file.relative_to(folder).parts[0].lower())[:1])
+
+
+def _natural_order(path: Path) -> list[str | int]:
+    """Sorts 2.txt before 10.txt."""
+    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+)", str(path)))]
+
+
+def _any_case(folder: Path, relative: str) -> Path | None:
+    for part in Path(relative).parts:
+        if (folder / part).exists():
+            folder = folder / part
+            continue
+        entries = sorted(folder.iterdir()) if folder.is_dir() else ()
+        match = next((entry for entry in entries if entry.name.lower() == part.lower()), None)
+        if match is None:
+            return None
+        folder = match
+    return folder
