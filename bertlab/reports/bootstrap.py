@@ -1,0 +1,155 @@
+"""A paired bootstrap over examples and seeds: is one setting's lead over another more than noise?
+
+A resample is a row of weights that says how often each example was drawn. Every metric is a function of
+weighted sums, so many resamples are scored by a few matrix products.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bertlab.reports.records import Objective, Run
+
+RESAMPLES = 1000
+CONFIDENCE = 0.95
+_WEIGHTS_AT_ONCE = 4_000_000  # Bounds memory on large dev sets.
+_SCORE_TOLERANCE = 1e-3
+
+Scorer = Callable[[np.ndarray], np.ndarray]
+
+
+class Untestable(Exception):
+    """The saved predictions cannot support a test. The message says why."""
+
+
+@dataclass(frozen=True)
+class Lead:
+    """How far the best row is ahead of another, with its confidence interval. Ahead is positive."""
+
+    size: float
+    low: float
+    high: float
+
+    @property
+    def beyond_noise(self) -> bool:
+        return self.low > 0
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """One setting's mean score over its seeds: as observed, and on each resample."""
+
+    examples: list[tuple[Any, Any]]
+    observed: float
+    scores: np.ndarray
+
+    def lead_over(self, other: "Resampled", maximize: bool) -> Lead:
+        if self.examples != other.examples:
+            raise Untestable("the runs were scored on different examples")
+        sign = 1 if maximize else -1
+        tail = (1 - CONFIDENCE) / 2
+        low, high = np.quantile(sign * (self.scores - other.scores), [tail, 1 - tail])
+        return Lead(sign * (self.observed - other.observed), float(low), float(high))
+
+
+def resample(runs: Sequence[Run], objective: Objective, stream: int) -> Resampled:
+    """Every call draws the same examples, which pairs the settings; `stream` draws each its own seeds."""
+    examples, scorers = zip(*(_load(run, objective) for run in runs), strict=True)
+    if any(other != examples[0] for other in examples):
+        raise Untestable("the runs were scored on different examples")
+    count = len(examples[0])
+    generator = np.random.default_rng(0)
+    rows_at_once = max(1, _WEIGHTS_AT_ONCE // count)
+    blocks = []
+    for start in range(0, RESAMPLES, rows_at_once):
+        weights = _draw(generator, min(rows_at_once, RESAMPLES - start), count)
+        blocks.append(np.stack([score(weights) for score in scorers], axis=1))
+    seed_weights = _draw(np.random.default_rng([1, stream]), RESAMPLES, len(runs))
+    observed = np.mean([run.measures[objective.key] for run in runs])
+    return Resampled(examples[0], float(observed), (np.concatenate(blocks) * seed_weights).mean(axis=1))
+
+
+def scorer(predictions: Sequence[Mapping[str, Any]], objective: Objective) -> Scorer:
+    """A function from weights, one row per resample, to the objective on each resample."""
+    name = objective.name
+    if name in predictions[0]:
+        return partial(_mean, np.array([row[name] for row in predictions], dtype=float))
+    if name not in {"accuracy", "f1", "macro_f1", "matthews", "pearson", "spearman"}:
+        raise Untestable(f"{name} cannot be recomputed from predictions")
+    pairs = [[row[column] for row in predictions] for column in ("prediction", "label")]
+    if name == "pearson":
+        return partial(_pearson, *np.array(pairs, dtype=float))
+    if name == "spearman":
+        return partial(_spearman, *np.array(pairs, dtype=float))
+    predicted, labels = texts = np.array(pairs, dtype=str)
+    if name == "accuracy":
+        return partial(_mean, predicted == labels)
+    classes = np.array([objective.positive or "1"]) if name == "f1" else np.unique(texts)
+    return partial(
+        _matthews if name == "matthews" else _f1, predicted[:, None] == classes, labels[:, None] == classes
+    )
+
+
+def _load(run: Run, objective: Objective) -> tuple[list[tuple[Any, Any]], Scorer]:
+    try:
+        predictions = run.read_predictions(objective.split)
+        examples = [(row["id"], row.get("label", row.get("answers"))) for row in predictions]
+        score = scorer(predictions, objective)
+    except (OSError, LookupError, TypeError, ValueError) as error:
+        raise Untestable(f"{run.name} has no readable {objective.split} predictions") from error
+    # An interval around some other number than the one in the table would mislead.
+    if not abs(score(np.ones((1, len(examples))))[0] - run.measures[objective.key]) <= _SCORE_TOLERANCE:
+        raise Untestable(f"the predictions of {run.name} do not give its recorded {objective.name}")
+    return examples, score
+
+
+def _draw(generator: np.random.Generator, rows: int, count: int) -> np.ndarray:
+    """For each row, how often each of `count` items comes up in `count` draws with replacement."""
+    draws = generator.integers(count, size=(rows, count)) + count * np.arange(rows)[:, None]
+    return np.bincount(draws.ravel(), minlength=rows * count).reshape(rows, count).astype(float)
+
+
+def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    """An undefined score, such as the correlation of a constant, counts as 0."""
+    return np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator > 0)
+
+
+def _mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return weights @ values / weights.sum(axis=1)
+
+
+def _f1(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The mean F1 of the one-hot columns that occur in the resample."""
+    occurrences = weights @ predicted + weights @ labels
+    by_class = _ratio(2 * (weights @ (predicted & labels)), occurrences)
+    return _ratio(by_class.sum(axis=1), (occurrences > 0).sum(axis=1))
+
+
+def _matthews(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    total, correct = weights.sum(axis=1), weights @ (predicted & labels).any(axis=1)
+    guessed, actual = weights @ predicted, weights @ labels
+    variances = (total**2 - (guessed**2).sum(axis=1)) * (total**2 - (actual**2).sum(axis=1))
+    return _ratio(correct * total - (guessed * actual).sum(axis=1), np.sqrt(variances))
+
+
+def _pearson(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def total(values: np.ndarray) -> np.ndarray:
+        return (weights * values).sum(axis=1)
+
+    x, y = (values - (total(values) / weights.sum(axis=1))[:, None] for values in (x, y))
+    return _ratio(total(x * y), np.sqrt(total(x * x) * total(y * y)))
+
+
+def _spearman(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return _pearson(_ranks(x, weights), _ranks(y, weights), weights)
+
+
+def _ranks(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each example's rank within each resample. Ties, repeated draws among them, share their mean rank."""
+    order = np.argsort(values)
+    drawn_before = np.pad(weights[:, order].cumsum(axis=1), ((0, 0), (1, 0)))
+    below, through = (np.searchsorted(values[order], values, side) for side in ("left", "right"))
+    return (drawn_before[:, below] + drawn_before[:, through] + 1) / 2

@@ -1,0 +1,171 @@
+"""The report's charts, drawn by matplotlib as SVG. Importing this module takes about a second."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from bertlab.reports.ranking import Ranking, Row
+from bertlab.reports.tables import describe, format_setting, is_percentage, printable
+
+_COLOURS = ("#e0701a", "#1f6fb2", "#2a9d6f", "#c2418c", "#7b5cb8", "#5d6b7a")  # The first is the best row's.
+_MAX_SETTINGS = 12
+_MAX_TICKS = 6
+_LABEL_LENGTH = 22
+_CURVE_POINTS = 200
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # A dollar sign in a name is a dollar sign.
+    "text.usetex": False,
+    "svg.fonttype": "none",  # The browser draws the text, in whichever of its fonts has the script.
+    "svg.hashsalt": "bertlab",  # The same runs give the same file.
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#9aa5b1",
+    "axes.formatter.useoffset": False,
+    "axes.formatter.use_mathtext": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e9edf1",
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    url: str
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Charts that share a heading and a legend of colours and labels."""
+
+    title: str
+    charts: list[Chart]
+    legend: list[tuple[str, str]] = field(default_factory=list)
+
+
+def draw_panels(ranking: Ranking) -> list[Panel]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # Its fonts only measure the text.
+        return [panel for panel in _panels(ranking) if panel.charts]
+
+
+def _panels(ranking: Ranking) -> Iterator[Panel]:
+    metric = ranking.objective.key if ranking.objective else None
+    shown = list(zip(_COLOURS, ranking.rows, strict=False))
+    curves = [_curves(shown, key) for key in ("train/loss", metric) if key]
+    title = "Training curves" + (f" of the first {len(shown)} rows" if len(shown) < len(ranking.rows) else "")
+    yield Panel(title, list(filter(None, curves)), [(colour, describe(row)) for colour, row in shown])
+    if metric is None:
+        return
+
+    ranked = ranking.ranked
+    legend = [(_COLOURS[0], "best"), (_COLOURS[1], "others")]
+    swept = [label for label in ranking.settings if len({row.settings[label] for row in ranked}) > 1]
+    charts = [_against_setting(ranked, label, metric) for label in swept[:_MAX_SETTINGS]]
+    which = "each setting" if len(swept) <= _MAX_SETTINGS else f"the first {_MAX_SETTINGS} settings"
+    yield Panel(f"Score against {which}", charts, legend)
+    if any("flop_speedup" in row.measures for row in ranked):
+        legend = [*legend, (_COLOURS[-1], "teacher")]
+        yield Panel("Score against speed", [_against_speed(ranked, metric)], legend)
+
+
+def _curves(rows: Sequence[tuple[str, Row]], key: str) -> Chart | None:
+    curves = [(colour, points) for colour, row in rows for run in row.runs if (points := run.read_curve(key))]
+    if not curves:
+        return None
+    axes = _axes(key)
+    for colour, points in reversed(curves):  # The best is drawn last, on top.
+        # Averaging neighbours keeps a long run's curve readable and the file small.
+        pieces = np.array_split(np.array(points), min(len(points), _CURVE_POINTS))
+        steps, values = np.transpose([piece.mean(axis=0) for piece in pieces])
+        marker = "o" if len(points) <= 20 else ""
+        axes.plot(steps, values * _scale(key), color=colour, linewidth=1.2, marker=marker, ms=3, alpha=0.85)
+    axes.xaxis.set_major_locator(MaxNLocator(_MAX_TICKS - 1, integer=True))
+    return _finish(axes, key, "step")
+
+
+def _against_setting(rows: Sequence[Row], label: str, metric: str) -> Chart:
+    axes = _axes(metric)
+    values = [row.settings[label] for row in rows]
+    numbers = [float(value) for value in values if not isinstance(value, str | bool | None)]
+    if len(numbers) == len(values):
+        _scatter(axes, numbers, rows, metric)
+        if min(numbers) > 0 and max(numbers) / min(numbers) > 25:
+            axes.set_xscale("log")
+            if max(numbers) / min(numbers) < 1000:
+                axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            axes.xaxis.set_minor_locator(NullLocator())
+        if len(set(numbers)) <= _MAX_TICKS:
+            axes.set_xticks(sorted(set(numbers)))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
+    else:
+        places = {value: place for place, value in enumerate(dict.fromkeys(values))}
+        _scatter(axes, [places[value] for value in values], rows, metric)
+        labelled = list(places)[:: -(-len(places) // (2 * _MAX_TICKS))]
+        names = [_shorten(format_setting(value)) for value in labelled]
+        axes.set_xticks([places[value] for value in labelled], names)
+        axes.set_xlim(-0.5, len(places) - 0.5)
+        if len(names) * max(map(len, names)) > 2 * _LABEL_LENGTH:
+            axes.set_xticklabels(names, rotation=30, ha="right", fontsize=7)
+            axes.figure.subplots_adjust(left=0.22, bottom=0.38)
+    return _finish(axes, metric, label)
+
+
+def _against_speed(rows: Sequence[Row], metric: str) -> Chart:
+    axes = _axes(metric)
+    rows = [row for row in rows if "flop_speedup" in row.measures]
+    teachers = sorted({score.mean for row in rows if (score := row.measures.get("teacher_objective"))})
+    axes.plot([1] * len(teachers), np.multiply(teachers, _scale(metric)), "D", color=_COLOURS[-1])
+    _scatter(axes, [row.measures["flop_speedup"].mean for row in rows], rows, metric)
+    return _finish(axes, metric, "speedup in FLOPs over the teacher")
+
+
+def _scatter(axes: Axes, places: Sequence[float], rows: Sequence[Row], metric: str) -> None:
+    x, best = np.array(places), np.array([row.rank == 1 for row in rows])
+    y = np.array([row.measures[metric].mean for row in rows]) * _scale(metric)
+    crowded = len(rows) > 50
+    if not crowded:
+        std = np.array([row.measures[metric].std or 0 for row in rows]) * _scale(metric)
+        axes.vlines(x, y - std, y + std, color="#9aa5b1", linewidth=1)
+    size, alpha = (3, 0.4) if crowded else (5, 0.85)
+    axes.plot(x[~best], y[~best], "o", color=_COLOURS[1], markersize=size, alpha=alpha, markeredgewidth=0)
+    axes.plot(x[best], y[best], "o", color=_COLOURS[0], markersize=7, markeredgecolor="white")
+
+
+def _scale(metric: str) -> int:
+    return 100 if is_percentage(metric) else 1
+
+
+def _shorten(text: str) -> str:
+    """Keep the end, which is where paths differ."""
+    text = printable(text)
+    return text if len(text) <= _LABEL_LENGTH else f"…{text[1 - _LABEL_LENGTH :]}"
+
+
+def _axes(metric: str) -> Axes:
+    # Fixed margins, because an automatic layout draws every figure twice.
+    axes = Figure(figsize=(4.2, 2.8)).add_subplot()
+    axes.figure.subplots_adjust(left=0.15, right=0.96, bottom=0.16, top=0.96)
+    axes.locator_params(nbins=_MAX_TICKS - 1)
+    axes.set_ylabel(printable(metric) + (" (%)" if is_percentage(metric) else ""))
+    return axes
+
+
+def _finish(axes: Axes, metric: str, against: str) -> Chart:
+    axes.set_xlabel(printable(against))
+    svg = io.BytesIO()
+    axes.figure.canvas.print_figure(svg, format="svg", metadata={"Date": None})
+    url = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+    return Chart(f"{metric} against {against}", url)

@@ -1,0 +1,88 @@
+"""A comparison for other programs: every measure, unrounded, with scores as fractions."""
+
+import csv
+import io
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from bertlab.reports.glue import Glue
+from bertlab.reports.ranking import Ranking, Row
+from bertlab.reports.tables import printable
+from bertlab.runs.spreadsheet import as_text
+
+COMPARISON_FORMAT = 1
+
+
+def as_json(rankings: Sequence[Ranking], glue: Glue | None, skipped: Mapping[str, str]) -> str:
+    document = {
+        "format": COMPARISON_FORMAT,
+        "rankings": [
+            {
+                "task": ranking.task,
+                "objective": ranking.objective._asdict() if ranking.objective else None,
+                "examples": ranking.scored_on[0] or None,
+                "data": ranking.scored_on[1] or None,
+                "settings": ranking.settings,
+                "rows": [_json_row(row) for row in ranking.rows],
+            }
+            for ranking in rankings
+        ],
+        "glue": asdict(glue) if glue else None,
+        "skipped": skipped,
+    }
+    return json.dumps(document, indent=2, allow_nan=False)
+
+
+def as_csv(rankings: Sequence[Ranking], skipped: Mapping[str, str]) -> str:
+    """One table for all rankings. A row's rank holds within its `ranking` only."""
+    records: list[dict[str, Any]] = [
+        {"ranking": number, "task": ranking.task, **_csv_record(row)}
+        for number, ranking in enumerate(rankings, start=1)
+        for row in ranking.rows
+    ]
+    records += [{"status": "unreadable", "runs": name, "notes": reason} for name, reason in skipped.items()]
+    first = ["ranking", "task", "rank", "status", "runs", "seeds"]
+    first += [label for ranking in rankings for label in ranking.settings]
+    last = ["lead", "lead_low", "lead_high", "beyond_noise", "notes"]
+    measures = [key for record in records for key in record if key not in last]
+    header = list(dict.fromkeys([*first, *measures, *last]))
+
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    rows: list[list[Any]] = [header, *([record.get(key) for key in header] for record in records)]
+    for values in rows:
+        writer.writerow(as_text(printable(value)) if isinstance(value, str) else value for value in values)
+    return text.getvalue().removesuffix("\n")
+
+
+def _json_row(row: Row) -> dict[str, Any]:
+    return {
+        "rank": row.rank,
+        "status": row.status,
+        "settings": row.settings,
+        "measures": {key: spread._asdict() for key, spread in row.measures.items()},
+        "lead": {**asdict(row.lead), "beyond_noise": row.lead.beyond_noise} if row.lead else None,
+        "untested": row.untested,
+        "runs": [
+            {"name": run.name, "seed": run.settings.get("seed"), "objective": run.score, "notes": run.notes}
+            for run in row.runs
+        ],
+    }
+
+
+def _csv_record(row: Row) -> dict[str, Any]:
+    record: dict[str, Any] = {
+        "rank": row.rank,
+        "status": row.status,
+        "runs": " | ".join(run.name for run in row.runs),
+        "seeds": len(row.runs),
+        "notes": " | ".join(dict.fromkeys(note for run in row.runs for note in run.notes)),
+        **row.settings,
+    }
+    for key, spread in row.measures.items():
+        record |= {key: spread.mean, f"{key}_std": spread.std}
+    if lead := row.lead:
+        record.update(lead=lead.size, lead_low=lead.low, lead_high=lead.high, beyond_noise=lead.beyond_noise)
+    return record

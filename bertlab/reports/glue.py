@@ -1,0 +1,81 @@
+"""The GLUE table: each model's dev scores across the benchmark's tasks, and their average."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from bertlab.reports.ranking import Ranking, Row
+from bertlab.reports.records import Run
+
+# By task: its usual spelling, and the scores that the benchmark averages within it.
+TASKS = {
+    "cola": ("CoLA", ("dev/matthews",)),
+    "sst2": ("SST-2", ("dev/accuracy",)),
+    "mrpc": ("MRPC", ("dev/f1", "dev/accuracy")),
+    "stsb": ("STS-B", ("dev/pearson", "dev/spearman")),
+    "qqp": ("QQP", ("dev/f1", "dev/accuracy")),
+    "mnli": ("MNLI", ("dev/accuracy", "dev_mismatched/accuracy")),
+    "qnli": ("QNLI", ("dev/accuracy",)),
+    "rte": ("RTE", ("dev/accuracy",)),
+    "wnli": ("WNLI", ("dev/accuracy",)),
+}
+
+
+@dataclass(frozen=True)
+class GlueRow:
+    model: str
+    scores: dict[str, dict[str, float]]
+    average: float | None  # None when a task of the table is missing, since the tasks differ in difficulty.
+
+
+@dataclass(frozen=True)
+class Glue:
+    tasks: list[str]
+    rows: list[GlueRow]
+
+
+def glue_table(rankings: Sequence[Ranking]) -> Glue | None:
+    """Each model's best row on each task; None unless some model was scored on several tasks."""
+    chosen = [(task, row) for task in TASKS for row in _candidates(task, rankings)]
+    starts = defaultdict(set)
+    for _, row in chosen:
+        starts[row.runs[0].model].add(_weights(row.runs[0]))
+
+    by_model: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
+    for task, row in chosen:
+        run = row.runs[0]
+        model = _model_label(run, name_weights=len(starts[run.model]) > 1)
+        by_model[model].setdefault(task, {key: row.measures[key].mean for key in TASKS[task][1]})
+    if all(len(scores) < 2 for scores in by_model.values()):
+        return None
+
+    tasks = list(dict.fromkeys(task for task, _ in chosen))
+    rows = []
+    for model, scores in by_model.items():
+        average = fmean(fmean(task.values()) for task in scores.values())
+        rows.append(GlueRow(model, scores, average if len(scores) == len(tasks) else None))
+    return Glue(tasks, sorted(rows, key=lambda row: (row.average is None, -(row.average or 0))))
+
+
+def _candidates(task: str, rankings: Sequence[Ranking]) -> list[Row]:
+    """The task's rows, best first, on its largest dev set: a trial on a few examples is no GLUE score."""
+    rows = [
+        row
+        for ranking in rankings
+        if ranking.task == task
+        for row in ranking.ranked
+        if all(key in row.measures for key in TASKS[task][1])
+    ]
+    largest = max((row.runs[0].scored_on("dev") for row in rows), default=None)
+    return [row for row in rows if row.runs[0].scored_on("dev") == largest]
+
+
+def _weights(run: Run) -> str:
+    return str(run.settings.get("model.pretrained") or "random weights")
+
+
+def _model_label(run: Run, name_weights: bool) -> str:
+    label = f"{run.model} from {_weights(run)}" if name_weights else run.model
+    distilled = any(value is not None for key, value in run.settings.items() if key.startswith("distill."))
+    return f"{label}, distilled" if distilled else label

@@ -1,0 +1,191 @@
+"""Find run folders and read what a comparison needs from them."""
+
+import csv
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bertlab.errors import UserError
+from bertlab.runs.folder import RunFolder
+
+Setting = str | int | float | bool | None
+
+_BOOKKEEPING = {"out", "resume", "overwrite", "logger"}
+
+
+class Objective(NamedTuple):
+    """The metric by which runs are ranked. `positive` is the class that a binary F1 scores."""
+
+    split: str
+    name: str
+    maximize: bool
+    positive: str | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.split}/{self.name}"
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    folder: RunFolder
+    settings: dict[str, Setting]
+    status: str = "unfinished"
+    objective: Objective | None = None
+    # Scores under SPLIT/METRIC, speed and memory under plain names. Only finite numbers are kept.
+    measures: dict[str, float] = field(default_factory=dict)
+    examples: dict[str, int] = field(default_factory=dict)
+    data_hashes: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def task(self) -> str:
+        return str(self.settings["task.name"])
+
+    @property
+    def model(self) -> str:
+        return str(self.settings.get("model.name") or self.settings.get("checkpoint") or "unnamed model")
+
+    @property
+    def score(self) -> float | None:
+        """The objective's value, once the run has finished: a partial one is not ranked."""
+        return self.measures.get(self.objective.key) if self.objective and self.status == "finished" else None
+
+    def scored_on(self, split: str) -> tuple[int, str]:
+        """What tells one set of examples from another: its size and its hash."""
+        return self.examples.get(split, 0), self.data_hashes.get(split, "")
+
+    def read_predictions(self, split: str) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self.folder.predictions_file(split).read_bytes().splitlines()]
+
+    def read_curve(self, key: str) -> list[tuple[float, float]]:
+        """One column of metrics.csv by step. A killed run can leave the file absent or cut short."""
+        try:
+            with self.folder.metrics_file.open(encoding="utf-8", errors="replace", newline="") as file:
+                points = [(_number(row.get("step")), _number(row.get(key))) for row in csv.DictReader(file)]
+        except (OSError, csv.Error):
+            return []
+        return [(step, value) for step, value in points if step is not None and value is not None]
+
+
+def find_runs(folders: Sequence[Path]) -> tuple[list[Run], dict[str, str]]:
+    """The runs in or under `folders`, and by name the reason for each one that could not be read."""
+    for folder in folders:
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder. Set runs= to a run, a sweep or a folder of them.")
+    roots = [Path(os.path.normpath(folder.absolute())) for folder in folders]
+    parents = [root.parent if _looks_like_run(root) else root for root in roots]
+    base = os.path.commonpath(parents) if parents else ""
+    runs, skipped = [], {}
+    seen: set[Path] = set()
+    pending = roots[::-1]
+    while pending:
+        path = pending.pop()
+        if (real := path.resolve()) in seen:  # Links and overlapping folders must not count a run twice.
+            continue
+        seen.add(real)
+        name = path.relative_to(base).as_posix()
+        try:
+            if _looks_like_run(path):
+                runs.append(_read_run(name, RunFolder(path)))
+                continue
+        except (UserError, OSError) as error:
+            skipped[name] = " ".join(str(error).replace(f"{path}{os.sep}", "").split())
+        try:  # A stray config.yaml or results.json must not hide the runs below it.
+            pending += sorted(_subfolders(path), reverse=True)
+        except OSError as error:
+            skipped[name] = f"Cannot list it: {error.strerror}."
+    if not runs:
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in skipped.items())
+        places = ", ".join(map(str, folders))
+        raise UserError(f"Found no runs in {places}. Set runs= to the out= of a run or a sweep.{reasons}")
+    return runs, skipped
+
+
+def _looks_like_run(path: Path) -> bool:
+    folder = RunFolder(path)
+    return folder.exists() or folder.results_file.is_file()
+
+
+def _subfolders(path: Path) -> Iterator[Path]:
+    # Teachers are a sweep's inputs, not its results; hidden folders hold tools' own config files.
+    for child in path.iterdir():
+        if child.name != "teachers" and not child.name.startswith(".") and child.is_dir():
+            yield child
+
+
+def _read_run(name: str, folder: RunFolder) -> Run:
+    config = folder.read_config()
+    settings = dict(_flatten({key: value for key, value in config.items() if key not in _BOOKKEEPING}))
+    if "task.name" not in settings:
+        raise UserError(f"{folder.config_file} names no task, so this is not a bertlab run.")
+    # Taken from the config, because a run that is still going has no results to say it.
+    settings["command"] = "eval" if "checkpoint" in config and "lr" not in config else "train"
+    if not folder.results_file.is_file():
+        return Run(name, folder, settings)
+    results = folder.read_results()
+    try:
+        objective = _objective(results)
+        notes = [results.get("error"), *(results.get("warnings") or [])]
+        hashes = (results.get("environment") or {}).get("data") or {}
+        return Run(
+            name,
+            folder,
+            settings,
+            status=str(results["status"]),
+            objective=objective,
+            measures=_measures(results, objective),
+            examples={split: int(count) for split, count in (results.get("examples") or {}).items()},
+            data_hashes={split: str(digest) for split, digest in hashes.items()},
+            notes=tuple(str(note) for note in notes if note),
+        )
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{folder.results_file} is not laid out as a run's results ({error!r}).") from error
+
+
+def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Setting]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+            yield f"{prefix}{key}", value
+        else:  # Lists, dates and infinities become text, which can be hashed and written as JSON.
+            yield f"{prefix}{key}", str(value)
+
+
+def _objective(results: Mapping[str, Any]) -> Objective | None:
+    if not (metric := results.get("objective_metric")):
+        return None
+    positive = None if metric.get("positive") is None else str(metric["positive"])
+    return Objective(str(metric["split"]), str(metric["name"]), bool(metric["maximize"]), positive)
+
+
+def _measures(results: Mapping[str, Any], objective: Objective | None) -> dict[str, float]:
+    distillation = results.get("distillation") or {}
+    values = {
+        **{
+            f"{split}/{name}": value
+            for split, metrics in (results.get("metrics") or {}).items()
+            for name, value in metrics.items()
+        },
+        **(results.get("throughput") or {}),
+        "peak_memory_mb": results.get("peak_memory_mb"),
+        "flop_speedup": distillation.get("flop_speedup"),
+        "retained": distillation.get("retained"),
+        "teacher_objective": (distillation.get("teacher") or {}).get("objective"),
+    }
+    if objective and results.get("objective") is not None:
+        values[objective.key] = results["objective"]
+    return {key: number for key, value in values.items() if (number := _number(value)) is not None}
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return number if math.isfinite(number := float(value)) else None
+    except (TypeError, ValueError):
+        return None

@@ -1,0 +1,183 @@
+"""What a reader sees of a comparison, laid out once for the terminal, Markdown and HTML."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bertlab.reports.bootstrap import CONFIDENCE, Lead
+from bertlab.reports.glue import TASKS, Glue
+from bertlab.reports.ranking import Ranking, Row, Spread
+from bertlab.reports.records import Setting
+
+# Sub-scores and the loss would crowd the screen; the CSV and JSON files have them all.
+_HEADLINE_METRICS = {
+    *("accuracy", "f1", "macro_f1", "matthews", "pearson", "spearman"),
+    *("exact_match", "perplexity", "wer"),
+}
+_COSTS = {
+    "retained": ("of teacher", "{:.1%}"),
+    "flop_speedup": ("FLOP speedup", "{:.2f}×"),
+    "examples_per_second": ("examples/s", "{:,.1f}"),
+    "peak_memory_mb": ("memory MB", "{:,.0f}"),
+}
+_NAMES_PER_NOTE = 3
+
+
+class Cell(NamedTuple):
+    text: str = ""
+    number: float | None = None  # What the cell sorts by, when not by its text.
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    caption: str
+    header: list[str]
+    rows: list[list[Cell]]
+    notes: list[str]
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [any(cell.number is not None for cell in column) for column in zip(*self.rows, strict=True)]
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which could move a terminal's cursor or break a row in two."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def is_percentage(metric: str) -> bool:
+    return not metric.endswith(("loss", "perplexity", "threshold"))
+
+
+def format_score(metric: str, value: float) -> str:
+    return f"{100 * value:.2f}" if is_percentage(metric) else f"{value:.4f}"
+
+
+def format_setting(value: Setting) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def describe(row: Row) -> str:
+    return " ".join(f"{label}={format_setting(value)}" for label, value in row.settings.items()) or row.name
+
+
+def ranking_table(ranking: Ranking) -> Table:
+    rows = ranking.rows
+    columns = {
+        "rank": [_rank_cell(row) for row in rows],
+        "run": [Cell(row.name) for row in rows],
+        **{label: [_setting_cell(row.settings[label]) for row in rows] for label in ranking.settings},
+    }
+    if any(len(row.runs) > 1 for row in rows):
+        columns["seeds"] = [Cell(str(len(row.runs)), len(row.runs)) for row in rows]
+    for key in _score_keys(ranking):
+        columns[key] = [_score_cell(key, row.measures.get(key)) for row in rows]
+    if ranking.objective and any(row.lead for row in rows):
+        columns["behind best"] = [_lead_cell(ranking.objective.name, row.lead) for row in rows]
+    for key, (label, template) in _COSTS.items():
+        spreads = [row.measures.get(key) for row in rows]
+        if any(spreads):
+            columns[label] = [
+                Cell(template.format(cost.mean), cost.mean) if cost else Cell() for cost in spreads
+            ]
+
+    models = {run.model for run in ranking.runs}
+    title = f"{ranking.task} with {models.pop()}" if len(models) == 1 else ranking.task
+    cells = [list(row) for row in zip(*columns.values(), strict=True)]
+    return Table(title, _caption(ranking), list(columns), cells, [*_verdict(ranking), *_run_notes(ranking)])
+
+
+def glue_scores_table(glue: Glue) -> Table:
+    complete = len(glue.tasks) == len(TASKS)
+    header = ["model", *(TASKS[task][0] for task in glue.tasks)]
+    header.append("average" if complete else f"average of {len(glue.tasks)}")
+    rows = []
+    for row in glue.rows:
+        scores = [list(row.scores.get(task, {}).values()) for task in glue.tasks]
+        scores.append([] if row.average is None else [row.average])
+        rows.append([Cell(row.model), *map(_glue_cell, scores)])
+    notes = ["Pairs are F1/accuracy (MRPC, QQP), Pearson/Spearman (STS-B) and matched/mismatched (MNLI)."]
+    if not complete:
+        missing = ", ".join(name for task, (name, _) in TASKS.items() if task not in glue.tasks)
+        notes.append(f"The full GLUE average also needs {missing}.")
+    return Table("GLUE", "Dev scores of each model's best settings on each task.", header, rows, notes)
+
+
+def _score_keys(ranking: Ranking) -> list[str]:
+    keys = [key for row in ranking.rows for key in row.measures if key.partition("/")[2] in _HEADLINE_METRICS]
+    return list(dict.fromkeys([ranking.objective.key, *keys] if ranking.objective else keys))
+
+
+def _rank_cell(row: Row) -> Cell:
+    if row.rank is None:
+        return Cell("no score" if row.status == "finished" else row.status)
+    return Cell("best" if row.rank == 1 else str(row.rank), row.rank)
+
+
+def _setting_cell(value: Setting) -> Cell:
+    return Cell(format_setting(value), None if isinstance(value, str | bool) else value)
+
+
+def _score_cell(metric: str, spread: Spread | None) -> Cell:
+    if spread is None:
+        return Cell()
+    deviation = "" if spread.std is None else f" ± {format_score(metric, spread.std)}"
+    return Cell(format_score(metric, spread.mean) + deviation, spread.mean)
+
+
+def _lead_cell(metric: str, lead: Lead | None) -> Cell:
+    if lead is None:
+        return Cell()
+    return Cell(f"{format_score(metric, lead.size)} {'clear' if lead.beyond_noise else 'noise'}", lead.size)
+
+
+def _glue_cell(scores: Sequence[float]) -> Cell:
+    if not scores:
+        return Cell()
+    return Cell("/".join(f"{100 * score:.1f}" for score in scores), sum(scores) / len(scores))
+
+
+def _caption(ranking: Ranking) -> str:
+    statuses = Counter(run.status for run in ranking.runs)
+    counts = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
+    if ranking.objective is None:
+        return f"Runs: {counts}. None has a final score."
+    size, digest = ranking.scored_on
+    examples = (f" on {size:,} examples" if size else "") + (f" (data {digest[:8]})" if digest else "")
+    direction = "highest" if ranking.objective.maximize else "lowest"
+    return f"Runs: {counts}. Ranked by {ranking.objective.key}{examples}, {direction} first."
+
+
+def _verdict(ranking: Ranking) -> Iterator[str]:
+    if ranking.objective is None or len(ranking.ranked) < 2:
+        return
+    metric = ranking.objective.key
+    best, second = ranking.ranked[:2]
+    yield f"Best: {describe(best)}, with {metric} {_score_cell(metric, best.measures[metric]).text}."
+    if lead := second.lead:
+        size, low, high = (format_score(metric, value) for value in (lead.size, lead.low, lead.high))
+        one_seed = min(len(best.runs), len(second.runs)) == 1
+        yield (
+            f"Its lead of {size} over the next is {'more than' if lead.beyond_noise else 'within'} noise "
+            f"({CONFIDENCE:.0%} interval {low} to {high}, paired bootstrap)."
+            + (" A row with one seed hides the noise between seeds." if one_seed else "")
+        )
+    for reason in dict.fromkeys(row.untested for row in ranking.rows if row.untested):
+        yield f"No test against noise: {reason}."
+
+
+def _run_notes(ranking: Ranking) -> Iterator[str]:
+    """Errors and warnings, each once however many runs share it."""
+    names_by_note = defaultdict(list)
+    for run in ranking.runs:
+        for note in run.notes:
+            names_by_note[" ".join(note.split())].append(run.name)
+    for note, names in names_by_note.items():
+        others = f" and {len(names) - _NAMES_PER_NOTE:,} more" if len(names) > _NAMES_PER_NOTE else ""
+        yield f"{', '.join(names[:_NAMES_PER_NOTE])}{others}: {note}"

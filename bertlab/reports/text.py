@@ -1,0 +1,57 @@
+"""Tables as aligned text, for a terminal or as Markdown."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from rich.cells import cell_len
+
+from bertlab.reports.tables import Table, printable
+
+# An underscore inside a word is not markup, and names such as bert_tiny read better with it left alone.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
+_LIST_MARKER = re.compile(r"^( *\d*)([-+.)])(?= |$)")
+
+
+def as_terminal(tables: Sequence[Table], notes: Sequence[str]) -> str:
+    """Padded here, not by rich.table, which takes seconds over a thousand rows and cuts cells to fit."""
+    blocks: list[Iterable[str]] = []
+    for table in tables:
+        header, *rows = _aligned(table, printable)
+        rule = ["─" * cell_len(cell) for cell in header]
+        grid = ["  ".join(cells).rstrip() for cells in (header, rule, *rows)]
+        blocks += [map(printable, (table.title, table.caption)), grid, map(printable, table.notes)]
+    return "\n\n".join(filter(None, map("\n".join, [*blocks, map(printable, notes)])))
+
+
+def as_markdown(tables: Sequence[Table], notes: Sequence[str]) -> str:
+    blocks = []
+    for table in tables:
+        header, *rows = _aligned(table, _escape)
+        rule = [
+            "-" * (cell_len(cell) - 1) + (":" if numeric else "-")
+            for cell, numeric in zip(header, table.numeric, strict=True)
+        ]
+        grid = "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+        blocks += [f"## {_escape(table.title)}", _escape(table.caption), grid, _bullets(table.notes)]
+    if notes:
+        blocks += ["## Left out", _bullets(notes)]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _escape(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(text))
+
+
+def _bullets(notes: Sequence[str]) -> str:
+    return "\n".join("- " + _LIST_MARKER.sub(r"\1\\\2", _escape(note)) for note in notes)
+
+
+def _aligned(table: Table, escape: Callable[[str], str]) -> list[tuple[str, ...]]:
+    """The header and the rows, padded by display width: numbers to the right, text to the left."""
+    columns = []
+    for index, numeric in enumerate(table.numeric):
+        texts = [escape(table.header[index]), *(escape(row[index].text) for row in table.rows)]
+        width = max(2, *map(cell_len, texts))
+        padded = [(" " * (width - cell_len(text)), text) for text in texts]
+        columns.append([gap + text if numeric else text + gap for gap, text in padded])
+    return list(zip(*columns, strict=True))

@@ -1,0 +1,135 @@
+import base64
+import csv
+import html
+import io
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+from rich.cells import cell_len
+
+from bertlab.errors import UserError
+from bertlab.reports.comparison import Comparison, compare, render
+from bertlab.runs.spreadsheet import as_text
+from tests.reports.fake_runs import HOSTILE, scored, write_failed_run, write_run
+
+
+def rendered(folder, format):
+    return render(Comparison.of([folder]), format)
+
+
+def charts(folder):
+    """The texts in each of the report's charts, by its title."""
+    images = re.findall(r'base64,([^"]+)" alt="([^"]+)"', (folder / "report.html").read_text())
+    return {
+        html.unescape(title): [
+            text.strip() for text in ElementTree.fromstring(base64.b64decode(svg)).itertext()
+        ]
+        for svg, title in images
+    }
+
+
+def test_the_table_marks_the_best_and_the_failed(tmp_path):
+    write_run(tmp_path / "a", wrong=range(40), lr=1e-5)
+    write_run(tmp_path / "模型", wrong=range(10))
+    write_failed_run(tmp_path / "c", lr=0.1)
+    lines = rendered(tmp_path, "table").splitlines()
+    assert [" ".join(line.split()) for line in (lines[3], *lines[5:8])] == [
+        "rank run lr dev/accuracy behind best examples/s memory MB",
+        "best 模型 2e-05 90.00 1,234.5 640",
+        "2 a 1e-05 60.00 30.00 clear 1,234.5 640",
+        "failed c 0.1",
+    ]
+    assert len({cell_len(line) for line in lines[3:7]}) == 1
+    assert lines[-1] == "c: The loss is not finite."
+
+
+def test_a_loss_is_not_shown_as_a_percentage(tmp_path):
+    write_run(tmp_path / "a", results=scored("mlm_loss", 2.5, maximize=False, perplexity=12.18))
+    assert "best a 2.5000 12.1800" in " ".join(rendered(tmp_path, "table").split())
+
+
+def test_compare_writes_every_format_with_fractions_in_the_data_files(tmp_path):
+    distillation = {"teacher": {"objective": 0.9}, "retained": 0.89, "flop_speedup": 3.2}
+    write_run(tmp_path / "runs/a", results={"distillation": distillation})
+    write_run(tmp_path / "runs/b", wrong=range(50), lr=1e-3)
+    write_run(tmp_path / "runs/broken").results_file.write_text("{")
+    out = tmp_path / "new/folder"
+    comparison = compare([tmp_path / "runs"], out)
+
+    assert (out / "comparison.md").read_text() == render(comparison, "markdown") + "\n"
+    assert all("broken" in file.read_text() for file in out.iterdir())
+    document = json.loads((out / "comparison.json").read_text())
+    best, second = document["rankings"][0]["rows"]
+    assert document["format"] == 1
+    assert best["measures"]["dev/accuracy"] == {"mean": 0.8, "std": None, "runs": 1}
+    assert second["lead"]["beyond_noise"] is True
+    rows = csv.DictReader(io.StringIO((out / "comparison.csv").read_text()))
+    assert [(row["status"], row["lr"], row["dev/accuracy"]) for row in rows] == [
+        ("finished", "2e-05", "0.8"),
+        ("finished", "0.001", "0.5"),
+        ("unreadable", "", ""),
+    ]
+    assert list(charts(out)) == [
+        "train/loss against step",
+        "dev/accuracy against step",
+        "dev/accuracy against lr",
+        "dev/accuracy against speedup in FLOPs over the teacher",
+    ]
+
+
+def test_a_sweep_in_which_every_run_failed_still_gets_a_report(tmp_path):
+    write_failed_run(tmp_path / "a").metrics_file.unlink()
+    compare([tmp_path], tmp_path)
+    assert "None has a final score" in (tmp_path / "report.html").read_text()
+
+
+def test_chart_labels_are_not_read_as_mathtext_or_markup(tmp_path):
+    write_run(tmp_path / "a", tag="$\\oops{$ <b>")
+    write_run(tmp_path / "b", tag="模型\x00")
+    compare([tmp_path], tmp_path)
+    assert {"$\\oops{$ <b>", "模型\\x00"} <= set(charts(tmp_path)["dev/accuracy against tag"])
+
+
+def test_markdown_keeps_names_as_text(tmp_path):
+    write_run(tmp_path / HOSTILE, tag="_a_ `b`")
+    write_failed_run(tmp_path / "1. b", error="<script>", tag="x\ny")
+    page = MarkdownIt().enable("table").render(rendered(tmp_path, "markdown"))
+    cells = [html.unescape(cell) for cell in re.findall(r"<td[^>]*>([^<]*)</td>", page)]
+    assert {HOSTILE, "_a_ `b`", "x\\ny"} <= set(cells)
+    assert "<li>1. b: &lt;script&gt;</li>" in page
+
+
+def test_the_terminal_gets_no_control_characters(tmp_path):
+    write_failed_run(tmp_path / "a\x1b[2J", error="\x1b[31m")
+    text = rendered(tmp_path, "table")
+    assert "\x1b" not in text
+    assert "a\\x1b[2J" in text
+
+
+def test_csv_keeps_names_from_becoming_formulas(tmp_path):
+    write_run(tmp_path / "=1+1", results=scored("matthews", -0.25), **{"@key": "+cmd"})
+    write_failed_run(tmp_path / "b", error="-1+2")
+    best, failed = csv.DictReader(io.StringIO(rendered(tmp_path, "csv")))
+    assert (best["runs"], best["'@key"], best["dev/matthews"]) == ("'=1+1", "'+cmd", "-0.25")
+    assert failed["notes"] == "'-1+2"
+
+
+@pytest.mark.parametrize("cell", ["=A1", "+A1", "-1+2", "@SUM(1)", "\tx", "\rx", " =A1", "＝A1"])
+def test_a_formula_is_quoted(cell):
+    assert as_text(cell) == f"'{cell}"
+
+
+@pytest.mark.parametrize("cell", ["", "lr=1", "-1", "+0.5", "-2e-5"])
+def test_numbers_and_plain_text_are_left_alone(cell):
+    assert as_text(cell) == cell
+
+
+def test_mistakes_in_format_and_out_are_user_errors(tmp_path):
+    folder = write_run(tmp_path / "a")
+    with pytest.raises(UserError, match="Did you mean markdown"):
+        rendered(tmp_path, "markdwn")
+    with pytest.raises(UserError, match="Choose another folder"):
+        compare([tmp_path], folder.config_file)
