@@ -7,6 +7,7 @@ weighted sums, so many resamples are scored by a few matrix products.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -39,37 +40,42 @@ class Lead:
 
 
 @dataclass(frozen=True)
-class Resampled:
-    """One setting's mean score over its seeds: as observed, and on each resample."""
+class Contender:
+    """One setting's runs, ready to be scored on any resample of the examples that they share."""
 
     examples: list[tuple[Any, Any]]
     observed: float
-    scores: np.ndarray
+    scorers: Sequence[Scorer]
 
-    def lead_over(self, other: "Resampled", maximize: bool) -> Lead:
-        if self.examples != other.examples:
+    @classmethod
+    def load(cls, runs: Sequence[Run], objective: Objective, rival: "Contender | None" = None) -> "Contender":
+        examples, scorers = zip(*(_load(run, objective) for run in runs), strict=True)
+        expected = rival.examples if rival else examples[0]
+        if any(listed != expected for listed in examples):
             raise Untestable("the runs were scored on different examples")
-        sign = 1 if maximize else -1
-        tail = (1 - CONFIDENCE) / 2
-        low, high = np.quantile(sign * (self.scores - other.scores), [tail, 1 - tail])
-        return Lead(sign * (self.observed - other.observed), float(low), float(high))
+        return cls(expected, fmean(run.measures[objective.key] for run in runs), scorers)
+
+    def resample(self, weights: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """The mean score on each row of example weights, over seeds that are drawn anew for each row."""
+        by_seed = np.stack([score(weights) for score in self.scorers], axis=1)
+        return (by_seed * _draw(generator, *by_seed.shape)).mean(axis=1)
 
 
-def resample(runs: Sequence[Run], objective: Objective, stream: int) -> Resampled:
-    """Every call draws the same examples, which pairs the settings; `stream` draws each its own seeds."""
-    examples, scorers = zip(*(_load(run, objective) for run in runs), strict=True)
-    if any(other != examples[0] for other in examples):
-        raise Untestable("the runs were scored on different examples")
-    count = len(examples[0])
+def leads(leader: Contender, others: Sequence[Contender], maximize: bool) -> list[Lead]:
+    """All are scored on the same draws of examples, which pairs them. Their seeds are not paired."""
+    count = len(leader.examples)
     generator = np.random.default_rng(0)
     rows_at_once = max(1, _WEIGHTS_AT_ONCE // count)
     blocks = []
     for start in range(0, RESAMPLES, rows_at_once):
         weights = _draw(generator, min(rows_at_once, RESAMPLES - start), count)
-        blocks.append(np.stack([score(weights) for score in scorers], axis=1))
-    seed_weights = _draw(np.random.default_rng([1, stream]), RESAMPLES, len(runs))
-    observed = np.mean([run.measures[objective.key] for run in runs])
-    return Resampled(examples[0], float(observed), (np.concatenate(blocks) * seed_weights).mean(axis=1))
+        blocks.append([contender.resample(weights, generator) for contender in (leader, *others)])
+    scores = np.concatenate(blocks, axis=1)
+    sign, tail = 1 if maximize else -1, (1 - CONFIDENCE) / 2
+    return [
+        Lead(sign * (leader.observed - other.observed), *np.quantile(gaps, [tail, 1 - tail]).tolist())
+        for other, gaps in zip(others, sign * (scores[0] - scores[1:]), strict=True)
+    ]
 
 
 def scorer(predictions: Sequence[Mapping[str, Any]], objective: Objective) -> Scorer:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from bertlab.reports.bootstrap import Lead, Untestable, resample
+from bertlab.reports.bootstrap import Contender, Lead, Untestable, leads
 from bertlab.reports.records import Objective, Run, Setting
 from bertlab.reports.settings import differing_settings
 
@@ -138,13 +138,17 @@ def _pool_measures(runs: Sequence[Run]) -> dict[str, Spread]:
 
 def _test_leads(best: Row, challengers: Sequence[Row], objective: Objective) -> None:
     try:
-        leader = resample(best.runs, objective, stream=0)
+        leader = Contender.load(best.runs, objective)
     except Untestable as reason:
         for row in challengers:
             row.untested = str(reason)
         return
-    for stream, row in enumerate(challengers, start=1):
+    others = []
+    for row in challengers:
         try:
-            row.lead = leader.lead_over(resample(row.runs, objective, stream), objective.maximize)
+            others.append(Contender.load(row.runs, objective, rival=leader))
         except Untestable as reason:
             row.untested = str(reason)
+    tested = [row for row in challengers if not row.untested]
+    for row, lead in zip(tested, leads(leader, others, objective.maximize), strict=True):
+        row.lead = lead
