@@ -142,6 +142,8 @@ def _question_parser(reading: Reading, header: Header, numbered: Counter[str]) -
         context, question = (
             "" if it is None else row.text(it).strip() for it in (context_column, question_column)
         )
+        if reading.labelled and not (context or question):
+            raise BrokenRow("the question is empty")
         options = options_of(row)
         answer = as_text(row.value(answer_column), "answer").strip() or None
         if answer and not reading.labelled and as_integer(answer) == -1 and answer not in options:

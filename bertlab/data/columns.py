@@ -45,6 +45,7 @@ class Header:
 
     path: Path
     names: Sequence[str]
+    is_plain_text: bool = False  # The file has no columns of its own, so names from the config do not apply.
 
     def find(self, usual: Iterable[str], given: Given = None) -> str | None:
         """The file's own spelling of the first candidate that it has."""

@@ -14,6 +14,7 @@ from bertlab.errors import UserError
 
 MAX_LINE = 16_000_000  # Characters in a line, a quoted cell or an element of a JSON array.
 _CHUNK = 1 << 20
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
 
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = {
@@ -63,14 +64,15 @@ class TextFile:
         for magic, problem in _BINARY_FORMATS.items():
             if head.startswith(magic):
                 raise UserError(f"{path} {problem}")
-        self.encoding = encoding or _wide_or_marked_encoding(head) or _guess_encoding(path)
+        encoding = encoding or _wide_or_marked_encoding(head)
+        if not encoding and len(_CONTROL_BYTE.findall(head)) > 4 + len(head) // 20:
+            raise UserError(f"{path} is not a text file. Use CSV, TSV, JSON, JSON Lines or Parquet.")
+        self.encoding = encoding or _guess_encoding(path)
         with self.open() as text:
             self.start = text.read(65536).lstrip()
         for pattern, problem in _NOT_DATA.items():
             if re.match(pattern, self.start):
                 raise UserError(f"{path} {problem}")
-        if "\0" in self.start[:1024]:
-            raise UserError(f"{path} is not a text file. Use CSV, TSV, JSON, JSON Lines or Parquet.")
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
@@ -120,12 +122,12 @@ def _wide_or_marked_encoding(head: bytes) -> str | None:
 def _guess_encoding(path: Path) -> str:
     """UTF-8 or Windows-1252, from the whole file: its first accent may be on its last line."""
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-    high = valid = in_runs = 0
+    high = valid = in_runs = line_length = 0
     with open_bytes(path) as file:
         while chunk := file.read(_CHUNK):
-            if b"\0" in chunk[:1024] or (len(chunk) == _CHUNK and b"\n" not in chunk and chunk.isascii()):
-                # Neither is a table, and JSON is UTF-8. Stopping here keeps the refusal of a huge line quick.
-                break
+            line_length = 0 if b"\n" in chunk or b"\r" in chunk else line_length + len(chunk)
+            if line_length > MAX_LINE:
+                break  # This is one JSON value, or it is about to be refused, which should not take long.
             if not chunk.isascii():
                 ascii_bytes = len(chunk.decode("ascii", "ignore"))
                 in_chunk = len(chunk) - ascii_bytes

@@ -77,6 +77,7 @@ def split_records(lines: Lines, delimiter: str, quoted: bool) -> Iterator[tuple[
     unread = iter(lines)
     returned: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
+    reread = 0
 
     def continuation() -> Iterator[str]:
         size = 0
@@ -91,9 +92,12 @@ def split_records(lines: Lines, delimiter: str, quoted: bool) -> Iterator[tuple[
             yield number, text.split(delimiter)
             continue
         taken.clear()
+        # If every line opened a quote that runs to the end of the file, reading again would be quadratic.
+        following = continuation() if reread < 100_000 + 10 * number else iter(())
         try:
-            yield number, _split_quoted(text, continuation(), delimiter)
+            yield number, _split_quoted(text, following, delimiter)
         except BrokenRow as problem:
+            reread += len(taken)
             returned.extendleft(reversed(taken))
             yield number, problem
 
@@ -141,7 +145,11 @@ def _find_layout(file: TextFile, known: Collection[str], header: Sequence[str] |
             if len(layout.names) == len(header):
                 return _Layout(layout.delimiter, list(header), header_line=0)
 
-    best = max(layouts, key=lambda layout: (known_names(layout), -layout.header_line, len(layout.names)))
+    def rank(layout: _Layout) -> tuple[int, ...]:
+        """The first line with two known names wins, however many a text below it happens to hold."""
+        return min(known_names(layout), 2), -layout.header_line, known_names(layout), len(layout.names)
+
+    best = max(layouts, key=rank)
     above = [it for it in layouts if it.delimiter == best.delimiter and it.header_line < best.header_line]
     # One familiar word in a cell does not make a header of a row that follows others of its shape.
     if known_names(best) < 2 and any(sum(map(bool, it.names)) >= len(best.names) > 1 for it in above):
@@ -186,11 +194,10 @@ def _uses_quoting(file: TextFile, layout: _Layout) -> bool:
     (literal_faults, literal_rows), (quoted_faults, quoted_rows) = survey(False), survey(True)
     if literal_faults != quoted_faults:
         return quoted_faults < literal_faults
-    if quoted_rows < literal_rows:
-        # Two stray quotes have joined lines that are whole rows. With one column every line is a whole row.
-        return len(layout.names) == 1
+    if quoted_rows < literal_rows and len(layout.names) == 1:
+        return True  # With one column every line is a whole row, so the count of faults says nothing.
 
-    # Both readings give the same rows, so ask whether a CSV writer would have written these cells.
+    # Both readings fit the header, so ask whether a CSV writer would have written these cells.
     escaped = bare = 0
     needlessly_wrapped, unwrapped = set(), set()
     for _, text in layout.body(file):

@@ -80,7 +80,7 @@ def read_passages(reading: Reading) -> Iterator[tuple[str | int, str]]:
     layout = Layout((*usual, *_ALL_NAMES), _paragraphs, plain_columns=("text",))
 
     def parser_for(header: Header) -> Parser[tuple[str | int, str]]:
-        given = None if header.names is layout.plain_columns else reading.columns.text
+        given = None if header.is_plain_text else reading.columns.text
         column = header.require(usual, given, holds="passage", key="data.text")
         return lambda row, passage_id: (passage_id, row.text(column))
 

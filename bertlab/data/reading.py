@@ -73,7 +73,8 @@ class Reading:
         if first_problem and not parsed:
             raise UserError(f"Every row of {self.source.description} is broken. The first is {first_problem}")
         if not parsed:
-            parser_for(header)  # A lone line may be an example rather than a header; this says so.
+            if header.names:
+                parser_for(header)  # A lone line may be an example rather than a header; this says so.
             raise UserError(f"{self.source.description} has no examples. Check the export that made it.")
 
     def table(self, path: Path, layout: Layout) -> tuple[Header, Iterator[Row]]:
@@ -89,7 +90,9 @@ class Reading:
         known = {plain(name) for name in chain(layout.names, self.columns.given(), ID_NAMES)}
         is_table = suffix in (".csv", ".tsv") or _starts_with_header(file.start, known)
         if layout.plain_columns and self.labelled is False and not is_table:
-            return Header(path, layout.plain_columns), _plain_lines(file, layout.plain_columns)
+            return Header(path, layout.plain_columns, is_plain_text=True), _plain_lines(
+                file, layout.plain_columns
+            )
         names, rows = read_delimited(file, known, quoting=self.source.quoting, header=self.source.header)
         return Header(path, names), rows
 
@@ -102,8 +105,6 @@ def _with_header(path: Path, records: Iterator[Row], layout: Layout) -> tuple[He
         if not row.problem:
             break
     first += islice(rows, _ROWS_THAT_NAME_COLUMNS)
-    if not first:
-        raise UserError(f"{path} has no examples. Check the export that made it.")
     return Header(path, list(dict.fromkeys(name for row in first for name in row.cells))), chain(first, rows)
 
 

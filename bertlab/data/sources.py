@@ -4,8 +4,9 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from bertlab.data.decoding import open_bytes
@@ -46,10 +47,12 @@ class Source:
     encoding: str | None = None
     quoting: bool = True  # False: quotes in a TSV file are text. True: the file's content decides.
     header: Sequence[str] | None = None
+    is_benchmark: bool = False  # A named task's published files, as opposed to the user's own.
 
     def fingerprint(self) -> str:
         """A hash of all that decides what is read. Moving the files does not change it."""
-        digest = hashlib.sha256(repr((self.encoding, self.quoting, list(self.header or ()))).encode())
+        settings = (self.encoding, self.quoting, list(self.header or ()), self.is_benchmark)
+        digest = hashlib.sha256(repr(settings).encode())
         for path in self.files:
             content = hashlib.sha256()
             with open_bytes(path) as file:
@@ -80,12 +83,9 @@ def find_split(
     folders = [found for name in benchmark.folders if (found := _any_case(root, name)) and found.is_dir()]
     folders += [root] if directory else []
     names = benchmark.files.get(split, ())
-    for folder in folders:
-        for name in names:
-            if found := _any_case(folder, name) or _any_case(folder, f"{name}.gz"):
-                return Source(
-                    tuple(_files_in(found)), str(found), encoding, benchmark.quoting, benchmark.header
-                )
+    if found := _first_found(folders, names):
+        files = tuple(_files_in(found))
+        return Source(files, str(found), encoding, benchmark.quoting, benchmark.header, is_benchmark=True)
 
     places = folders or [root / name for name in benchmark.folders]
     looked = (
@@ -99,10 +99,11 @@ def find_split(
             "in dev_ids.tsv, and train.tsv is the rest. Add those two files"
         )
     # Local and Hub splits of one task are never mixed, unless the split is a download of its own.
+    is_local = directory or _first_found(folders, chain(*benchmark.files.values()))
     is_separate_download = any(name.startswith("../") for name in names)
     if not (hub and benchmark.hub and split in benchmark.hub_splits):
         raise SplitNotFound(f"{looked} {fix}.")
-    if folders and not is_separate_download:
+    if is_local and not is_separate_download:
         remove = "leave out data.dir" if directory else "move that folder away"
         raise SplitNotFound(f"{looked} {fix}; or {remove} to use {benchmark.hub} from the Hub.")
     try:
@@ -150,6 +151,11 @@ def hub_sibling(given: str | Sequence[str], split: str, *, encoding: str | None 
     return Source(tuple(files), f"{_HUB_PREFIX}{'/'.join([repo, *parts[:1]])} ({name})", encoding)
 
 
+def _first_found(folders: Sequence[Path], names: Iterable[str]) -> Path | None:
+    found = (_any_case(folder, name + end) for name in names for folder in folders for end in ("", ".gz"))
+    return next(filter(None, found), None)
+
+
 def _hub_split(repo: str, parts: str | Sequence[str], encoding: str | None) -> Source:
     parts = [parts] if isinstance(parts, str) else list(parts)
     dataset = HubDataset(repo)
@@ -157,7 +163,7 @@ def _hub_split(repo: str, parts: str | Sequence[str], encoding: str | None) -> S
     for part in parts:
         config, _, split = part.rpartition("/")
         files += dataset.download(dataset.split_files(config or None, split))
-    return Source(tuple(files), f"{_HUB_PREFIX}{repo}/{' + '.join(parts)}", encoding)
+    return Source(tuple(files), f"{_HUB_PREFIX}{repo}/{' + '.join(parts)}", encoding, is_benchmark=True)
 
 
 def _resolve(name: str, split: str) -> list[Path]:
@@ -219,7 +225,7 @@ def _files_in(path: Path) -> list[Path]:
     if not files:
         raise UserError(f"The folder {path} has no data files ({', '.join(_DATA_SUFFIXES)}).")
     splits = {
-        split for split, names in SPLIT_NAMES.items() for file in files if _words(file, path) & set(names)
+        split for split, names in SPLIT_NAMES.items() for file in files if _first_word(file, path) in names
     }
     if len(splits) > 1:
         raise UserError(
@@ -229,13 +235,13 @@ def _files_in(path: Path) -> list[Path]:
     return sorted(files, key=_natural_order)
 
 
-def _words(file: Path, folder: Path) -> set[str]:
-    return set(re.split("[^a-z]+", file.relative_to(folder).parts[0].lower())[:1])
+def _first_word(file: Path, folder: Path) -> str:
+    return re.split("[^a-z]", str(file.relative_to(folder)).lower())[0]
 
 
 def _natural_order(path: Path) -> list[str | int]:
     """Sorts 2.txt before 10.txt."""
-    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+)", str(path)))]
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(path))]
 
 
 def _any_case(folder: Path, relative: str) -> Path | None:

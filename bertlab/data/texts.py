@@ -39,6 +39,7 @@ _SCORE_NAMES = ("score", "similarity", "similarity_score", "relatedness_score", 
 _FOR_CLASSES = ("label", "labels", "target", *_CLASS_NAMES, *_SCORE_NAMES, "y")
 _FOR_SCORES = ("label", "labels", "target", *_SCORE_NAMES, "value", "y")
 _ALL_NAMES = (*TEXT_NAMES, *chain(*_PAIR_NAMES), *_FOR_CLASSES, *_FOR_SCORES)
+_NO_NUMBER = re.compile(r"n/?a|nan|null|none|-?inf|[-?]|#[a-z/0]+[!?]?")  # As `label_key` spells them.
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
@@ -51,14 +52,14 @@ class Survey:
 def survey(reading: Reading) -> Survey:
     """The classes of a train split, sorted, and whether its examples are pairs."""
     pairs = has_pairs(reading)
-    spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
 
     def parser_for(header: Header) -> Parser[str]:
         texts = _text_columns(header, reading.columns, pairs)
         column = header.require(_FOR_CLASSES, reading.columns.label, holds="label", key="data.label")
 
         def parse(row: Row, _: str | int) -> str:
-            _texts(row, texts, required=True)
+            _texts(row, texts, reading)
             if (value := row.value(column)) is None:
                 raise BrokenRow(f"its label ({column!r}) is missing")
             return re.sub(r"^(-?\d+)[.,]0+$", r"\1", as_text(value, column).strip())
@@ -69,6 +70,9 @@ def survey(reading: Reading) -> Survey:
         spellings[label_key(spelling)][spelling] += 1
         if len(spellings) > MAX_CLASSES:
             break
+    real = {key: counts for key, counts in spellings.items() if not _NO_NUMBER.fullmatch(key)}
+    if len(real) > 1 and all(as_number(key) is not None for key in real):
+        spellings = real  # Among numbers, NA marks a gap. Among words it may well be a class.
     _check_classes(spellings, reading.source.description)
     numeric = all(as_number(key) is not None for key in spellings)
     order = sorted(spellings, key=lambda key: (as_number(key) if numeric else 0, key))
@@ -111,8 +115,7 @@ def read_texts(reading: Reading, labels: Labels | None, *, pairs: bool) -> Itera
     usual = _FOR_SCORES if labels is None else _FOR_CLASSES
 
     def parser_for(header: Header) -> Parser[TextExample]:
-        is_plain = header.names is plain_columns
-        texts = plain_columns if is_plain else _text_columns(header, reading.columns, pairs)
+        texts = plain_columns if header.is_plain_text else _text_columns(header, reading.columns, pairs)
         column = None
         if reading.labelled:
             column = header.require(usual, reading.columns.label, holds="label", key="data.label")
@@ -134,7 +137,7 @@ def read_texts(reading: Reading, labels: Labels | None, *, pairs: bool) -> Itera
             return _class(as_text(value, column), labels, required=bool(reading.labelled))
 
         def parse(row: Row, example_id: str | int) -> TextExample:
-            text, *second = _texts(row, texts, required=bool(reading.labelled))
+            text, *second = _texts(row, texts, reading)
             return TextExample(example_id, text, second[0] if pairs else None, label_of(row), row.where)
 
         return parse
@@ -163,19 +166,23 @@ def _text_columns(header: Header, columns: Columns, pairs: bool) -> tuple[str, .
     return first, second
 
 
-def _texts(row: Row, columns: tuple[str, ...], *, required: bool) -> list[str]:
+def _texts(row: Row, columns: tuple[str, ...], reading: Reading) -> list[str]:
     texts = [row.text(column).strip() for column in columns]
-    if required and not any(texts):
-        raise BrokenRow(f"its text ({columns[0]!r}) is empty")
+    # Without half of its pair a benchmark's row still counts, so that scores cover the published set.
+    if reading.labelled and not (any(texts) if reading.source.is_benchmark else all(texts)):
+        raise BrokenRow(f"its text ({columns[texts.index('')]!r}) is empty")
     return texts
 
 
 def _class(value: str, labels: Labels, *, required: bool) -> str | None:
-    name = labels.find(value)
-    if name is None and (required or as_integer(value) != -1):
-        known = ", ".join(map(shown, labels.names[:20])) + (", ..." if len(labels.names) > 20 else "")
-        raise BrokenRow(f"the label {shown(value)} was not seen in training, where the labels are {known}")
-    return name
+    if (name := labels.find(value)) is not None:
+        return name
+    if _NO_NUMBER.fullmatch(label_key(value)) or (as_integer(value) == -1 and not required):
+        if required:
+            raise BrokenRow(f"its label is missing (the cell holds {shown(value)})")
+        return None
+    known = ", ".join(map(shown, labels.names[:20])) + (", ..." if len(labels.names) > 20 else "")
+    raise BrokenRow(f"the label {shown(value)} was not seen in training, where the labels are {known}")
 
 
 def _score(value: str, decimal_comma: bool) -> float:
