@@ -1,0 +1,149 @@
+import pytest
+
+from bertlab.data.labels import Labels
+from bertlab.data.reading import Columns
+from bertlab.data.texts import has_pairs, read_texts, survey
+from bertlab.errors import UserError
+
+MOODS = Labels(["bad", "good"])
+
+
+def labelled(*labels):
+    return "text;label\n" + "".join(f"some words;{label}\n" for label in labels)
+
+
+def labels_of(reading, labels):
+    return [example.label for example in read_texts(reading, labels, pairs=False)]
+
+
+@pytest.mark.parametrize("value", [1, 1.0, True, "1", "1.0", "1,0", " TRUE ", "Is Same", "is_same"])
+def test_spellings_of_a_label(value):
+    assert Labels(["0", "1"], {"1": ["is_same"]}).find(value) == "1"
+
+
+def test_a_name_beats_a_looser_match_and_an_alias():
+    labels = Labels(["us", "US", "1"], {"us": ["1"]})
+    assert [labels.find(it) for it in ("US", "us", 1, "1.5", None)] == ["US", "us", "1", None, None]
+
+
+@pytest.mark.parametrize(
+    ("labels", "names"),
+    [
+        (["good", "Bad", "Good ", "good", "NA"], ("Bad", "good", "NA")),
+        (["10", "2.0", "-1", "2"], ("-1", "2", "10")),
+        (["1", "NA", "0", "#DIV/0!"], ("0", "1")),
+    ],
+)
+def test_survey_merges_spellings_whatever_the_row_order(reading, labels, names):
+    assert survey(reading("a.csv", labelled(*labels))).labels.names == names
+    assert survey(reading("a.csv", labelled(*labels[::-1]))).labels.names == names
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["good", "Good"], "needs two classes"),
+        ([number % 20 / 8 for number in range(100)], "task=regress"),
+        ([f"user{number}" for number in range(30)], "ids or free text"),
+    ],
+)
+def test_survey_refuses_what_is_no_set_of_classes(reading, labels, message):
+    with pytest.raises(UserError, match=message):
+        survey(reading("a.csv", labelled(*labels)))
+
+
+def test_columns_by_usual_and_by_given_names(reading):
+    content = "ID,Premise,Hypothesis,note,Gold Label\n007,It rains.,It is wet.,brief,good\n8,a,b,c,bad\n"
+    assert has_pairs(reading("a.csv", content))
+    first, second = read_texts(reading("a.csv", content), MOODS, pairs=True)
+    assert (first.id, first.text, first.text_pair, first.label) == ("007", "It rains.", "It is wet.", "good")
+    assert second.id == 8
+    assert second.where.endswith("a.csv, line 3")
+
+    given = reading("a.csv", content, columns=Columns(text="note"))
+    assert not has_pairs(given)
+    assert next(read_texts(given, MOODS, pairs=False)).text == "brief"
+
+
+def test_a_mistyped_column_does_not_fall_back_to_a_usual_one(reading):
+    with pytest.raises(UserError, match=r"'txet'.*'text', 'label'.*data\.text=NAME"):
+        labels_of(reading("a.csv", labelled("good"), columns=Columns(text="txet")), MOODS)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (labelled("good"), "no column for the second text"),
+        ("text1,text2,label\na,,good\n", "'text2'. is empty"),
+    ],
+)
+def test_a_pair_needs_its_second_text(reading, content, message):
+    with pytest.raises(UserError, match=message):
+        list(read_texts(reading("a.csv", content), MOODS, pairs=True))
+
+
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [("meh", "'meh' was not seen in training"), ("", "is missing"), ("NaN", "is missing")],
+)
+def test_a_broken_row_stops_the_reading_or_is_counted(reading, label, message):
+    content = labelled("good", label, "bad")
+    with pytest.raises(UserError, match=rf"line 3: .*{message}.*data\.skip_broken=true"):
+        labels_of(reading("a.csv", content), MOODS)
+    skipping = reading("a.csv", content, skip_broken=True)
+    assert [example.id for example in read_texts(skipping, MOODS, pairs=False)] == [0, 2]
+    assert skipping.notes == {"skipped_rows": 1}
+
+
+def test_a_survey_counts_no_skipped_rows(reading):
+    skipping = reading("a.csv", labelled("good", "", "bad"), skip_broken=True)
+    assert labels_of(skipping, survey(skipping).labels) == ["good", "bad"]
+    assert skipping.notes == {"skipped_rows": 1}
+
+
+def test_skipping_every_row_is_an_error(reading):
+    with pytest.raises(UserError, match=r"Every row .* line 2"):
+        labels_of(reading("a.csv", labelled("meh"), skip_broken=True), MOODS)
+
+
+def test_test_rows_may_lack_a_label_or_a_text(reading):
+    content = labelled("good", "-1", "") + ";bad\n"
+    assert labels_of(reading("a.csv", content, labelled=None), MOODS) == ["good", None, None, "bad"]
+    assert labels_of(reading("a.csv", labelled("meh"), labelled=False), MOODS) == [None]
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [
+        (["2,500", "0,25", "1e-1"], [2.5, 0.25, 0.1]),
+        (["-1", "0.5"], [-1, 0.5]),
+        (["-1.0", "-1"], [None, None]),
+    ],
+)
+def test_scores(reading, scores, expected):
+    assert labels_of(reading("a.csv", labelled(*scores), labelled=None), None) == expected
+
+
+@pytest.mark.parametrize(
+    ("score", "message"),
+    [("inf", "not a finite"), ("1e999", "not a finite"), ("2,500", "decimals or thousands")],
+)
+def test_unclear_scores_are_refused(reading, score, message):
+    with pytest.raises(UserError, match=f"line 3: .*{message}"):
+        labels_of(reading("a.csv", labelled("3", score)), None)
+
+
+def test_plain_lines_are_texts_or_pairs(reading):
+    options = {"labelled": False, "columns": Columns("headline", "story")}
+    singles = read_texts(reading("a.txt", '"Well, no\n\n[sic] yes\n', **options), MOODS, pairs=False)
+    assert [(it.id, it.text) for it in singles] == [(0, '"Well, no'), (1, "[sic] yes")]
+    pairs = read_texts(reading("a.txt", "one\ttwo\nthree\n", **options), MOODS, pairs=True)
+    assert next(pairs).text_pair == "two"
+    with pytest.raises(UserError, match="line 2: it should hold 2 texts"):
+        next(pairs)
+
+
+@pytest.mark.parametrize("rows", ["Well, no\nyes\n", '"Well, no"\nyes\n'])
+def test_a_single_column_keeps_its_commas(reading, rows):
+    examples = read_texts(reading("a.csv", "text\n" + rows, labelled=False), MOODS, pairs=False)
+    assert [example.text for example in examples] == ["Well, no", "yes"]
