@@ -12,6 +12,10 @@ class RunError(Exception):
     """A run that cannot go on, for a reason that needs no traceback."""
 
 
+class OutOfMemory(RunError):
+    """One process could not allocate memory."""
+
+
 class Interrupted(BaseException):
     """A signal ended the run. Like KeyboardInterrupt, it passes through `except Exception`."""
 

@@ -1,1 +1,30 @@
-"""One module per command: config in, result out."""
+"""One module per command: config in, result out.
+
+Each has a `COMMAND` and a `conf/NAME.yaml`. It imports heavy libraries only inside its `run`, so that
+help and config errors come at once.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bertlab.composition.request import Request
+from bertlab.settings import Settings
+
+SUMMARIES = {
+    "train": "fine-tune or distil a model",
+    "eval": "score a model and write its predictions",
+    "prepare": "turn raw text into HDF5 shards",
+    "predict": "label new input",
+    "index": "fill the passage cache of a decomposed model",
+    "compare": "put runs side by side",
+    "submission": "gather GLUE test predictions into the benchmark's zip",
+}
+
+
+@dataclass(frozen=True)
+class Command:
+    schema: type[Settings]
+    run: Callable[[Any], None]  # Takes an instance of `schema`.
+    examples: Sequence[str]
+    configure: Callable[[Request], dict[str, Any]] = Request.compose

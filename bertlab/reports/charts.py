@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from bertlab.reports.ranking import Ranking, Row
-from bertlab.reports.tables import describe, format_setting, is_percentage, printable
+from bertlab.reports.tables import describe, format_setting, printable
+from bertlab.runs.scores import is_percentage
 
 _COLOURS = ("#e0701a", "#1f6fb2", "#2a9d6f", "#c2418c", "#7b5cb8", "#5d6b7a")  # The first is the best row's.
 _MAX_SETTINGS = 12

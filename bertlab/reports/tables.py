@@ -9,6 +9,7 @@ from bertlab.reports.bootstrap import CONFIDENCE, Lead
 from bertlab.reports.glue import TASKS, Glue
 from bertlab.reports.ranking import Ranking, Row, Spread
 from bertlab.reports.records import Setting
+from bertlab.runs.scores import format_score
 
 # Sub-scores and the loss would crowd the screen; the CSV and JSON files have them all.
 _HEADLINE_METRICS = {
@@ -47,14 +48,6 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def is_percentage(metric: str) -> bool:
-    return not metric.endswith(("loss", "perplexity", "threshold"))
-
-
-def format_score(metric: str, value: float) -> str:
-    return f"{100 * value:.2f}" if is_percentage(metric) else f"{value:.4f}"
 
 
 def format_setting(value: Setting) -> str:

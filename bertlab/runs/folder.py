@@ -1,7 +1,7 @@
 """Where everything lies in a run folder. Nothing in it records its own path, so it can be moved."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -35,7 +35,7 @@ class RunFolder:
             except FileExistsError:
                 path = parent / f"{stem}_{next(attempts)}"
             else:
-                return cls(path)
+                return cls(path.absolute())
 
     @property
     def config_file(self) -> Path:
@@ -74,6 +74,28 @@ class RunFolder:
 
     def snapshot(self, step: int) -> Path:
         return self.path / "snapshots" / f"step-{step}"
+
+    def best_checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"best-{step}.ckpt"
+
+    def best_checkpoints(self) -> list[Path]:
+        return list(self.checkpoints.glob("best-*.ckpt"))
+
+    def contents(self) -> list[Path]:
+        """What is here of a run's files. The results come first, so that clearing withdraws them first."""
+        files = [self.results_file, self.checkpoints, self.model, self.predictions, self.metrics_file]
+        folders = [self.path / name for name in ("snapshots", "wandb", "tensorboard")]
+        return [path for path in (*files, *folders, self.log_file, self.config_file) if path.exists()]
+
+    def clear(self, keep: Collection[Path] = ()) -> None:
+        """Delete the run's files, and nothing else in the folder."""
+        for path in self.contents():
+            if path not in keep:
+                atomic.remove(path)
+
+    def remove_if_empty(self) -> None:
+        if {path.name for path in self.path.iterdir()} <= {".lock"}:
+            atomic.remove(self.path)
 
     def exists(self) -> bool:
         return self.config_file.is_file()
@@ -122,7 +144,7 @@ class RunFolder:
 
         lock = FileLock(self.path / ".lock")
         try:
-            lock.acquire(blocking=False)
+            lock.acquire(timeout=8)  # The loader workers of a killed run outlive it by a few seconds.
         except Timeout:
             raise UserError(f"Another process is writing to {self.path}. Stop it or wait for it.") from None
         try:

@@ -1,0 +1,1 @@
+"""From command-line overrides and `conf/` to a plain config."""

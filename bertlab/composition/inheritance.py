@@ -1,0 +1,137 @@
+"""Configs that start from an earlier run's: to resume it, to score it, or to learn from it."""
+
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from bertlab.composition.overrides import Override
+from bertlab.composition.request import Request
+from bertlab.errors import UserError
+from bertlab.runs.folder import RunFolder
+from bertlab.settings import flatten, validate
+
+# What may differ when a run is resumed: where it runs, what it reports, and where its files now lie.
+# The data itself is compared by content.
+_MAY_CHANGE = (
+    *("resume", "devices", "nodes", "accelerator", "strategy", "micro_batch_size", "gradient_checkpointing"),
+    *("logger", "log_every", "progress_bar", "checkpoints", "trainer"),
+    *("data.workers", "data.dir", "data.train", "data.dev", "data.test", "distill.teachers_dir"),
+)
+
+
+def resumed_config(request: Request) -> dict[str, Any]:
+    """The run's own config, with only those overrides that leave it the same run."""
+    location = str(request.given["resume"].value)
+    run = RunFolder(Path(location).expanduser())
+    if run.path.name == "last.ckpt":
+        run = RunFolder(run.path.parent.parent)
+    if not run.exists():
+        raise UserError(f"resume={location} is not a run folder: it has no config.yaml.")
+    saved = run.read_config()
+    if "lr" not in saved:
+        raise UserError(f"{run.path} is not a training run, so there is nothing to resume.")
+    # Keys that were added since the run began take their defaults.
+    defaults = {key: value for key, value in request.compose([]).items() if key != "task"}
+    saved = _merged(defaults, saved) | {"resume": str(run.path)}
+
+    config = deepcopy(saved)
+    _apply(request, config, [one for one in request.overrides if one.key not in ("resume", "out")])
+    if "out" in request.given and Path(str(request.given["out"].value)).resolve() != run.path.resolve():
+        raise UserError("A resumed run stays in its own folder. Leave out out=, or move the folder first.")
+    before, after = (
+        flatten(validate(request.schema, one).model_dump(mode="json")) for one in (saved, config)
+    )
+    changes = [
+        f"\n  {key}: {before.get(key)} -> {after.get(key)}"
+        for key in {**before, **after}
+        if before.get(key) != after.get(key) and not _is_under(key, _MAY_CHANGE)
+    ]
+    if changes:
+        raise UserError(
+            f"These settings would make {run.path} a different run:{''.join(changes[:8])}\n"
+            "Resume without them, or start a new run."
+        )
+    return config
+
+
+def evaluation_config(request: Request) -> dict[str, Any]:
+    """A run brings its own task and data, unless the command names another task."""
+    checkpoint = request.given.get("checkpoint")
+    run = run_of(str(checkpoint.value)) if checkpoint else None
+    saved = run.read_config() if run else {}
+    task = request.given.get("task")
+    if "task" not in saved or (task and task.value != saved["task"]["name"]):
+        return request.compose()
+    own = [one for one in request.overrides if _is_under(one.key, ("task", "data"))]
+    config = request.compose([one for one in request.overrides if one not in own])
+    data = _merged(config["data"], saved["data"]) | {"train_size": None}
+    if "data.dir" in request.given:
+        data |= dict.fromkeys(["train", "dev", "test"])
+    elif data["dir"] and not Path(data["dir"]).exists():  # The run was moved here from another machine.
+        data["dir"] = None
+    config |= {"task": saved["task"], "data": data}
+    _apply(request, config, own)
+    return config
+
+
+def student_config(request: Request) -> dict[str, Any]:
+    """Unless the command chooses a model, a student has its teacher's architecture."""
+    config = request.compose()
+    teacher = config["distill"]["teacher"]
+    choosing_keys = {"model", "model.pretrained", "model.config", "experiment"}
+    if not teacher or choosing_keys & set(request.given) or request.config_path or request.config_name:
+        return config
+    if run := run_of(str(teacher)):
+        model = run.read_config()["model"]
+        origin = {key: model.get(key) for key in ("name", "base", "pretrained", "config", "tokenizer")}
+        if "lr" not in request.given:
+            config["lr"] = run.read_config()["lr"]
+        sizes = {key: model.get(key) for key, value in config["model"].items() if value is None}
+        config["model"] |= sizes | origin
+    elif config["distill"]["start"] in (None, "teacher"):
+        config["model"]["pretrained"] = teacher
+    return config
+
+
+def run_of(location: str) -> RunFolder | None:
+    """The training run that a path is, or whose model or snapshot it is."""
+    path = Path(location).expanduser().absolute()
+    candidates = [RunFolder(folder) for folder in (path, *path.parents[:2])]
+    for run in candidates if path.is_dir() else []:
+        is_own = path in (run.path, run.model) or path.parent == run.snapshot(0).parent
+        if is_own and run.exists() and "lr" in run.read_config():
+            return run
+    return None
+
+
+def _apply(request: Request, config: dict[str, Any], overrides: Iterable[Override]) -> None:
+    for override in sorted(overrides, key=lambda one: one.key not in request.groups):  # Groups first.
+        key, value = override.key, None if override.prefix == "~" else override.value
+        if key == "experiment":
+            config[key] = value
+        elif key in request.groups:
+            if config[key].get("name") != value:
+                chosen = request.compose([override])[key]
+                given = {name: setting for name, setting in chosen.items() if setting is not None}
+                config[key] = chosen if "name" in chosen else config[key] | given
+        else:
+            if not override.prefix.startswith("+"):
+                request.check_key(key, config)
+            *path, last = key.split(".")
+            node = config
+            for part in path:
+                node = node.setdefault(part, {})
+            node[last] = value
+
+
+def _merged(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in overlay.items():
+        both_nodes = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = _merged(base[key], value) if both_nodes else value
+    return merged
+
+
+def _is_under(key: str, nodes: Iterable[str]) -> bool:
+    return any(key == node or key.startswith(f"{node}.") for node in nodes)

@@ -1,0 +1,126 @@
+"""What people type, in a form that Hydra's grammar accepts."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, get_args, get_origin
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override as Parsed
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from bertlab.errors import UserError
+from bertlab.settings import Settings
+
+_OVERRIDE = re.compile(r"(?P<prefix>\+\+|\+|~|)(?P<key>[\w./@-]+)(?:=(?P<value>.*))?", re.DOTALL)
+
+# Lightning's names for what a key of bertlab's means exactly.
+_ALIASES = {
+    "trainer.accelerator": "accelerator",
+    "trainer.strategy": "strategy",
+    "trainer.gradient_clip_val": "optim.clip_norm",
+    "trainer.val_check_interval": "validate_every",
+    "trainer.log_every_n_steps": "log_every",
+    "trainer.enable_progress_bar": "progress_bar",
+    "hydra.run.dir": "out",
+    "hydra.sweep.dir": "out",
+}
+_OPEN_NODES = ("trainer.",)  # Their keys need no `+`.
+
+
+@dataclass(frozen=True)
+class Override:
+    prefix: str
+    key: str
+    text: str | None  # The value in Hydra's grammar.
+
+    def __str__(self) -> str:
+        return f"{self.prefix}{self.key}" + ("" if self.text is None else f"={self.text}")
+
+    @property
+    def is_sweep(self) -> bool:
+        return _parse(str(self)).is_sweep_override()
+
+    @property
+    def value(self) -> Any:
+        value = _parse(str(self)).value()
+        return value.replace("\\${", "${") if isinstance(value, str) else value
+
+
+def read_override(argument: str, schema: type[Settings], *, multirun: bool) -> Override:
+    match = _OVERRIDE.fullmatch(argument)
+    if match is None or (match["value"] is None and match["prefix"] != "~"):
+        raise UserError(f"{argument!r} is not a setting. Write key=value, with no space around the =.")
+    prefix, key, value = match["prefix"], match["key"], match["value"]
+    if key in _ALIASES:
+        prefix, key = "", _ALIASES[key]
+    elif key.startswith(_OPEN_NODES) and prefix != "~":
+        prefix = "++"
+    if value is not None:
+        value = _as_text(value, multirun) if _takes_text(schema, key) else _as_any(value)
+    override = Override(prefix, key, value)
+    if override.is_sweep and not multirun:
+        raise UserError(
+            f"{argument} gives several values. Add -m to run them all, or write [a,b] for a list."
+        )
+    return override
+
+
+def quoted(text: str) -> str:
+    """`text` as a value that Hydra takes literally."""
+    return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
+
+
+def _as_any(value: str) -> str:
+    return value if _is_valid(value) else quoted(value)
+
+
+def _as_text(value: str, multirun: bool) -> str:
+    """Paths and names stay as typed: `007` is no number, and `a (1).csv` no function call."""
+    if _exists(value):
+        return quoted(value)
+    if value.lower() == "null" or (_is_valid(value) and value.startswith(("'", '"', "${", "choice("))):
+        return value
+    if value.startswith("[") and value.endswith("]"):
+        items = value[1:-1]
+        has_quotes = _is_valid(value) and (not items or any(quote in items for quote in "'\""))
+        return value if has_quotes else f"[{','.join(quoted(item.strip()) for item in items.split(','))}]"
+    return ",".join(_as_text(item, False) for item in value.split(",")) if multirun else quoted(value)
+
+
+def _exists(value: str) -> bool:
+    try:
+        return bool(value) and value != "null" and Path(value).exists()
+    except OSError:
+        return False
+
+
+def _is_valid(value: str) -> bool:
+    try:
+        _parse(f"key={value}")
+    except HydraException:
+        return False
+    return True
+
+
+@cache
+def _parse(override: str) -> Parsed:
+    return OverridesParser.create().parse_overrides([override])[0]
+
+
+def _takes_text(schema: Any, key: str) -> bool:
+    for part in key.split("."):
+        field = getattr(schema, "model_fields", {}).get(part)
+        if field is None:
+            return False
+        schema = field.annotation
+    return _admits_text(schema)
+
+
+def _admits_text(annotation: Any) -> bool:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is dict:
+        return False
+    return annotation is str or any(map(_admits_text, arguments[:1] if origin is Annotated else arguments))

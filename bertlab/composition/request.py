@@ -1,0 +1,138 @@
+"""One command line, and the config that Hydra composes from it."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from bertlab import resources
+from bertlab.composition.overrides import Override, quoted, read_override
+from bertlab.errors import UserError, did_you_mean
+from bertlab.settings import Settings, TrainSettings, flatten
+
+_SWEEP_KEYS = ("hydra", "search")
+
+
+@dataclass(frozen=True)
+class Request:
+    command: str
+    schema: type[Settings]
+    arguments: tuple[str, ...] = ()
+    config_dirs: tuple[Path, ...] = ()  # The user's own groups.
+    config_path: Path | None = None  # Where the root config is, if not in bertlab's own folder.
+    config_name: str | None = None
+    multirun: bool = False
+
+    @cached_property
+    def overrides(self) -> list[Override]:
+        return [read_override(argument, self.schema, multirun=self.multirun) for argument in self.arguments]
+
+    @cached_property
+    def given(self) -> dict[str, Override]:
+        return {override.key: override for override in self.overrides}
+
+    @cached_property
+    def groups(self) -> dict[str, list[str]]:
+        """The options of each config group that this command has."""
+        groups: dict[str, list[str]] = {}
+        for root in (*self._search_path, resources.CONF):
+            for file in sorted(root.glob("*/*.yaml")):
+                if file.parent.name in (*self.schema.model_fields, "search"):
+                    groups.setdefault(file.parent.name, []).append(file.stem)
+        return groups
+
+    @property
+    def flags(self) -> list[str]:
+        """The options that make another process find the same configs."""
+        flags = [f"--config-dir={path}" for path in self.config_dirs]
+        flags += [f"--config-path={self.config_path}"] if self.config_path else []
+        return flags + ([f"--config-name={self.config_name}"] if self.config_name else [])
+
+    def compose(self, overrides: Sequence[Override] | None = None) -> dict[str, Any]:
+        """The resolved config for all overrides, or for those that are passed."""
+        overrides = self.overrides if overrides is None else overrides
+        for override in overrides:
+            self._check_name(override)
+        try:
+            config = self.compose_with_hydra(map(str, overrides))
+            values: Any = OmegaConf.to_container(config, resolve=True)
+        except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+            raise self._explained(error, overrides) from None
+        for override in overrides:
+            if override.key == "experiment" and override.prefix != "~":
+                values["experiment"] = override.value
+        # A task also brings training settings, which other commands have no use for.
+        return {key: value for key, value in values.items() if key not in self._foreign_keys}
+
+    def compose_with_hydra(self, overrides: Iterable[str], *, with_hydra_node: bool = False) -> DictConfig:
+        path = ",".join(quoted(f"file://{folder}") for folder in (*self.config_dirs, resources.CONF))
+        name = self.config_name or (self.command if self.config_path is None else "config")
+        with (
+            warnings.catch_warnings(action="ignore"),
+            initialize_config_dir(str(self.config_path or resources.CONF), version_base="1.3"),
+        ):
+            return compose(
+                name, [f"hydra.searchpath=[{path}]", *overrides], return_hydra_config=with_hydra_node
+            )
+
+    def check_key(self, key: str, config: Mapping[str, Any]) -> None:
+        keys = [name for name in flatten(config) if name.partition(".")[0] in self.schema.model_fields]
+        if any(name == key or name.startswith(f"{key}.") for name in keys):
+            return
+        # People often give a key without its group, as in max_length=64.
+        same_ending = [name for name in keys if name.rpartition(".")[2] == key.rpartition(".")[2]]
+        hint = (
+            f"Did you mean {' or '.join(same_ending)}?"
+            if same_ending
+            else did_you_mean(key, {*keys, *self.groups})
+        )
+        raise UserError(f"bertlab {self.command} has no key {key}. {hint}")
+
+    def describe(self) -> str:
+        """The groups and the commented root config, for --help."""
+        groups = "".join(f"  {group}: {', '.join(options)}\n" for group, options in self.groups.items())
+        files = [self.command, *(["run"] if "devices" in self.schema.model_fields else [])]
+        texts = [(resources.CONF / f"{name}.yaml").read_text(encoding="utf-8") for name in files]
+        blocks = [block for text in texts for block in text.split("\n\n") if "defaults:" not in block]
+        keys = "\n".join(f"  {line}" for block in blocks for line in block.splitlines())
+        return (f"groups:\n{groups}\n" if groups else "") + f"keys:\n{keys}"
+
+    @property
+    def _search_path(self) -> list[Path]:
+        for folder in (folders := [*filter(None, [self.config_path]), *self.config_dirs]):
+            if not folder.is_dir():
+                raise UserError(f"{folder} is not a folder of configs.")
+        return folders
+
+    @cached_property
+    def _foreign_keys(self) -> set[str]:
+        return {*TrainSettings.model_fields, "search"} - set(self.schema.model_fields)
+
+    def _check_name(self, override: Override) -> None:
+        key, top = override.key, override.key.replace("/", ".").partition(".")[0]
+        if top in _SWEEP_KEYS:
+            raise UserError(f"{key} is a setting of sweeps. Add -m.")
+        if key in self.groups and override.prefix != "~" and override.value is not None:
+            if (option := str(override.value)) not in self.groups[key]:
+                hint = did_you_mean(option, self.groups[key])
+                other = f" For a Hub id or a folder, use model.pretrained={option}." if key == "model" else ""
+                raise UserError(f"There is no {key} {option}. {hint}{other}")
+        elif top not in self.schema.model_fields:
+            self.check_key(key, self.compose([]))
+
+    def _explained(self, error: Exception, overrides: Sequence[Override]) -> UserError:
+        choices = [override for override in overrides if override.key in self.groups]
+        if len(choices) < len(overrides):
+            config = self.compose(choices)
+            for override in overrides:
+                if not override.prefix.startswith("+") and override not in choices:
+                    self.check_key(override.key, config)
+        return UserError(str(error).strip().partition("\n\nConfig search path")[0])

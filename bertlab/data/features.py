@@ -1,0 +1,192 @@
+"""Tokenized splits, cached on disk as memory-mapped Arrow files.
+
+An entry is a folder named after a hash of everything that shaped it. It appears by one rename and
+never changes, so any number of runs can share the cache, and it can be deleted between runs.
+"""
+
+import hashlib
+import json
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from filelock import FileLock
+
+from bertlab.data.packing import Batch, PackedBatch, starts_of
+from bertlab.errors import UserError
+from bertlab.resources import cache_root
+from bertlab.runs import atomic
+
+FEATURES_FORMAT = 1
+
+Row = Mapping[str, Any]
+T = TypeVar("T")
+
+_TOKEN_COLUMNS = {
+    "input_ids": pa.list_(pa.int32()),
+    "type_ids": pa.list_(pa.int8()),
+    "segment_lengths": pa.list_(pa.int32()),
+}
+_EXAMPLE_SCHEMA = pa.schema(
+    {"record": pa.string(), "rows": pa.int32(), "truncated": pa.int8(), "key": pa.int64()}
+)
+
+
+class Encoded(NamedTuple):
+    """One example, ready for a model."""
+
+    record: dict[str, Any]  # What decoding and scoring need: the id, the gold answer. Plain JSON values.
+    rows: list[Row]  # The fields of `Tokens`, a `target` and the task's own columns. One row per window.
+    truncated: bool
+    key: int = 0  # Its class or its passage, for splitting.
+
+
+class _Table:
+    """Rows of an Arrow file as NumPy views, with no copy and no conversion per token."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        reader = pa.ipc.open_file(pa.memory_map(str(path)))
+        self._chunks = [reader.get_batch(index) for index in range(reader.num_record_batches)]
+        self._starts = [0, *accumulate(len(chunk) for chunk in self._chunks)]
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return _Table, (self._path,)  # A spawned loader worker maps the file itself.
+
+    def __getitem__(self, index: int) -> Row:
+        number = bisect_right(self._starts, index) - 1
+        chunk, offset = self._chunks[number], int(index) - self._starts[number]
+        cells = zip(chunk.schema.names, (column[offset] for column in chunk.columns), strict=True)
+        return {
+            name: cell.values.to_numpy() if isinstance(cell, pa.ListScalar) else cell.as_py()
+            for name, cell in cells
+        }
+
+    def column(self, name: str) -> np.ndarray:
+        return np.concatenate([chunk[name].to_numpy() for chunk in self._chunks])
+
+
+@dataclass(frozen=True)
+class Features:
+    """A split, or a selection of its examples. Its length and indices count rows."""
+
+    _examples: _Table
+    _rows: _Table
+    _example_indices: np.ndarray
+    _row_indices: np.ndarray
+    _row_tokens: np.ndarray
+    notes: Mapping[str, int]  # What reading skipped or repaired.
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        examples, rows = _Table(folder / "examples.arrow"), _Table(folder / "rows.arrow")
+        notes = json.loads((folder / "notes.json").read_bytes())
+        row_tokens = rows.column("tokens")
+        all_examples = np.arange(len(examples.column("rows")))
+        return cls(examples, rows, all_examples, np.arange(len(row_tokens)), row_tokens, notes)
+
+    def __len__(self) -> int:
+        return len(self._row_indices)
+
+    @property
+    def example_count(self) -> int:
+        return len(self._example_indices)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._row_tokens[self._row_indices]
+
+    @property
+    def segment_lengths(self) -> np.ndarray:
+        """[sequences, 2] over all rows."""
+        return np.concatenate([self._rows[row]["segment_lengths"] for row in self._row_indices]).reshape(
+            -1, 2
+        )
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self._examples.column("key")[self._example_indices]
+
+    @property
+    def truncated_share(self) -> float:
+        return float(self._examples.column("truncated")[self._example_indices].mean())
+
+    def select(self, examples: np.ndarray) -> Self:
+        chosen = self._example_indices[examples]
+        all_counts = self._examples.column("rows")
+        counts = all_counts[chosen]
+        rows = np.repeat(starts_of(all_counts)[chosen] - starts_of(counts), counts) + np.arange(counts.sum())
+        return replace(self, _example_indices=chosen, _row_indices=rows)
+
+    def collate(self, indices: Sequence[int] | np.ndarray) -> Batch:
+        return collate([self._rows[row] for row in self._row_indices[indices]])
+
+    def examples(self) -> Iterator[Encoded]:
+        rows = iter(self._row_indices)
+        for index in self._example_indices:
+            example = self._examples[index]
+            own_rows = [self._rows[row] for row in islice(rows, example["rows"])]
+            yield Encoded(json.loads(example["record"]), own_rows, bool(example["truncated"]), example["key"])
+
+
+def collate(rows: Sequence[Row]) -> Batch:
+    targets = torch.from_numpy(np.array([row["target"] for row in rows]))
+    return Batch(
+        PackedBatch.of(rows),
+        targets.float() if targets.is_floating_point() else targets.long(),
+        np.array([len(row["segment_lengths"]) // 2 for row in rows]),
+    )
+
+
+def cached_features(
+    identity: Any,
+    columns: Mapping[str, pa.DataType],
+    encode: Callable[[], Iterable[Sequence[Encoded]]],
+    notes: Mapping[str, int],
+) -> Features:
+    """Open the entry for `identity`, first building it from the chunks of `encode()` if need be.
+
+    `columns` are the task's own row columns. `notes` is read once `encode()` is exhausted.
+    """
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    entry = cache_root() / f"features-{FEATURES_FORMAT}" / digest[:32]
+    if not entry.is_dir():
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.with_suffix(".lock")):
+            if not entry.is_dir():  # Another run may have built it while this one waited.
+                with atomic.atomic_path(entry) as aside:
+                    aside.mkdir()
+                    _write(aside, columns, encode())
+                    atomic.write_json(aside / "notes.json", dict(notes))
+    try:
+        return Features.open(entry)
+    except (OSError, ValueError) as error:
+        raise UserError(f"The feature cache {entry} is damaged ({error}). Delete that folder.") from error
+
+
+def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while chunk := list(islice(iterator, size)):
+        yield chunk
+
+
+def _write(folder: Path, columns: Mapping[str, pa.DataType], chunks: Iterable[Sequence[Encoded]]) -> None:
+    row_schema = pa.schema({**_TOKEN_COLUMNS, **columns, "tokens": pa.int32()})
+    with ExitStack() as stack:
+        example_file = stack.enter_context(pa.ipc.new_file(str(folder / "examples.arrow"), _EXAMPLE_SCHEMA))
+        row_file = stack.enter_context(pa.ipc.new_file(str(folder / "rows.arrow"), row_schema))
+        for chunk in chunks:
+            rows = [{**row, "tokens": len(row["input_ids"])} for example in chunk for row in example.rows]
+            examples = [
+                {"record": json.dumps(record), "rows": len(own), "truncated": int(truncated), "key": key}
+                for record, own, truncated, key in chunk
+            ]
+            row_file.write_batch(pa.RecordBatch.from_pylist(rows, row_schema))
+            example_file.write_batch(pa.RecordBatch.from_pylist(examples, _EXAMPLE_SCHEMA))

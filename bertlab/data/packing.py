@@ -1,0 +1,96 @@
+"""The packed batch: the real tokens of all inputs end to end, with no padding."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    input_ids: Tensor  # [tokens]
+    type_ids: Tensor  # [tokens]
+    position_ids: Tensor  # [tokens], from 0 in each sequence
+    # These two stay on the host, so that planning a forward pass never waits for the device.
+    segment_lengths: np.ndarray  # [sequences, 2]
+    host_tokens: np.ndarray  # [2, tokens]: the input ids and type ids
+
+    @classmethod
+    def of(cls, rows: Sequence[Mapping[str, Any]]) -> Self:
+        """Pack rows that have the fields of `Tokens`."""
+        input_ids, type_ids, segment_lengths = (
+            np.concatenate([row[field] for row in rows], dtype=np.int64)
+            for field in ("input_ids", "type_ids", "segment_lengths")
+        )
+        return cls.from_arrays(np.stack([input_ids, type_ids]), segment_lengths.reshape(-1, 2))
+
+    @classmethod
+    def from_arrays(cls, tokens: np.ndarray, segment_lengths: np.ndarray, first_positions: Any = 0) -> Self:
+        lengths = segment_lengths.sum(1)
+        positions = np.arange(tokens.shape[1]) - np.repeat(starts_of(lengths) - first_positions, lengths)
+        input_ids, type_ids = torch.from_numpy(tokens)
+        return cls(input_ids, type_ids, torch.from_numpy(positions), segment_lengths, tokens)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.segment_lengths.sum(1)
+
+    @property
+    def token_count(self) -> int:
+        return len(self.input_ids)
+
+    def to(self, device: torch.device) -> Self:
+        return replace(
+            self,
+            input_ids=self.input_ids.to(device, non_blocking=True),
+            type_ids=self.type_ids.to(device, non_blocking=True),
+            position_ids=self.position_ids.to(device, non_blocking=True),
+        )
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The inputs and targets of one forward pass."""
+
+    inputs: PackedBatch
+    targets: Tensor  # [rows, ...]
+    sequences_per_row: np.ndarray  # [rows]; more than 1 for the options of a question
+
+    def __len__(self) -> int:
+        return len(self.sequences_per_row)
+
+    @property
+    def token_count(self) -> int:
+        return self.inputs.token_count
+
+    def to(self, device: torch.device) -> Self:
+        return replace(
+            self, inputs=self.inputs.to(device), targets=self.targets.to(device, non_blocking=True)
+        )
+
+
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each run begins when runs of these lengths are laid end to end."""
+    return np.cumsum(lengths) - lengths
+
+
+def pad(packed: Tensor, lengths: np.ndarray, value: float) -> Tensor:
+    """[sum of lengths, ...] to [runs, longest, ...]."""
+    padded = packed.new_full((len(lengths) * int(lengths.max()), *packed.shape[1:]), value)
+    return padded.index_copy(0, _real_slots(lengths, packed.device), packed).unflatten(0, (len(lengths), -1))
+
+
+def unpad(padded: Tensor, lengths: np.ndarray) -> Tensor:
+    """The inverse of `pad`."""
+    return padded.flatten(0, 1).index_select(0, _real_slots(lengths, padded.device))
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+def _real_slots(lengths: np.ndarray, device: torch.device) -> Tensor:
+    return to_device(np.flatnonzero(np.arange(lengths.max()) < lengths[:, None]), device)

@@ -1,0 +1,130 @@
+"""Texts to token ids, and token ids to model inputs.
+
+Each text is tokenized alone and the special tokens are added here. That is what lets one passage be
+cut into windows, or shared by several questions, without regard to the text it is paired with.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from bertlab.errors import UserError
+
+Side = Literal["first", "second"]
+
+
+class Tokens(NamedTuple):
+    """One or more model inputs, end to end."""
+
+    input_ids: list[int]
+    type_ids: list[int]
+    segment_lengths: list[int]  # Two per input, special tokens included. A lone text's second is 0.
+
+
+class _Slot(NamedTuple):
+    """The special tokens around one text, as (token id, type id), and the type id of the text."""
+
+    before: list[tuple[int, int]]
+    text_type: int
+    after: list[tuple[int, int]]
+
+    def fill(self, text: Sequence[int]) -> tuple[list[int], list[int]]:
+        ids = [token for token, _ in self.before] + list(text) + [token for token, _ in self.after]
+        types = [t for _, t in self.before] + [self.text_type] * len(text) + [t for _, t in self.after]
+        return ids, types
+
+
+@dataclass(frozen=True)
+class Budgets:
+    """Fixed room for each text of a pair, so that neither is cut according to the other's length."""
+
+    first: int
+    second: int
+
+
+class InputEncoder:
+    """A tokenizer together with the length that inputs must fit."""
+
+    def __init__(self, tokenizer: Any, max_length: int, budgets: Budgets | None = None) -> None:
+        self.max_length = max_length
+        self.budgets = budgets
+        # A copy, without the truncation and padding that some tokenizer files switch on.
+        self._tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        (self._alone,) = _read_template(tokenizer("a", return_token_type_ids=True))
+        self._first, self._second = _read_template(tokenizer("a", "a", return_token_type_ids=True))
+        if self.room(pair=True) < 2:
+            raise UserError(f"data.max_length={max_length} leaves no room beside the special tokens.")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything that changes the inputs."""
+        layout = [self._alone, self._first, self._second, self.max_length, repr(self.budgets)]
+        return hashlib.sha256((self._tokenizer.to_str() + json.dumps(layout)).encode()).hexdigest()
+
+    @property
+    def special_counts(self) -> tuple[int, int]:
+        """How many special tokens belong to each segment of a pair."""
+        return len(self._first.before) + len(self._first.after), len(self._second.after)
+
+    def room(self, *, pair: bool) -> int:
+        """How many text tokens an input can hold."""
+        specials = sum(self.special_counts) if pair else len(self._alone.before) + len(self._alone.after)
+        return self.max_length - specials
+
+    def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
+        distinct = list(dict.fromkeys(texts))
+        encodings = self._tokenizer.encode_batch_fast(distinct, add_special_tokens=False)
+        ids = {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
+        return [ids[text] for text in texts]
+
+    def tokenize_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray]]:
+        """Each text's ids, and [tokens, 2]: where each token starts and ends in it."""
+        distinct = list(dict.fromkeys(texts))
+        encodings = self._tokenizer.encode_batch(distinct, add_special_tokens=False)
+        by_text = {
+            text: (encoding.ids, np.array(encoding.offsets, dtype=np.int32).reshape(-1, 2))
+            for text, encoding in zip(distinct, encodings, strict=True)
+        }
+        return [by_text[text] for text in texts]
+
+    def fit(self, first: int, second: int) -> tuple[int, int]:
+        """How many tokens to keep of two texts with these lengths."""
+        if self.budgets is not None:
+            return min(first, self.budgets.first), min(second, self.budgets.second)
+        # BERT's rule in closed form: the longer text loses one token at a time, the second on ties.
+        room = self.room(pair=True)
+        kept_second = min(second, max(room // 2, room - first))
+        return min(first, room - kept_second), kept_second
+
+    def join(self, first: Sequence[int], second: Sequence[int] | None = None) -> Tokens:
+        """Add the special tokens to texts that already fit."""
+        if second is None:
+            ids, types = self._alone.fill(first)
+            return Tokens(ids, types, [len(ids), 0])
+        first_ids, first_types = self._first.fill(first)
+        second_ids, second_types = self._second.fill(second)
+        return Tokens(first_ids + second_ids, first_types + second_types, [len(first_ids), len(second_ids)])
+
+
+def _read_template(probe: Any) -> list[_Slot]:
+    """Learn where a tokenizer puts its special tokens from what it made of short texts."""
+    owners: list[int | None] = probe.sequence_ids()
+    types = probe["token_type_ids"]
+    tokens = list(zip(probe["input_ids"], types, strict=True))
+    starts = [owners.index(text) for text in (0, 1) if text in owners]
+    return [
+        _Slot(
+            before=tokens[:start] if text == 0 else [],
+            text_type=types[start],
+            after=tokens[start + owners.count(text) : next_start],
+        )
+        for text, (start, next_start) in enumerate(zip(starts, [*starts[1:], len(tokens)], strict=True))
+    ]

@@ -1,0 +1,165 @@
+"""A model as it is stored: in a run, in a transformers folder or on the Hub."""
+
+import json
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from bertlab.errors import UserError
+from bertlab.models.decomposition import Decomposition
+from bertlab.models.families import HeadKind
+from bertlab.runs import atomic
+from bertlab.runs.folder import RunFolder
+from bertlab.settings import Settings, validate
+
+MODEL_FORMAT = 1
+
+# Run as an ordinary model, decomposed weights give plausible but wrong answers. An unknown model type
+# stops transformers' Auto classes, and another file name stops its concrete ones.
+_DECOMPOSED_TYPE = "bertlab-decomposed"
+_DECOMPOSED_VARIANT = "decomposed"
+
+HEAD_CLASSES: Mapping[HeadKind, str] = {
+    "sequence": "ForSequenceClassification",
+    "choice": "ForMultipleChoice",
+    "span": "ForQuestionAnswering",
+}
+
+
+class Recipe(Settings):
+    """How to feed and read a model that bertlab trained. It is the `bertlab` entry of `config.json`."""
+
+    format: int = MODEL_FORMAT
+    model: str  # What it started from.
+    model_type: str
+    task: dict[str, Any]
+    max_length: int
+    decomposition: Decomposition | None
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    location: str  # A transformers folder or a Hub id.
+    config: Any
+    recipe: Recipe | None
+
+    @classmethod
+    def open(cls, location: str) -> Self:
+        from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+        location = _model_folder(location)
+        try:
+            values, _ = PreTrainedConfig.get_config_dict(location)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Cannot load the model {location}: it is not a local run or model folder with a valid "
+                f"config.json, and the Hugging Face Hub does not serve it ({first_line(error)})"
+            ) from error
+        recipe = _read_recipe(values.pop("bertlab", None), location)
+        if recipe is not None:
+            values["model_type"] = recipe.model_type
+        if values.get("model_type") not in CONFIG_MAPPING:
+            raise UserError(
+                f"{location} has no config.json with a model_type that transformers knows "
+                f"(it has {values.get('model_type')!r})."
+            )
+        return cls(location, CONFIG_MAPPING[values["model_type"]].from_dict(values), recipe)
+
+    @property
+    def head(self) -> HeadKind | None:
+        """The kind of task head that is stored; None for a model that was only pretrained."""
+        names = self.config.architectures or []
+        return next((kind for kind, end in HEAD_CLASSES.items() if any(n.endswith(end) for n in names)), None)
+
+    @property
+    def labels(self) -> list[str]:
+        return [str(self.config.id2label[index]) for index in range(self.config.num_labels)]
+
+    @property
+    def decomposition(self) -> Decomposition | None:
+        return self.recipe.decomposition if self.recipe else None
+
+    @property
+    def variant(self) -> str | None:
+        return _DECOMPOSED_VARIANT if self.decomposition else None
+
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.location, self.config)
+
+
+def load_tokenizer(location: str, config: Any = None) -> Any:
+    from transformers import AutoTokenizer
+
+    advice = "Put its files beside the weights, or give model.tokenizer=FOLDER_OR_HUB_ID."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            _model_folder(location), config=config, trust_remote_code=False
+        )
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot load a tokenizer from {location} ({first_line(error)}) {advice}") from error
+    # Given no vocabulary file, transformers builds a tokenizer to which every word is unknown.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise UserError(f"{location} holds no tokenizer. {advice}")
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise UserError(f"The tokenizer of {location} has no tokenizer.json form, which bertlab needs.")
+    return tokenizer
+
+
+def save_model(
+    folder: Path, model: Any, weights: Mapping[str, Tensor], tokenizer: Any, recipe: Recipe
+) -> None:
+    """Write a transformers folder with `model`'s architecture and the given weights."""
+    from safetensors.torch import save_file
+
+    config = deepcopy(model.config)
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.dtype = next(weight.dtype for weight in weights.values() if weight.is_floating_point())
+    values = json.loads(config.to_json_string()) | {"bertlab": recipe.model_dump(mode="json")}
+    file_name = "model.safetensors"
+    if recipe.decomposition is not None:
+        values["model_type"] = _DECOMPOSED_TYPE
+        file_name = f"model.{_DECOMPOSED_VARIANT}.safetensors"
+    with atomic.atomic_path(folder) as aside:
+        tokenizer.save_pretrained(aside)
+        atomic.write_json(aside / "config.json", values)
+        save_file(_without_shared_storage(weights), aside / file_name, metadata={"format": "pt"})
+        (aside / file_name).chmod((aside / "config.json").stat().st_mode)  # safetensors writes it private.
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _without_shared_storage(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    seen, separate = set(), {}
+    for name, weight in weights.items():
+        separate[name] = weight.clone() if weight.data_ptr() in seen else weight.contiguous()
+        seen.add(weight.data_ptr())
+    return separate
+
+
+def _model_folder(location: str) -> str:
+    run = RunFolder(Path(location))
+    if not run.exists() or (run.path / "config.json").is_file():
+        return location
+    if run.model.is_dir():
+        return str(run.model)
+    config = run.read_config()
+    if "checkpoint" in config:
+        raise UserError(f"{location} is an evaluation and holds no model. It scored {config['checkpoint']}.")
+    raise UserError(f"The run {location} has no model yet. Finish it with: bertlab train resume={location}")
+
+
+def _read_recipe(values: Mapping[str, Any] | None, location: str) -> Recipe | None:
+    if values is None:
+        return None
+    if values.get("format") != MODEL_FORMAT:
+        raise UserError(
+            f"{location} has model format {values.get('format')}, and this version reads format "
+            f"{MODEL_FORMAT}. Upgrade bertlab."
+        )
+    return validate(Recipe, values, prefix=f"{location}/config.json: bertlab.")

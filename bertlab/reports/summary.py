@@ -1,0 +1,65 @@
+"""The table that closes a run."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from bertlab.reports.tables import printable
+from bertlab.runs.scores import describe_metrics, format_score
+
+_MOST_CLASSES = 20
+
+
+def summarise(results: Mapping[str, Any], folder: Path) -> str:
+    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    rows = [*_score_rows(results), *_cost_rows(results), ("run folder", str(shown))]
+    if results["command"] != "eval":
+        rows.append(("evaluate", f"bertlab eval {shlex.quote(f'checkpoint={shown}')}"))
+    rows += [("warning", warning) for warning in results["warnings"]]
+    width = max(len(title) for title, _ in rows)
+    lines = [
+        f"{results['task']} with {results['model']}",
+        *(f"  {title:<{width}}  {text}" for title, text in rows),
+    ]
+    return "\n".join(["", *map(printable, lines)])
+
+
+def _score_rows(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for split, metrics in results["metrics"].items():
+        yield (
+            f"{split} ({results['examples'][split]:,})",
+            describe_metrics(metrics) or "predicted; no labels to score",
+        )
+        classes = results["classes"].get(split, {}) if "macro_f1" in metrics else {}
+        for name, scores in list(classes.items())[:_MOST_CLASSES]:
+            shown = {metric: scores[metric] for metric in ("precision", "recall", "f1")}
+            yield f"  {name:.30} ({scores['examples']:,})", describe_metrics(shown)
+    objective = results["objective_metric"]["name"]
+    if selection := results.get("selection"):
+        best, last = (
+            f"{format_score(objective, selection[which]['metrics'][objective])} at step {selection[which]['step']}"
+            for which in ("best", "last")
+        )
+        yield "selected", f"the {selection['select']} ({objective}: best {best}, last {last})"
+    if distillation := results.get("distillation"):
+        for role in ("teacher", "student"):
+            if side := distillation[role]:
+                cached = side.get("cached_flops_per_example")
+                text = f"{objective} {format_score(objective, side['objective'])}, {side['flops_per_example'] / 1e9:.3g} GFLOPs an example"
+                yield role, text + (f", {cached / 1e9:.3g} with the cache" if cached else "")
+        if distillation["retained"] is not None:
+            yield (
+                "retained",
+                f"{distillation['retained']:.1%} of the score, with {distillation['flop_speedup']:.2f}x fewer FLOPs",
+            )
+
+
+def _cost_rows(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    speed = results["throughput"]
+    yield (
+        "throughput",
+        f"{speed['examples_per_second']:,.1f} examples/s, {speed['tokens_per_second']:,.0f} tokens/s",
+    )
+    if results["peak_memory_mb"]:
+        yield "peak memory", f"{results['peak_memory_mb']:,.0f} MB"

@@ -1,0 +1,263 @@
+"""The types and ranges of the config keys that several layers read. Defaults and meanings are in `conf/`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
+
+from bertlab.errors import UserError
+
+
+def _anchored(location: str) -> str:
+    """Make a local path absolute, so that a saved config holds anywhere. Hub ids stay as they are."""
+    path = Path(location).expanduser()
+    is_glob = any(wildcard in location for wildcard in "*?")
+    return str(path.absolute()) if path.exists() or is_glob else location
+
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(_anchored)]
+Files = Location | Annotated[list[Location], Field(min_length=1)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Probability = Annotated[float, Field(ge=0, lt=1)]
+CountOrShare = Annotated[PositiveInt, Field(strict=True)] | Annotated[float, Field(gt=0, le=1)]
+Accelerator = Literal["auto", "cpu", "cuda", "gpu", "mps"]
+PrecisionName = Annotated[
+    Literal[
+        "32", "32-true", "tf32", "16", "fp16", "16-mixed", "16-true",
+        "bf16", "bf16-mixed", "bf16-true", "64", "64-true",
+    ],
+    BeforeValidator(str),
+]  # fmt: skip
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True
+    )
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+def validate(schema: type[SettingsT], values: Mapping[str, Any], prefix: str = "") -> SettingsT:
+    """Build `schema`, or report all bad keys together."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, list[str]] = {}
+        for problem in error.errors():
+            key, value = _follow(values, problem["loc"])
+            if problem["type"] == "missing":
+                key = f"{key}.{problem['loc'][-1]}".lstrip(".")
+            subject = prefix + key if isinstance(value, Mapping) else f"{prefix}{key}={value}"
+            if value is None and problem["type"].endswith("_type"):
+                problems[prefix + key] = ["needs a value; --help has examples"]
+                continue
+            reason = "no such key" if problem["type"] == "extra_forbidden" else problem["msg"]
+            problems.setdefault(subject, []).append(
+                reason.removeprefix("Value error, ").removeprefix("Input ")
+            )
+        lines = [f"{subject}: {', or '.join(reasons)}".lstrip(": ") for subject, reasons in problems.items()]
+        raise UserError("\n".join(lines)) from None
+
+
+def _follow(values: Any, location: tuple[int | str, ...]) -> tuple[str, Any]:
+    """The config key within a pydantic location, which also names the members of union types."""
+    parts = []
+    for part in location:
+        if not isinstance(values, Mapping) or part not in values:
+            break
+        parts.append(str(part))
+        values = values[part]
+    return ".".join(parts), values
+
+
+def paths_of(files: str | list[str]) -> list[Path]:
+    return [Path(name).expanduser() for name in ([files] if isinstance(files, str) else files)]
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+class ModelSettings(Settings):
+    name: str
+    base: Location | None
+    pretrained: Location | None
+    config: Location | None
+    tokenizer: Location | None
+    num_hidden_layers: PositiveInt | None
+    hidden_size: PositiveInt | None
+    num_attention_heads: PositiveInt | None
+    intermediate_size: PositiveInt | None
+    dropout: Probability | None
+    packed: bool
+    default_lr: PositiveFloat | None = None
+
+    @property
+    def label(self) -> str:
+        """How results name the model: by its preset, unless other weights replace the preset's."""
+        return self.name if self.pretrained in (self.base, None) else self.pretrained or self.name
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        names = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+class DataSettings(Settings):
+    dir: Location | None
+    train: Files | None
+    dev: Files | None
+    test: Files | None
+    text: str | None
+    text_pair: str | None
+    label: str | None
+    encoding: str | None
+    skip_broken: bool
+    max_length: PositiveInt | None
+    limit: PositiveInt | None
+    train_size: CountOrShare | None
+    dev_share: Share
+    holdout: Share | None
+    seed: NonNegativeInt
+    workers: NonNegativeInt
+
+
+class DistillSettings(Settings):
+    alpha: NonNegativeFloat | None
+    beta: NonNegativeFloat | None
+    gamma: NonNegativeFloat | None
+    temperature: PositiveFloat | None
+    sep_layers: NonNegativeInt | None
+    positions: Literal["restart", "offset"] | None
+    teacher: Location | None
+    teachers_dir: Location | None
+    start: Literal["teacher", "pretrained", "upper"] | None
+
+    @property
+    def requested(self) -> bool:
+        return any(value is not None for _, value in self)
+
+
+class OptimSettings(Settings):
+    name: Literal["adamw"]
+    betas: tuple[Probability, Probability]
+    eps: PositiveFloat
+    weight_decay: NonNegativeFloat
+    clip_norm: NonNegativeFloat | None
+    layer_decay: Annotated[float, Field(gt=0, le=1)] | None
+
+
+class ScheduleSettings(Settings):
+    name: Literal["linear", "cosine", "constant"]
+    warmup: Annotated[NonNegativeInt, Field(strict=True)] | Annotated[float, Field(ge=0, le=1)]
+
+
+class LoggerSettings(Settings):
+    name: Literal["wandb", "tensorboard", "csv", "none"]
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    run_name: str | None = None
+    dir: Location | None = None
+
+
+class CheckpointSettings(Settings):
+    every: PositiveInt | None
+    minutes: PositiveFloat | None
+    snapshot_every: PositiveInt | None
+
+
+class RunSettings(Settings):
+    """What every command that writes a run folder takes."""
+
+    data: DataSettings
+    logger: LoggerSettings
+    batch_size: PositiveInt
+    precision: PrecisionName
+    accelerator: Accelerator
+    devices: PositiveInt | Literal["auto"]
+    nodes: PositiveInt
+    progress_bar: bool
+    out: Location | None
+    overwrite: bool
+
+
+# The arguments of Lightning's Trainer that would contradict a key of bertlab's, and what to use.
+_DECIDED_BY = {
+    **dict.fromkeys(["max_epochs", "min_epochs"], "epochs"),
+    **dict.fromkeys(["max_steps", "min_steps", "fast_dev_run", "limit_train_batches"], "max_steps"),
+    **dict.fromkeys(["limit_val_batches", "limit_test_batches", "overfit_batches"], "data.limit"),
+    **dict.fromkeys(["check_val_every_n_epoch", "val_check_interval"], "validate_every"),
+    **dict.fromkeys(["gradient_clip_algorithm", "gradient_clip_val"], "optim.clip_norm"),
+    **dict.fromkeys(["devices", "use_distributed_sampler"], "devices"),
+    **{key: key for key in ("precision", "logger", "accelerator", "strategy")},
+    "accumulate_grad_batches": "batch_size and micro_batch_size",
+    "num_nodes": "nodes",
+    "enable_checkpointing": "checkpoints.*",
+    "enable_progress_bar": "progress_bar",
+    "log_every_n_steps": "log_every",
+    "default_root_dir": "out",
+}
+
+
+class TrainSettings(RunSettings):
+    task: dict[str, Any]  # The task's own class checks these.
+    model: ModelSettings
+    distill: DistillSettings
+    optim: OptimSettings
+    schedule: ScheduleSettings
+    checkpoints: CheckpointSettings
+    lr: NonNegativeFloat
+    epochs: PositiveInt | PositiveFloat
+    max_steps: PositiveInt | None
+    seed: NonNegativeInt
+    micro_batch_size: PositiveInt | Literal["auto"] | None
+    strategy: Literal["ddp", "fsdp"]
+    gradient_checkpointing: bool
+    freeze_layers: NonNegativeInt | None
+    select: Literal["best", "last"]
+    validate_every: CountOrShare | None
+    patience: PositiveInt | None
+    log_every: PositiveInt
+    trainer: dict[str, Any]
+    resume: Location | None
+    experiment: str | None = None
+
+    @field_validator("trainer")
+    @classmethod
+    def _leaves_the_loop_alone(cls, trainer: dict[str, Any]) -> dict[str, Any]:
+        for key in trainer.keys() & _DECIDED_BY.keys():
+            raise ValueError(f"bertlab decides trainer.{key} itself. Use {_DECIDED_BY[key]}.")
+        return trainer
+
+
+class EvalSettings(RunSettings):
+    checkpoint: Location
+    checkpoint_labels: list[str] | None
+    task: dict[str, Any] | None
+    split: str
+    micro_batch_size: PositiveInt | None

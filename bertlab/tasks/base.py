@@ -1,0 +1,146 @@
+"""What the text task families share."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+from torch.nn.functional import cross_entropy, kl_div
+
+from bertlab.data.features import Encoded, Features
+from bertlab.data.packing import Batch
+from bertlab.data.reading import Columns, Reading
+from bertlab.data.sources import Benchmark
+from bertlab.data.tokenization import InputEncoder, Side
+from bertlab.models.families import HeadKind
+from bertlab.models.loading import Head
+from bertlab.models.stored import StoredModel
+from bertlab.settings import Settings
+from bertlab.training.task import Objective, Scores
+
+# Takes no probability in a softmax. Unlike -inf, it leaves no NaN in a KL divergence.
+EXCLUDED = -1e9
+
+
+class TextTask(Settings, ABC):
+    """A task is its settings, the `task` node of the config, and has no other state."""
+
+    head_kind: ClassVar[HeadKind]
+    row_columns: ClassVar[Mapping[str, pa.DataType]]  # What a row holds beside its tokens.
+    has_classes: ClassVar[bool] = True  # Whether its logits feed a softmax.
+    splits_by_passage: ClassVar[bool] = False  # Whether `Encoded.key` is a passage rather than a class.
+
+    name: str
+    source: Benchmark | None = None  # None for the user's own files.
+    bundled: bool = False  # Whether `source` lies among the samples that ship with bertlab.
+    companions: dict[str, list[str]] = {}  # Splits that are scored along with another.  # noqa: RUF012
+    columns: Columns = Columns()
+    max_length: PositiveInt = 128  # Used unless `data.max_length` is given.
+    cached: Side = "second"  # With separated layers: the text that is encoded once.
+    query_length: PositiveInt = 64  # The tokens that the other text may have.
+
+    @property
+    @abstractmethod
+    def objective(self) -> Objective: ...
+
+    @property
+    def has_pairs(self) -> bool:
+        return True
+
+    @property
+    def head(self) -> Head:
+        return Head(self.head_kind, self.name)
+
+    def fitted(self, reading: Reading) -> Self:
+        """This task with the settings filled in that follow from the data, such as its labels."""
+        return self
+
+    def for_model(self, stored: StoredModel, labels: Sequence[str] | None = None) -> Self:
+        """This task with the settings filled in that follow from a trained model."""
+        return self
+
+    @abstractmethod
+    def read(self, reading: Reading) -> Iterator[Any]:
+        """The examples of a split."""
+
+    @abstractmethod
+    def example_from(self, given: Any, number: int) -> Any:
+        """The unlabelled example for one input of the Python API."""
+
+    @abstractmethod
+    def encode(self, examples: Sequence[Any], encoder: InputEncoder) -> list[Encoded]: ...
+
+    @abstractmethod
+    def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        """The prediction for an example, from the logits of each of its rows."""
+
+    @abstractmethod
+    def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores: ...
+
+    def cached_parts(self, tokens: list[int], encoder: InputEncoder) -> list[list[int]]:
+        """The pieces of a cached text that inputs are made of, with separated layers."""
+        assert encoder.budgets is not None
+        return [tokens[: getattr(encoder.budgets, self.cached)]]
+
+    def distributions(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The logits as [rows, outcomes], or as [rows, outcomes, k] where a row has k targets."""
+        return logits
+
+    def per_row(self, logits: Tensor, batch: Batch) -> Sequence[np.ndarray]:
+        return list(logits.cpu().numpy())
+
+    def counts(self, batch: Batch) -> Mapping[str, int]:
+        return {"label": len(batch)}
+
+    def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:
+        per_target = cross_entropy(self.distributions(logits, batch), batch.targets, reduction="none")
+        return {"label": _sum_of_row_means(per_target)}
+
+    def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Batch, temperature: float) -> Tensor:
+        own, taught = ((self.distributions(x, batch) / temperature).log_softmax(1) for x in (logits, teacher))
+        divergence = kl_div(own, taught, reduction="none", log_target=True).sum(1)  # KL(teacher || student)
+        return temperature**2 * _sum_of_row_means(divergence)
+
+
+def with_outputs(
+    rows: Features, outputs: Sequence[np.ndarray]
+) -> Iterator[tuple[Encoded, Sequence[np.ndarray]]]:
+    """Each example beside the outputs of its own rows."""
+    start = 0
+    for example in rows.examples():
+        yield example, outputs[start : start + len(example.rows)]
+        start += len(example.rows)
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max(0)
+    return shifted - np.log(np.exp(shifted).sum(0))
+
+
+def defined(value: float | Tensor) -> float | None:
+    return float(value) if torch.as_tensor(value).isfinite() else None
+
+
+def passage_key(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest())
+
+
+def collapse_warnings(predictions: Sequence[Mapping[str, Any]], split: str) -> list[str]:
+    """A model that always gives one answer has learnt nothing, though its accuracy may look decent."""
+    answers = {prediction["prediction"] for prediction in predictions}
+    truths = {prediction.get("label") for prediction in predictions}
+    if len(answers) > 1 or len(predictions) < 2 or (len(truths) == 1 and None not in truths):
+        return []
+    return [
+        f"Collapsed: the model predicts one class, {answers.pop()!r}, for all {len(predictions)} {split} "
+        "examples. Try more updates, another lr or another seed."
+    ]
+
+
+def _sum_of_row_means(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1).mean(1).sum()

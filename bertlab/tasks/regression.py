@@ -1,0 +1,73 @@
+"""One score for a text or a pair of texts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from bertlab.data.examples import TextExample
+from bertlab.data.features import Encoded, Features
+from bertlab.data.packing import Batch
+from bertlab.data.reading import Reading
+from bertlab.data.texts import has_pairs, read_texts
+from bertlab.tasks.base import defined, with_outputs
+from bertlab.tasks.sequence import SequenceTask
+from bertlab.training.task import Objective, Scores
+
+
+class Regression(SequenceTask):
+    row_columns = {"target": pa.float32()}  # noqa: RUF012
+    has_classes = False
+
+    metrics: list[Literal["pearson", "spearman", "loss"]] = Field(["pearson", "spearman"], min_length=1)
+    submission_range: tuple[float, float] | None = None  # What the benchmark's server accepts.
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.metrics[0], maximize=self.metrics[0] != "loss")
+
+    def fitted(self, reading: Reading) -> Self:
+        return self.but(pairs=has_pairs(reading) if self.pairs is None else self.pairs)
+
+    def read(self, reading: Reading) -> Iterator[TextExample]:
+        return read_texts(reading, None, pairs=self.has_pairs)
+
+    def target_of(self, label: float | None) -> float:
+        return float(label or 0)
+
+    def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:
+        return {"label": mse_loss(logits[:, 0], batch.targets.to(logits.dtype), reduction="sum")}
+
+    def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Batch, temperature: float) -> Tensor:
+        return mse_loss(logits, teacher, reduction="sum")
+
+    def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        return {"id": example.record["id"], "prediction": float(outputs[0][0])}
+
+    def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        predictions = []
+        for example, logits in with_outputs(rows, outputs):
+            label = example.record["label"]
+            predictions.append(self.decode(example, logits) | ({} if label is None else {"label": label}))
+        values = np.clip([one["prediction"] for one in predictions], *self.submission_range or (None, None))
+        scores = Scores(predictions, files=self.submission_files(split, [f"{value:.3f}" for value in values]))
+        if labelled := [(one["prediction"], one["label"]) for one in predictions if "label" in one]:
+            scores.metrics = self._metrics(*torch.tensor(labelled, dtype=torch.float64).T)
+        return scores
+
+    def _metrics(self, predicted: Tensor, true: Tensor) -> dict[str, float | None]:
+        from torchmetrics.functional import pearson_corrcoef, spearman_corrcoef
+
+        varies = len(predicted.unique()) > 1 and len(true.unique()) > 1  # Or no correlation is defined.
+        correlations = {"pearson": pearson_corrcoef, "spearman": spearman_corrcoef}
+        metrics: dict[str, float | None] = {
+            name: defined(correlations[name](predicted, true)) if varies else None
+            for name in self.metrics
+            if name in correlations
+        }
+        return metrics | {"loss": defined(mse_loss(predicted, true))}

@@ -1,0 +1,66 @@
+"""What classification and regression share: one text or a pair in, one row of logits out."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bertlab.data.examples import TextExample
+from bertlab.data.features import Encoded
+from bertlab.data.tokenization import InputEncoder
+from bertlab.errors import UserError
+from bertlab.tasks.base import TextTask
+
+
+class SequenceTask(TextTask):
+    head_kind = "sequence"
+
+    pairs: bool | None = None  # None: as the data has it.
+    submission: dict[str, str] = {}  # For each test split, the name of its GLUE file.  # noqa: RUF012
+
+    @property
+    def has_pairs(self) -> bool:
+        return bool(self.pairs)
+
+    @abstractmethod
+    def target_of(self, label: Any) -> int | float:
+        """What the loss compares the logits with. Any value will do for an unlabelled example."""
+
+    def example_from(self, given: Any, number: int) -> TextExample:
+        if isinstance(given, Mapping):
+            given = [given[key] for key in ("text", "text_pair") if key in given]
+        texts = [given] if isinstance(given, str) else given
+        sizes = {None: (1, 2), False: (1,), True: (2,)}[self.pairs]
+        if (
+            not isinstance(texts, Sequence)
+            or len(texts) not in sizes
+            or not all(isinstance(t, str) for t in texts)
+        ):
+            form = "a (text, text_pair) tuple of strings" if self.pairs else "a string"
+            raise UserError(f"Input {number} should be {form} for this model, not {given!r:.80}.")
+        return TextExample(
+            number, texts[0].strip(), texts[1].strip() if texts[1:] else None, None, f"input {number}"
+        )
+
+    def encode(self, examples: Sequence[TextExample], encoder: InputEncoder) -> list[Encoded]:
+        firsts = encoder.tokenize([example.text for example in examples])
+        seconds = encoder.tokenize([example.text_pair or "" for example in examples])
+        encoded = []
+        for example, first, second in zip(examples, firsts, seconds, strict=True):
+            if example.text_pair is None:
+                kept = min(len(first), encoder.room(pair=False)), 0
+                tokens = encoder.join(first[: kept[0]])
+            else:
+                kept = encoder.fit(len(first), len(second))
+                tokens = encoder.join(first[: kept[0]], second[: kept[1]])
+            target = self.target_of(example.label)
+            record = {"id": example.id, "label": example.label}
+            row = {**tokens._asdict(), "target": target}
+            stratum = target if isinstance(target, int) else 0
+            encoded.append(Encoded(record, [row], kept != (len(first), len(second)), stratum))
+        return encoded
+
+    def submission_files(self, split: str, answers: Sequence[str]) -> dict[str, str]:
+        if split not in self.submission:
+            return {}
+        lines = ["index\tprediction", *(f"{index}\t{answer}" for index, answer in enumerate(answers))]
+        return {self.submission[split]: "\n".join(lines)}

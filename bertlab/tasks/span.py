@@ -1,0 +1,163 @@
+"""Extractive question answering, as in SQuAD: a start and an end in sliding windows over the context."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from pydantic import PositiveInt
+from torch import Tensor
+
+from bertlab.data.examples import SpanExample
+from bertlab.data.features import Encoded, Features
+from bertlab.data.packing import Batch, pad
+from bertlab.data.questions import read_questions
+from bertlab.data.reading import Reading
+from bertlab.data.tokenization import InputEncoder
+from bertlab.errors import UserError
+from bertlab.tasks import squad_scoring
+from bertlab.tasks.base import EXCLUDED, TextTask, defined, log_softmax, passage_key, with_outputs
+from bertlab.tasks.span_decoding import Answers, best_answers
+from bertlab.tasks.windows import answer_tokens, owning_window, window_starts
+from bertlab.training.task import Objective, Scores
+
+
+class Span(TextTask):
+    head_kind = "span"
+    row_columns = {  # noqa: RUF012
+        "target": pa.list_(pa.int32()),  # The answer's first and last token; 0 and 0 where it is absent.
+        "offsets": pa.list_(pa.int32()),  # Of each context token, its start and end in characters.
+        "may_start": pa.list_(pa.int8()),  # Of each context token, whether this is its best window.
+    }
+    splits_by_passage = True
+
+    max_length: PositiveInt = 384
+    doc_stride: PositiveInt = 128  # From one window's start to the next: a step, not an overlap.
+    n_best: PositiveInt = 20
+    max_answer_length: PositiveInt = 30
+    unanswerable: bool | None = None  # Whether "no answer" is an answer. None: as the data has it.
+    null_threshold: float = 0.0  # By how much "no answer" must outscore the best span.
+
+    @property
+    def objective(self) -> Objective:
+        return Objective("f1")
+
+    def fitted(self, reading: Reading) -> Self:
+        if self.unanswerable is not None:
+            return self
+        examples = read_questions(reading.aside(), unanswerable=True)
+        return self.but(unanswerable=any(example.answers == () for example in examples))
+
+    def read(self, reading: Reading) -> Iterator[SpanExample]:
+        return read_questions(reading, unanswerable=bool(self.unanswerable))
+
+    def example_from(self, given: Any, number: int) -> SpanExample:
+        texts = [given.get("question"), given.get("context")] if isinstance(given, Mapping) else given
+        if not isinstance(texts, list | tuple) or [isinstance(text, str) for text in texts] != [True, True]:
+            raise UserError(
+                f"Input {number} should be a (question, context) tuple, or a dict with those keys."
+            )
+        return SpanExample(number, texts[0].strip(), texts[1], None, f"input {number}")
+
+    def encode(self, examples: Sequence[SpanExample], encoder: InputEncoder) -> list[Encoded]:
+        questions = encoder.tokenize([example.question for example in examples])
+        contexts = encoder.tokenize_with_offsets([example.context for example in examples])
+        return [self._encode(*parts, encoder) for parts in zip(examples, questions, contexts, strict=True)]
+
+    def _encode(
+        self,
+        example: SpanExample,
+        question: list[int],
+        context: tuple[list[int], np.ndarray],
+        encoder: InputEncoder,
+    ) -> Encoded:
+        ids, offsets = context
+        budgets, room = encoder.budgets, encoder.room(pair=True)
+        kept = question[: budgets.first if budgets else min(self.query_length, room // 2)]
+        width = budgets.second if budgets else room - len(kept)
+        starts = window_starts(len(ids), width, self.doc_stride)
+        owners = owning_window(len(ids), width, starts)
+        answer = answer_tokens(offsets, example.answers[0]) if example.answers else None
+        rows = []
+        for number, start in enumerate(starts):
+            window = slice(start, start + width)
+            tokens = encoder.join(kept, ids[window])
+            target = [0, 0]
+            if answer and window.start <= answer[0] and answer[1] < window.stop:
+                target = [token - start + tokens.segment_lengths[0] for token in answer]
+            may_start = (owners[window] == number).astype(np.int8)
+            rows.append(
+                {
+                    **tokens._asdict(),
+                    "target": target,
+                    "offsets": offsets[window].ravel(),
+                    "may_start": may_start,
+                }
+            )
+        gold = None if example.answers is None else [answer.text for answer in example.answers]
+        record = {"id": example.id, "context": example.context, "answers": gold}
+        return Encoded(record, rows, len(kept) < len(question), passage_key(example.context))
+
+    def cached_parts(self, tokens: list[int], encoder: InputEncoder) -> list[list[int]]:
+        assert encoder.budgets is not None
+        width = encoder.budgets.second
+        return [tokens[start : start + width] for start in window_starts(len(tokens), width, self.doc_stride)]
+
+    def distributions(self, logits: Tensor, batch: Batch) -> Tensor:
+        return pad(logits, batch.inputs.lengths, EXCLUDED)  # [rows, longest, 2]
+
+    def per_row(self, logits: Tensor, batch: Batch) -> Sequence[np.ndarray]:
+        return np.split(logits.cpu().numpy(), np.cumsum(batch.inputs.lengths)[:-1])
+
+    def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        return self._prediction(example, self._answers(example, outputs))
+
+    def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        predictions, n_best, graded, losses = [], {}, [], []
+        for example, logits in with_outputs(rows, outputs):
+            answers = self._answers(example, logits)
+            prediction = self._prediction(example, answers)
+            predictions.append(prediction)
+            n_best[prediction["id"]] = answers.n_best()
+            if (gold := example.record["answers"]) is not None:
+                grade = squad_scoring.grade(answers.best.text, gold, answers.null_odds, self.null_threshold)
+                prediction |= {"answers": gold, **grade.scores}
+                graded.append(grade)
+                windows = zip(example.rows, logits, strict=True)
+                losses += [-log_softmax(both)[row["target"], [0, 1]].mean() for row, both in windows]
+        files = {
+            "predictions": {one["id"]: one["prediction"] for one in predictions},
+            "nbest_predictions": n_best,
+        }
+        if self.unanswerable:
+            files["null_odds"] = {one["id"]: one["null_odds"] for one in predictions}
+        prefix = "" if split == "dev" else f"{split}_"
+        scores = Scores(
+            predictions, files={f"{prefix}{name}.json": json.dumps(v, indent=1) for name, v in files.items()}
+        )
+        if graded:
+            scores.metrics = {**squad_scoring.summarise(graded), "loss": defined(fmean(losses))}
+        if len(predictions) > 1 and not any(one["prediction"] for one in predictions):
+            scores.warnings.append(
+                f"Collapsed: the model answers none of the {len(predictions)} {split} questions."
+            )
+        return scores
+
+    def _answers(self, example: Encoded, outputs: Sequence[np.ndarray]) -> Answers:
+        return best_answers(example, outputs, self.n_best, self.max_answer_length, bool(self.unanswerable))
+
+    def _prediction(self, example: Encoded, answers: Answers) -> dict[str, Any]:
+        odds = answers.null_odds
+        chosen = (
+            answers.null if answers.null and odds is not None and odds > self.null_threshold else answers.best
+        )
+        return {
+            "id": example.record["id"],
+            "prediction": chosen.text,
+            "start": chosen.start,
+            "score": chosen.score,
+            "probability": answers.probability(chosen),
+            **({} if odds is None else {"null_odds": odds}),
+        }

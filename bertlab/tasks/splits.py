@@ -1,0 +1,205 @@
+"""A task's splits for one run: found, read, tokenized, and held out of train where need be."""
+
+import hashlib
+import logging
+import os
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bertlab import resources
+from bertlab.data.features import Features, cached_features, chunked
+from bertlab.data.reading import Reading
+from bertlab.data.sampling import grouped, stratified
+from bertlab.data.sources import Source, SplitNotFound, find_split, hub_sibling, open_files
+from bertlab.data.tokenization import InputEncoder
+from bertlab.errors import UserError
+from bertlab.settings import DataSettings
+from bertlab.tasks.base import TextTask
+from bertlab.tasks.building import task_node
+
+log = logging.getLogger(__name__)
+
+_CHUNK = 2048  # Examples tokenized at a time.
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    rows: Features
+    digest: str  # Of the files' content, and of how the examples were drawn from them.
+
+    def describe(self) -> dict[str, Any]:
+        return {"truncated_share": self.rows.truncated_share, **self.rows.notes}
+
+
+def with_columns(task: TextTask, **given: str | None) -> TextTask:
+    """The task, reading the columns that the user named."""
+    return task.but(columns=replace(task.columns, **{key: name for key, name in given.items() if name}))
+
+
+class Splits:
+    def __init__(self, task: TextTask, data: DataSettings) -> None:
+        self.task = with_columns(task, text=data.text, text_pair=data.text_pair, label=data.label)
+        self.data = data
+        self._sources: dict[str, Source | SplitNotFound] = {}
+        if data.dir and task.source is None:
+            raise UserError(f"task={task.name} reads single files: give data.train=FILE instead of data.dir.")
+
+    @property
+    def validation_name(self) -> str:
+        return "holdout" if self.data.holdout else "dev"
+
+    def fit_task(self, split: str) -> TextTask:
+        """Settle what the task takes from the data, such as its labels."""
+        self.task = self.task.fitted(self._reading("train" if self._is_held_out(split) else split))
+        return self.task
+
+    def anchored(self) -> DataSettings:
+        """The settings with the data root written out, so that they hold in any directory."""
+        root = Path(os.environ.get("BERTLAB_DATA") or "data").expanduser().absolute()
+        found = [source for name, source in self._sources.items() if not getattr(self.data, name, None)]
+        under_root = any(
+            isinstance(one, Source) and one.files[0].absolute().is_relative_to(root) for one in found
+        )
+        return (
+            self.data.but(dir=str(root))
+            if under_root and not (self.data.dir or self.task.bundled)
+            else self.data
+        )
+
+    def with_companions(self, split: str) -> list[str]:
+        """The split and those scored along with it, such as MNLI's mismatched, as far as they exist."""
+        names = [split]
+        for companion in [] if getattr(self.data, split, None) else self.task.companions.get(split, []):
+            if isinstance(missing := self._find(companion), SplitNotFound):
+                log.warning("The %s split is left out. %s", companion, missing)
+            else:
+                names.append(companion)
+        return names
+
+    def scored_in_training(self) -> list[str]:
+        """The split that selects the weights, then those that only the selected weights see."""
+        names = [self.validation_name, *self.with_companions("dev"), *(["test"] if self.data.test else [])]
+        return list(dict.fromkeys(names))
+
+    def digests(self) -> list[str]:
+        """Of the files that train and dev come from."""
+        return [self._source(name).fingerprint() for name in ("train", "dev") if not self._is_held_out(name)]
+
+    def load(self, name: str, encoder: InputEncoder, *, quietly: bool = False) -> Split:
+        split = (
+            self._part_of_train(name, encoder)
+            if name == "train" or self._is_held_out(name)
+            else self._read(name, encoder)
+        )
+        rows = split.rows
+        facts = [f"{rows.example_count:,} examples"]
+        facts += [f"in {len(rows):,} windows"] if len(rows) != rows.example_count else []
+        facts += [f"{rows.truncated_share:.1%} truncated"]
+        facts += [f"{count:,} {note.replace('_', ' ')}" for note, count in rows.notes.items()]
+        origin = (
+            f"held out of train with data.seed={self.data.seed}"
+            if self._is_held_out(name)
+            else f"from {self._source(name).description}"
+        )
+        log.log(logging.DEBUG if quietly else logging.INFO, "%s: %s, %s", name, ", ".join(facts), origin)
+        return split
+
+    def _is_held_out(self, split: str) -> bool:
+        if split == "holdout":
+            if not self.data.holdout:
+                raise UserError("There is no holdout split unless data.holdout gives its share of train.")
+            return True
+        return split == "dev" and bool(self.data.train) and isinstance(self._find("dev"), SplitNotFound)
+
+    def _part_of_train(self, name: str, encoder: InputEncoder) -> Split:
+        """Train loses dev, if there is no file for it, then the holdout; `train_size` draws from the rest."""
+        rest, data = self._read("train", encoder), self.data
+        shares = {"dev": data.dev_share if self._is_held_out("dev") else None, "holdout": data.holdout}
+        for held_name, share in shares.items():
+            if share is not None:
+                if rest.rows.example_count < 2:
+                    raise UserError(f"One example is too few to hold a {held_name} split out of train.")
+                count = min(max(1, round(share * rest.rows.example_count)), rest.rows.example_count - 1)
+                choose = grouped if self.task.splits_by_passage else stratified
+                held = choose(rest.rows.keys, count, np.random.default_rng(data.seed))
+                if name == held_name:
+                    chosen = _subset(rest, held, name)
+                    return replace(chosen, rows=replace(chosen.rows, notes={}))  # They count under train.
+                rest = _subset(rest, ~held, "train")
+        if (size := data.train_size) is not None:
+            available = rest.rows.example_count
+            count = size if isinstance(size, int) else max(1, round(size * available))
+            if count > available:
+                raise UserError(f"data.train_size={size}, but train has {available} examples.")
+            classes = np.zeros(available) if self.task.splits_by_passage else rest.rows.keys
+            rest = _subset(rest, stratified(classes, count, np.random.default_rng(data.seed)), "train")
+        return rest
+
+    def _read(self, split: str, encoder: InputEncoder) -> Split:
+        task, limit, reading = self.task, self.data.limit, self._reading(split)
+        digest = reading.source.fingerprint()
+        identity = [
+            digest,
+            encoder.fingerprint,
+            task_node(task),
+            limit,
+            reading.labelled,
+            reading.skip_broken,
+        ]
+        rows = cached_features(
+            identity,
+            task.row_columns,
+            lambda: (
+                task.encode(chunk, encoder) for chunk in chunked(islice(task.read(reading), limit), _CHUNK)
+            ),
+            reading.notes,
+        )
+        return Split(split, rows, digest)
+
+    def _reading(self, split: str) -> Reading:
+        is_scored = split == "train" or split.startswith("dev")
+        # A test row is never dropped: its prediction has a fixed place in the output.
+        return Reading(
+            self._source(split), self.task.columns, is_scored or None, is_scored and self.data.skip_broken
+        )
+
+    def _source(self, split: str) -> Source:
+        if isinstance(found := self._find(split), SplitNotFound):
+            raise found
+        return found
+
+    def _find(self, split: str) -> Source | SplitNotFound:
+        if split not in self._sources:
+            try:
+                self._sources[split] = self._locate(split)
+            except SplitNotFound as missing:
+                self._sources[split] = missing
+        return self._sources[split]
+
+    def _locate(self, split: str) -> Source:
+        task, data = self.task, self.data
+        if split in ("train", "dev", "test") and (given := getattr(data, split)):
+            return open_files(given, benchmark=task.source, split=split, encoding=data.encoding)
+        if (
+            data.train
+            and split in ("dev", "test")
+            and (source := hub_sibling(data.train, split, encoding=data.encoding))
+        ):
+            return source
+        if task.source is None:
+            advice = (
+                f"Give data.{split}=FILE." if split in ("train", "dev", "test") else "Use train, dev or test."
+            )
+            raise SplitNotFound(f"task={task.name} has no {split} data. {advice}")
+        directory = data.dir or (str(resources.SAMPLES) if task.bundled else None)
+        return find_split(task.source, split, directory, encoding=data.encoding)
+
+
+def _subset(split: Split, chosen: np.ndarray, name: str) -> Split:
+    digest = hashlib.sha256(split.digest.encode() + chosen.tobytes()).hexdigest()
+    return Split(name, split.rows.select(np.flatnonzero(chosen)), digest)

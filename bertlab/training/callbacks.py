@@ -1,0 +1,193 @@
+"""What happens between updates. Every interval counts updates, and all state is in `Progress`."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import pytorch_lightning as pl
+from torch import Tensor
+from tqdm import tqdm
+
+from bertlab.data.batching import Rows
+from bertlab.runs.scores import describe_metrics
+from bertlab.training.checkpoint import CheckpointStore
+from bertlab.training.evaluation import Evaluator
+from bertlab.training.module import Learner
+from bertlab.training.task import Scores
+from bertlab.training.trackers import Tracker
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class Reporting(pl.Callback):
+    """The training curve, and a progress bar or, without a terminal, a line now and then."""
+
+    def __init__(self, learner: Learner, tracker: Tracker | None, updates_per_epoch: int) -> None:
+        self._learner, self._tracker, self._per_epoch = learner, tracker, updates_per_epoch
+        self._bar: tqdm | None = None
+        self._last_line = -float("inf")
+
+    def on_train_start(self, *_: Any) -> None:
+        learner = self._learner
+        if learner.settings.progress_bar and learner.world.is_first and sys.stderr.isatty():
+            self._bar = tqdm(
+                desc="train", total=learner.total_steps, initial=learner.progress.step, unit="update",
+                dynamic_ncols=True, leave=False,
+            )  # fmt: skip
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        learner, progress = self._learner, self._learner.progress
+        speed = progress.examples / progress.seconds
+        if self._bar is not None:
+            if progress.unlogged:
+                self._bar.set_postfix_str(
+                    f"loss {progress.unlogged[-1]['loss']:.3f}, {speed:.0f} examples/s", False
+                )
+            self._bar.update()
+        is_due = progress.step % learner.settings.log_every == 0 or progress.step == learner.total_steps
+        if not is_due or not progress.unlogged:
+            return
+        means = {name: fmean(record[name] for record in progress.unlogged) for name in progress.unlogged[0]}
+        means |= {"lr": progress.unlogged[-1]["lr"], "examples_per_second": speed}
+        progress.unlogged.clear()
+        if self._tracker is not None:
+            row = {f"train/{name}": value for name, value in means.items()}
+            self._tracker.log(progress.step, {"epoch": progress.step / self._per_epoch, **row})
+            if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+                self._last_line = time.monotonic()
+                self._tracker.flush()
+                self._log_line(means["loss"], speed)
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    on_exception = on_train_end
+
+    def _log_line(self, loss: float, speed: float) -> None:
+        progress, total = self._learner.progress, self._learner.total_steps
+        left = tqdm.format_interval(progress.seconds / progress.step * (total - progress.step))
+        shown = self._learner.settings.progress_bar and self._bar is None
+        message = f"step {progress.step}/{total}: loss {loss:.4f}, {speed:.1f} examples/s, {left} left"
+        log.log(logging.INFO if shown else logging.DEBUG, message)
+
+
+class Validation(pl.Callback):
+    """Scores the model at intervals, keeps the best weights, and stops when patience runs out."""
+
+    def __init__(
+        self,
+        store: CheckpointStore,
+        evaluator: Evaluator,
+        split: str,
+        rows: Rows,
+        every: int,
+        tracker: Tracker | None,
+    ) -> None:
+        self._store, self._learner, self._evaluator, self._tracker = store, store.learner, evaluator, tracker
+        self._split, self._rows, self._every = split, rows, every
+        self._objective = evaluator.task.objective
+        self.scores_by_step: dict[int, Scores] = {}  # The best and the last, to spare scoring them again.
+
+    @property
+    def best_step(self) -> int | None:
+        progress = self._learner.progress
+        return progress.best(self._objective)["step"] if progress.validations else None
+
+    @property
+    def out_of_patience(self) -> bool:
+        patience = self._learner.settings.patience
+        return (
+            patience is not None
+            and self._learner.progress.validations_since_best(self._objective) >= patience
+        )
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        self.run_if_due()
+        trainer.should_stop |= self.out_of_patience
+
+    def run_if_due(self) -> None:
+        step = self._learner.progress.step
+        if step and step % self._every == 0:
+            self.run()
+
+    def run(self) -> None:
+        learner, progress = self._learner, self._learner.progress
+        if progress.validated_step == progress.step:
+            return
+        scores = self._evaluator.score(learner.network, self._rows, self._split)
+        progress.validations.append({"step": progress.step, "metrics": scores.metrics})
+        self.scores_by_step[progress.step] = scores
+        self.scores_by_step = {
+            step: kept
+            for step, kept in self.scores_by_step.items()
+            if step in (progress.step, self.best_step)
+        }
+        log.info("step %d, %s: %s", progress.step, self._split, describe_metrics(scores.metrics))
+        is_needed = learner.settings.select == "best" and progress.step < learner.total_steps
+        if self.best_step == progress.step and is_needed:
+            self._store.save_best()
+        if self._tracker is not None:
+            self._tracker.log(
+                progress.step, {f"{self._split}/{name}": v for name, v in scores.metrics.items()}
+            )
+            self._tracker.flush()
+
+
+class Saving(pl.Callback):
+    """Checkpoints at intervals and on a timer."""
+
+    def __init__(self, store: CheckpointStore, validation: Validation, tracker: Tracker | None) -> None:
+        self._store, self._validation, self._tracker = store, validation, tracker
+        self._saved_at = time.monotonic()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        learner = self._store.learner
+        settings, progress = learner.settings.checkpoints, learner.progress
+        by_step = (
+            progress.step % settings.every == 0
+            if settings.every
+            else progress.validated_step == progress.step
+        )
+        # The first process's clock decides for all.
+        by_timer = learner.world.on_first(
+            lambda: settings.minutes is not None and time.monotonic() - self._saved_at > 60 * settings.minutes
+        )
+        if by_step or by_timer:
+            self.save()
+
+    def save(self) -> None:
+        if self._tracker is not None:
+            self._tracker.flush()
+        self._store.save(self._validation.best_step)
+        self._saved_at = time.monotonic()
+
+
+class Snapshots(pl.Callback):
+    """Keeps the model of every Nth update as a folder of its own."""
+
+    def __init__(self, store: CheckpointStore, write: Callable[[Path, Mapping[str, Tensor]], None]) -> None:
+        self._store, self._write = store, write
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        learner = self._store.learner
+        every, step = learner.settings.checkpoints.snapshot_every, learner.progress.step
+        if every and step % every == 0:
+            weights = self._store.current_weights()
+            learner.world.on_first(lambda: self._write(self._store.run.snapshot(step), weights))
+
+
+class StopOnSignal(pl.Callback):
+    def on_train_start(self, _trainer: pl.Trainer, learner: Any) -> None:
+        learner.world.signals.install()  # Lightning has just put its own in place, which exit with status 0.
+        learner.world.stop_if_signalled()
+
+    def on_train_batch_end(self, _trainer: pl.Trainer, learner: Any, *_: Any) -> None:
+        if learner.world.stop_signal is not None:
+            learner.world.stop_if_signalled()

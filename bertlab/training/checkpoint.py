@@ -1,0 +1,117 @@
+"""The files under `checkpoints/`: the state to resume from, and the best weights so far.
+
+The best weights are named after their step and pruned only once a newer checkpoint is whole, so
+whichever checkpoint survives a kill, the file that it calls best is still there.
+"""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bertlab.errors import RunError, UserError
+from bertlab.models.stored import first_line
+from bertlab.runs import atomic
+from bertlab.runs.folder import RunFolder
+from bertlab.training import sharding
+from bertlab.training.module import Learner
+from bertlab.training.progress import Progress
+
+CHECKPOINT_FORMAT = 1
+
+
+@dataclass
+class CheckpointStore:
+    run: RunFolder
+    learner: Learner
+    inputs: Mapping[str, str]  # Hashes of what the run reads, which must not change under it.
+    saved: tuple[int, int | None] | None = None  # The step and validated step in the last checkpoint.
+
+    def save(self, best_step: int | None) -> None:
+        learner, progress = self.learner, self.learner.progress
+        if self.saved == (progress.step, progress.validated_step):
+            return
+        state = {
+            "format": CHECKPOINT_FORMAT,
+            "global_step": progress.step,
+            "state_dict": self._checked(sharding.whole_state(learner.state_dict())),
+            "optimizer": sharding.whole_state(learner.optimizer.state_dict()),
+            "scaler": learner.scaler.state_dict(),
+            "progress": asdict(progress),
+            "inputs": dict(self.inputs),
+        }
+
+        def write() -> None:
+            _write(self.run.last_checkpoint, state)
+            for file in self.run.best_checkpoints():
+                if best_step is None or file != self.run.best_checkpoint(best_step):
+                    file.unlink()
+
+        learner.world.on_first(write)
+        self.saved = progress.step, progress.validated_step
+
+    def restore(self) -> None:
+        state, learner = _read(self.run.last_checkpoint), self.learner
+        if changed := [name for name, digest in self.inputs.items() if state["inputs"].get(name) != digest]:
+            raise UserError(
+                f"The {' and '.join(changed)} changed since {self.run.path} began, so continuing would "
+                "make it a different run. Restore the files, or start a new run."
+            )
+        sharding.load_weights(learner, state["state_dict"])
+        sharding.load_optimizer(learner.optimizer, state["optimizer"])
+        if state["scaler"]:
+            learner.scaler.load_state_dict(state["scaler"])
+        learner.progress = Progress(**state["progress"])
+        self.saved = learner.progress.step, learner.progress.validated_step
+
+    def current_weights(self) -> dict[str, Tensor]:
+        """The model's weights under transformers' names. Every process must call this."""
+        state = sharding.whole_state(self.learner.network.state_dict())
+        return self._checked({name.removeprefix("model."): weight for name, weight in state.items()})
+
+    def save_best(self) -> None:
+        state = {"format": CHECKPOINT_FORMAT, "state_dict": self.current_weights()}
+        self.learner.world.on_first(
+            lambda: _write(self.run.best_checkpoint(self.learner.progress.step), state)
+        )
+
+    def weights_at(self, step: int) -> dict[str, Tensor]:
+        if step == self.learner.progress.step:
+            return self.current_weights()
+        return _read(self.run.best_checkpoint(step))["state_dict"]
+
+    def _checked(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        # A finite gradient can still overflow a weight, given an absurd learning rate or 16-bit weights.
+        for name, weight in weights.items():
+            if weight.is_floating_point() and not weight.sum(dtype=torch.float64).isfinite():
+                raise RunError(
+                    f"{name} is not finite after step {self.learner.progress.step}, so it was not saved. "
+                    "Try a lower lr."
+                )
+        return weights
+
+
+def _write(path: Path, state: Mapping[str, Any]) -> None:
+    try:
+        with atomic.atomic_path(path) as aside, aside.open("wb") as file:
+            torch.save(state, file)
+    except (OSError, RuntimeError) as error:
+        cause = error.__context__ or error  # PyTorch hides the system's error behind one of its own.
+        raise RunError(
+            f"Cannot write {path}: {first_line(cause)}. The previous checkpoint is whole."
+        ) from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+        raise UserError(f"Cannot read the checkpoint {path}: {first_line(error)}") from error
+    found = state.get("format") if isinstance(state, dict) else None
+    if found != CHECKPOINT_FORMAT:
+        raise UserError(f"{path} has checkpoint format {found}, and this version reads {CHECKPOINT_FORMAT}.")
+    return state

@@ -1,0 +1,106 @@
+"""Learning from a teacher: its logits, and the states of its upper layers."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from bertlab.models.network import Network, Output
+from bertlab.training.task import Criterion, Task
+
+_LAYER_NUMBER = re.compile(r"(?<=\.layer\.)\d+|(?<=\.layers\.)\d+")
+
+
+class LossWeights(NamedTuple):
+    alpha: float  # The teacher's logits.
+    beta: float  # The teacher's states.
+    gamma: float  # The labels.
+    temperature: float
+
+
+def teacher_layer(student_layer: int, student_depth: int, teacher_depth: int) -> int:
+    """The teacher's layer at the same share of its depth. The last always maps to the last."""
+    return -(-(student_layer + 1) * teacher_depth // student_depth) - 1
+
+
+class Distillation(Criterion):
+    """gamma x labels + alpha x T^2 KL on the logits + beta x MSE on the states from `first_layer` up."""
+
+    def __init__(
+        self, task: Task, weights: LossWeights, student: Network, teacher: Network | None, first_layer: int
+    ) -> None:
+        super().__init__(task)
+        self.weights = weights
+        # Inside a tuple the teacher is no submodule, so train(), DDP, the optimizer and checkpoints miss it.
+        self._teacher = (teacher.eval().requires_grad_(False),) if teacher is not None else ()
+        self._teacher_layers: Sequence[int] = ()
+        self.projections = nn.ModuleList()
+        if teacher is not None and weights.beta:
+            own, taught = student.model.config, teacher.model.config
+            self.keep_states = range(first_layer, own.num_hidden_layers)
+            self._teacher_layers = [
+                teacher_layer(layer, own.num_hidden_layers, taught.num_hidden_layers)
+                for layer in self.keep_states
+            ]
+            self.projections.extend(
+                nn.Identity()
+                if own.hidden_size == taught.hidden_size
+                else nn.Linear(own.hidden_size, taught.hidden_size)
+                for _ in self.keep_states
+            )
+
+    def weight(self, term: str) -> float:
+        return {"logit": self.weights.alpha, "state": self.weights.beta}.get(term, self.weights.gamma)
+
+    def counts(self, batch: Any) -> Mapping[str, int]:
+        return {**super().counts(batch), "logit": len(batch), "state": batch.token_count}
+
+    def forward(self, output: Output, batch: Any) -> Mapping[str, Tensor]:
+        terms = dict(super().forward(output, batch))
+        alpha, beta, _, temperature = self.weights
+        if not (alpha or beta):
+            return terms
+        with torch.no_grad():
+            taught = self._teacher[0](batch.inputs, self._teacher_layers)
+        if alpha:
+            terms["logit"] = self.task.imitation_loss(output.logits, taught.logits, batch, temperature)
+        if beta:
+            layers = zip(self.projections, output.states, taught.states, strict=True)
+            errors = [
+                nn.functional.mse_loss(project(own).float(), target.float())
+                for project, own, target in layers
+            ]
+            terms["state"] = torch.stack(errors).mean() * batch.token_count
+        return terms
+
+
+def can_start_from(student: Any, teacher: Any) -> bool:
+    """Whether two transformers models differ in nothing but, perhaps, their depth."""
+    taught = teacher.state_dict()
+    sources = {name: taught.get(source) for name, source in _sources(student, teacher).items()}
+    return student.config.num_attention_heads == teacher.config.num_attention_heads and all(
+        sources[name] is not None and sources[name].shape == weight.shape
+        for name, weight in student.state_dict().items()
+    )
+
+
+def start_from(student: Any, teacher: Any, part: Literal["teacher", "upper"], sep_layers: int) -> None:
+    """Copy all of the teacher's weights, or those of the layers that stay joined."""
+    taught = teacher.state_dict()
+    copied = {
+        name: taught[source]
+        for name, source in _sources(student, teacher).items()
+        if part == "teacher" or ((layer := _LAYER_NUMBER.search(name)) and int(layer[0]) >= sep_layers)
+    }
+    student.load_state_dict(copied, strict=part == "teacher")
+
+
+def _sources(student: Any, teacher: Any) -> dict[str, str]:
+    """For each of the student's weights, the name of its counterpart in the teacher."""
+    depths = student.config.num_hidden_layers, teacher.config.num_hidden_layers
+    return {
+        name: _LAYER_NUMBER.sub(lambda layer: str(teacher_layer(int(layer[0]), *depths)), name)
+        for name in student.state_dict()
+    }

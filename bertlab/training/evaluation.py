@@ -1,0 +1,57 @@
+"""Running a model over a split: every row exactly once, on any number of processes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from bertlab.data.batching import Rows, Sharing, load_pass
+from bertlab.models.network import Network
+from bertlab.training.memory import explaining_out_of_memory
+from bertlab.training.precision import Precision
+from bertlab.training.task import Scores, Task
+from bertlab.training.world import World
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    task: Task
+    world: World
+    precision: Precision
+    micro_batch_size: int
+    progress_bar: bool = False
+
+    def score(self, network: Network, rows: Rows, split: str) -> Scores:
+        """All processes get the metrics; only the first has the predictions."""
+        return self.score_outputs(rows, self.outputs(network, rows, split), split)
+
+    def score_outputs(self, rows: Rows, outputs: list[np.ndarray], split: str) -> Scores:
+        scores = self.task.score(rows, outputs, split) if self.world.is_first else Scores([])
+        scores.metrics = self.world.on_first(lambda: scores.metrics)
+        return scores
+
+    def outputs(self, network: Network, rows: Rows, title: str = "") -> list[np.ndarray]:
+        """The logits of each row, in the order of `rows`."""
+        sharing = Sharing(self.world.rank, self.world.size, self.micro_batch_size)
+        passes = sharing.deal(np.arange(len(rows)), rows.lengths)
+        hidden = None if self.progress_bar and self.world.is_first else True  # None: on a terminal only.
+        own: dict[int, np.ndarray] = {}
+        was_training = network.training
+        network.eval()
+        try:
+            for indices in tqdm(passes, title, unit="batch", leave=False, disable=hidden):
+                self.world.stop_if_signalled()
+                _, batch, is_filler = load_pass(rows, indices)
+                with (
+                    explaining_out_of_memory(self.micro_batch_size),
+                    torch.no_grad(),
+                    self.precision.autocast(),
+                ):
+                    logits = network(batch.to(self.world.device).inputs).logits
+                if not is_filler:
+                    own.update(zip(indices.tolist(), self.task.per_row(logits, batch), strict=True))
+        finally:
+            network.train(was_training)
+        gathered = {index: output for part in self.world.exchange(own) for index, output in part.items()}
+        return [gathered[index] for index in range(len(rows))]

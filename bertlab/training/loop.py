@@ -1,0 +1,166 @@
+"""The one training loop: Lightning runs a stream of whole updates from the current step to the last.
+
+Lightning sees a single epoch and keeps no state across a restart. Data order, schedule, dropout and
+intervals are all functions of the step, so there is no position that a resume could get wrong.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from lightning_fabric.plugins.environments import LightningEnvironment
+from lightning_fabric.utilities.exceptions import MisconfigurationException
+from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from bertlab.data.batching import Rows, Sharing, Updates
+from bertlab.errors import Interrupted, UserError
+from bertlab.models.network import Network
+from bertlab.runs.folder import RunFolder
+from bertlab.settings import TrainSettings
+from bertlab.training.callbacks import Reporting, Saving, Snapshots, StopOnSignal, Validation
+from bertlab.training.checkpoint import CheckpointStore
+from bertlab.training.evaluation import Evaluator
+from bertlab.training.memory import find_micro_batch_size
+from bertlab.training.module import Learner
+from bertlab.training.precision import Precision
+from bertlab.training.signals import leave_signals_to_parent
+from bertlab.training.task import Criterion
+from bertlab.training.trackers import Tracker
+from bertlab.training.world import World
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What to train, and on what."""
+
+    network: Network
+    criterion: Criterion
+    train: Rows
+    validation_split: str
+    validation: Rows
+    inputs: Mapping[str, str]  # Hashes of the data, which a resume must find unchanged.
+    write_model: Callable[[Path, Mapping[str, Tensor]], None]
+
+
+class Training:
+    """Building one checks the settings and restores a checkpoint; `fit` does the work."""
+
+    def __init__(
+        self, problem: Problem, settings: TrainSettings, run: RunFolder, world: World, precision: Precision
+    ) -> None:
+        self.problem, self.settings, self.world = problem, settings, world
+        if settings.freeze_layers is not None:
+            problem.network.freeze(settings.freeze_layers)
+        if settings.gradient_checkpointing:
+            problem.network.enable_gradient_checkpointing()
+        self.per_epoch = math.ceil(len(problem.train) / settings.batch_size)
+        total_steps = settings.max_steps or math.ceil(settings.epochs * self.per_epoch)
+        self.learner = Learner(problem.network, problem.criterion, settings, total_steps, world, precision)
+        self.micro_batch_size = self._choose_micro_batch_size()
+        self.evaluator = Evaluator(
+            problem.criterion.task, world, precision, self.micro_batch_size, settings.progress_bar
+        )
+        self.store = CheckpointStore(run, self.learner, problem.inputs)
+        self._trainer = _build_trainer(settings, world, run)
+        if settings.resume and run.last_checkpoint.is_file():
+            self.store.restore()
+            log.info("Resuming after step %d of %d.", self.learner.progress.step, total_steps)
+
+    def fit(self, tracker: Tracker | None) -> Validation:
+        """Train to the last step, or until patience runs out. Only the first process has a tracker."""
+        problem, learner = self.problem, self.learner
+        every = self.settings.validate_every or self.per_epoch
+        every = every if isinstance(every, int) else max(1, round(every * self.per_epoch))
+        validation = Validation(
+            self.store, self.evaluator, problem.validation_split, problem.validation, every, tracker
+        )
+        saving = Saving(self.store, validation, tracker)
+        self._trainer.callbacks += [
+            Reporting(learner, tracker, self.per_epoch),
+            Snapshots(self.store, problem.write_model),
+            validation,
+            saving,
+            StopOnSignal(),
+        ]
+        if tracker is not None:
+            tracker.rewind(learner.progress.step)
+        try:
+            self.world.stop_if_signalled()
+            validation.run_if_due()  # A signal may have cut it short.
+            if learner.progress.step < learner.total_steps and not validation.out_of_patience:
+                self._trainer.fit(learner, self._loader())
+                learner.to(self.world.device)  # Lightning ends by moving it to the host.
+            if validation.out_of_patience:
+                log.info("Stopping early: no better score in %d validations.", self.settings.patience)
+            validation.run()
+        except Interrupted:
+            saving.save()
+            raise
+        saving.save()
+        return validation
+
+    def _loader(self) -> DataLoader:
+        settings, world = self.settings, self.world
+        sharing = Sharing(world.rank, world.size, self.micro_batch_size)
+        updates: Any = Updates(self.problem.train, settings.batch_size, settings.seed, sharing)
+        return DataLoader(
+            updates,
+            batch_size=None,
+            sampler=range(self.learner.progress.step, self.learner.total_steps),
+            num_workers=settings.data.workers,
+            worker_init_fn=leave_signals_to_parent,
+        )
+
+    def _choose_micro_batch_size(self) -> int:
+        settings = self.settings
+        most = math.ceil(settings.batch_size / self.world.size)
+        if settings.micro_batch_size != "auto":
+            return min(settings.micro_batch_size or most, most)
+        if settings.strategy == "fsdp":
+            raise UserError("micro_batch_size=auto cannot measure a sharded model. Give a number.")
+        longest_first = np.argsort(-self.problem.train.lengths)
+
+        def loss_of_longest(count: int) -> Tensor:
+            batch = self.problem.train.collate(longest_first[:count]).to(self.world.device)
+            return torch.stack(list(self.learner(batch).values())).sum()
+
+        size = min(self.world.exchange(find_micro_batch_size(self.learner, loss_of_longest, most)))
+        log.info("micro_batch_size=auto chose %d.", size)
+        return size
+
+
+def _build_trainer(settings: TrainSettings, world: World, run: RunFolder) -> pl.Trainer:
+    strategy: Any = "auto"
+    if settings.strategy == "fsdp":
+        strategy = ModelParallelStrategy(data_parallel_size=world.size, tensor_parallel_size=1)
+    elif world.size > 1:
+        # Searching for unused parameters also stops DDP from regrouping its buckets after the first
+        # step, which would change the order of a sum between a resumed run and an unbroken one.
+        strategy = DDPStrategy(find_unused_parameters=True)
+    try:
+        return pl.Trainer(
+            accelerator=world.device.type,
+            devices=world.devices,
+            num_nodes=world.nodes,
+            strategy=strategy,
+            plugins=[world.cluster or LightningEnvironment()],
+            default_root_dir=run.path,
+            max_epochs=1,
+            use_distributed_sampler=False,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            **{"enable_model_summary": False, **settings.trainer},
+        )
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise UserError(f"Lightning refuses the trainer.* settings: {error}") from error

@@ -1,0 +1,155 @@
+"""One optimizer update, the same for every task, batch split and process count."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from bertlab.data.batching import Update
+from bertlab.errors import RunError
+from bertlab.models.network import Network
+from bertlab.settings import TrainSettings
+from bertlab.training import sharding
+from bertlab.training.memory import explaining_out_of_memory
+from bertlab.training.optimization import Schedule, build_optimizer, set_learning_rate
+from bertlab.training.precision import Precision
+from bertlab.training.progress import Progress
+from bertlab.training.task import Criterion
+from bertlab.training.world import World
+
+# The loss scale starts at 2**16 and halves with each overflow, so by then it is far below 1.
+MAX_OVERFLOWS_IN_A_ROW = 25
+
+
+class Learner(pl.LightningModule):
+    """A training step is a whole update: all its passes, the checks, and the optimizer."""
+
+    def __init__(
+        self,
+        network: Network,
+        criterion: Criterion,
+        settings: TrainSettings,
+        total_steps: int,
+        world: World,
+        precision: Precision,
+    ) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.network, self.criterion = network, criterion
+        self.settings, self.total_steps, self.world, self.number_format = (
+            settings,
+            total_steps,
+            world,
+            precision,
+        )
+        self.progress = Progress()
+        self.schedule = Schedule(settings.schedule, settings.lr, total_steps)
+        self.scaler = precision.scaler()
+        self.to(world.device, precision.weights).train()
+        self.configure_model()
+        self.optimizer = build_optimizer(network, criterion, settings.optim)
+        self._clock = 0.0
+
+    def configure_model(self) -> None:
+        if self.settings.strategy == "fsdp":
+            sharding.shard(self.network, self.criterion, self.world)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimizer
+
+    def forward(self, batch: Any) -> Mapping[str, Tensor]:
+        """The sum of each loss term over one batch."""
+        with self.number_format.autocast():
+            return self.criterion(self.network(batch.inputs, self.criterion.keep_states), batch)
+
+    def training_step(self, update: Update, _index: int) -> None:
+        step = self.progress.step
+        # Dropout follows from the seed and the step, so there is no generator state to save.
+        torch.manual_seed(
+            int(np.random.SeedSequence([self.settings.seed, step, self.world.rank]).generate_state(1)[0])
+        )
+        counts, examples, tokens = self._count(update)
+        with explaining_out_of_memory(len(update.passes[0].batch)):
+            terms = self._accumulate_gradients(update, counts)
+            record = {"loss": sum(self.criterion.weight(term) * value for term, value in terms.items())}
+            if len(terms) > 1:
+                record |= {f"{term}_loss": value for term, value in terms.items()}
+            self._step_if_finite(record)
+        self.progress.step += 1
+        self.progress.examples += examples
+        self.progress.tokens += tokens
+        self.progress.seconds += time.perf_counter() - self._clock
+
+    # Lightning calls these after the callbacks' hooks, which keeps validation and saving off the clock.
+    def on_train_start(self) -> None:
+        self._clock = time.perf_counter()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._clock = time.perf_counter()
+
+    def _count(self, update: Update) -> tuple[Counter[str], int, int]:
+        """The divisor of each loss term, the examples and the tokens, over all processes."""
+        own = [
+            (dict(self.criterion.counts(batch)), len(batch), batch.token_count) for batch in update.batches
+        ]
+        batches = [batch for part in self.world.exchange(own) for batch in part]
+        counts, examples, tokens = zip(*batches, strict=True)
+        return sum(map(Counter, counts), Counter()), sum(examples), sum(tokens)
+
+    def _accumulate_gradients(self, update: Update, counts: Counter[str]) -> dict[str, float]:
+        """Leave the whole update's gradient in the parameters, and return the mean of each term."""
+        own: dict[str, Any] = {}
+        for number, (_, batch, is_filler) in enumerate(update.passes, 1):
+            share = 0.0 if is_filler else 1.0
+            terms = {term: total * (share / max(counts[term], 1)) for term, total in self(batch).items()}
+            loss = sum(self.criterion.weight(term) * value for term, value in terms.items())
+            with self._gradients_shared(number == len(update.passes)):
+                # DDP and FSDP average over the processes, where the sum is wanted.
+                self.manual_backward(self.scaler.scale(loss * self.world.size))
+            own = {term: own.get(term, 0.0) + value.detach() for term, value in terms.items()}
+        parts = self.world.exchange({term: value.item() for term, value in own.items()})
+        return {term: sum(part[term] for part in parts) for term in own}
+
+    @contextmanager
+    def _gradients_shared(self, now: bool) -> Iterator[None]:
+        wrapper = self.trainer.strategy.model
+        with wrapper.no_sync() if isinstance(wrapper, DistributedDataParallel) and not now else nullcontext():
+            yield
+
+    def _step_if_finite(self, record: dict[str, float]) -> None:
+        progress = self.progress
+        self.scaler.unscale_(self.optimizer)
+        trained = [parameter for parameter in self.parameters() if parameter.grad is not None]
+        gradients = [parameter.grad for parameter in trained if parameter.grad is not None]
+        norm = sharding.whole(torch.nn.utils.get_total_norm(gradients, foreach=True))
+        record |= {"gradient_norm": norm.item(), "lr": self.schedule(progress.step)}
+        if faults := [name for name, value in record.items() if not math.isfinite(value)]:
+            progress.skipped_updates += 1
+            progress.overflows_in_a_row += 1
+            if not self.scaler.is_enabled() or progress.overflows_in_a_row >= MAX_OVERFLOWS_IN_A_ROW:
+                raise RunError(self._divergence_message(faults[0]))
+        else:
+            limit = self.settings.optim.clip_norm
+            if limit and record["gradient_norm"] > limit:
+                torch._foreach_mul_(gradients, limit / (record["gradient_norm"] + 1e-6))
+            set_learning_rate(self.optimizer, record["lr"])
+            self.optimizers().step()  # type: ignore[union-attr]
+            progress.overflows_in_a_row = 0
+            progress.unlogged.append(record)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def _divergence_message(self, quantity: str) -> str:
+        problem = f"The {quantity.replace('_', ' ')} is not finite at step {self.progress.step + 1}"
+        if self.scaler.is_enabled():
+            problem += f", after {MAX_OVERFLOWS_IN_A_ROW} fp16 overflows in a row"
+        advice = "Try a lower lr" + (" or precision=bf16." if "16-" in self.number_format.name[:3] else ".")
+        return f"{problem}. It did not reach the weights or a checkpoint. {advice}"

@@ -1,0 +1,54 @@
+"""Number formats: what the user asked for, and what the hardware really has."""
+
+import logging
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+log = logging.getLogger(__name__)
+
+_SPELLINGS = {"32": "32-true", "16": "16-mixed", "fp16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
+_DTYPES = {"32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str  # As Lightning spells it, or "tf32".
+    device: torch.device
+
+    @classmethod
+    def choose(cls, requested: str, device: torch.device) -> Self:
+        precision = cls(_SPELLINGS.get(requested, requested), device)
+        if not precision._is_native():
+            log.info(
+                "This %s would only emulate precision=%s, so 32 is used.", device.type.upper(), requested
+            )
+            precision = cls("32-true", device)
+        if device.type == "cuda":
+            torch.set_float32_matmul_precision("high" if precision.name == "tf32" else "highest")
+        return precision
+
+    @property
+    def weights(self) -> torch.dtype:
+        return self._dtype if self.name.endswith("-true") else torch.float32
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return (
+            torch.autocast(self.device.type, self._dtype) if self.name.endswith("-mixed") else nullcontext()
+        )
+
+    def scaler(self) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(self.device.type, enabled=self.name == "16-mixed")
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return _DTYPES.get(self.name.partition("-")[0], torch.float32)
+
+    def _is_native(self) -> bool:
+        if self.name == "tf32" or self._dtype == torch.bfloat16:
+            if self.device.type == "cuda":
+                return torch.cuda.get_device_capability(self.device) >= (8, 0)
+            return self.name != "tf32" and self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        return self._dtype != torch.float16 or self.device.type != "cpu"

@@ -1,0 +1,38 @@
+"""How far a run has come. With the weights and the optimizer, this is all that a checkpoint holds."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from bertlab.training.task import Objective
+
+
+@dataclass
+class Progress:
+    step: int = 0  # Updates made, those that fp16 skipped included.
+    examples: int = 0
+    tokens: int = 0
+    seconds: float = 0.0  # Spent on updates and their data, not on validation or saving.
+    skipped_updates: int = 0
+    overflows_in_a_row: int = 0
+    unlogged: list[dict[str, float]] = field(default_factory=list)  # One entry per update since the last row.
+    validations: list[dict[str, Any]] = field(default_factory=list)  # Each has a `step` and its `metrics`.
+
+    @property
+    def validated_step(self) -> int | None:
+        return self.validations[-1]["step"] if self.validations else None
+
+    def best(self, objective: Objective) -> dict[str, Any]:
+        """The best validation; among equals, the one with the lowest loss."""
+
+        def merit(validation: dict[str, Any]) -> tuple[float, float]:
+            score, loss = validation["metrics"][objective.name], validation["metrics"].get("loss")
+            signed = -math.inf if score is None else score if objective.maximize else -score
+            return signed, -math.inf if loss is None else -loss
+
+        return max(self.validations, key=merit)
+
+    def validations_since_best(self, objective: Objective) -> int:
+        if not self.validations:
+            return 0
+        return len(self.validations) - 1 - self.validations.index(self.best(objective))

@@ -1,0 +1,66 @@
+"""SIGTERM and Ctrl-C, turned into a stop at a point where the run's state is whole."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from bertlab.errors import Interrupted
+
+_HANDLED = (signal.SIGINT, signal.SIGTERM)
+# Supervisors and terminals deliver one request twice in quick succession. A person takes longer.
+_INSISTENCE_SECONDS = 2.0
+
+
+class Signals:
+    """Raises `Interrupted` at once, or only notes the signal while inside `deferred()`."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._received_at = 0.0
+        self._deferring = False
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        previous = {number: signal.getsignal(number) for number in _HANDLED}
+        self.install()
+        try:
+            yield
+        finally:
+            if _can_set_handlers():
+                for number, handler in previous.items():
+                    signal.signal(number, handler)
+
+    def install(self) -> None:
+        if _can_set_handlers():
+            for number in _HANDLED:
+                signal.signal(number, self._handle)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        previous, self._deferring = self._deferring, True
+        try:
+            yield
+        finally:
+            self._deferring = previous
+
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
+        if self.received is None:
+            self.received, self._received_at = number, time.monotonic()
+            if not self._deferring:
+                raise Interrupted(number)
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _INSISTENCE_SECONDS:
+            os._exit(128 + number)  # As safe as any kill: the last checkpoint stays whole.
+
+
+def leave_signals_to_parent(_worker: int) -> None:
+    """A scheduler signals every process of a job. Loader workers must live until the checkpoint is saved."""
+    for number in _HANDLED:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _can_set_handlers() -> bool:
+    return threading.current_thread() is threading.main_thread()

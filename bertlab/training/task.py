@@ -1,0 +1,68 @@
+"""What the training layer asks of a task family."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor, nn
+
+from bertlab.models.network import Output
+
+
+class Objective(NamedTuple):
+    """The metric that selects a checkpoint and that sweeps optimise."""
+
+    name: str
+    maximize: bool = True
+    positive: str | None = None  # For F1, the class that it is about.
+
+
+@dataclass
+class Scores:
+    """All that comes of running a model over one split."""
+
+    predictions: list[dict[str, Any]]
+    metrics: dict[str, float | None] = field(default_factory=dict)  # None where one is undefined.
+    files: dict[str, str] = field(default_factory=dict)  # A benchmark's official files, by name.
+    classes: dict[str, Any] | None = None  # Each class's scores, and its row of the confusion matrix.
+    warnings: list[str] = field(default_factory=list)
+
+
+class Task(Protocol):
+    @property
+    def objective(self) -> Objective: ...
+
+    def counts(self, batch: Any) -> Mapping[str, int]:
+        """For each loss term, how many items its sum covers."""
+
+    def losses(self, logits: Tensor, batch: Any) -> Mapping[str, Tensor]:
+        """Each loss term as a sum, never a mean: only the whole update knows the divisor."""
+
+    def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Any, temperature: float) -> Tensor:
+        """The distance from a teacher's logits, summed over the rows."""
+
+    def per_row(self, logits: Tensor, batch: Any) -> Sequence[np.ndarray]:
+        """Each row's own logits, on the host."""
+
+    def score(self, rows: Any, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        """Predictions and metrics, from `per_row` of every row of a split, in order."""
+
+
+class Criterion(nn.Module):
+    """What training minimises: the weighted sum of each term over its count. This one is the task's own."""
+
+    keep_states: Sequence[int] = ()  # The layers whose outputs `forward` reads.
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.task = task
+
+    def weight(self, term: str) -> float:
+        return 1.0
+
+    def counts(self, batch: Any) -> Mapping[str, int]:
+        return self.task.counts(batch)
+
+    def forward(self, output: Output, batch: Any) -> Mapping[str, Tensor]:
+        return self.task.losses(output.logits, batch)

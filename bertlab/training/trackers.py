@@ -1,0 +1,161 @@
+"""Where numbers go while a run is under way: always `metrics.csv`, and one more place on request."""
+
+import csv
+import io
+import logging
+import netrc
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from bertlab.errors import UserError
+from bertlab.runs import atomic
+from bertlab.runs.folder import RunFolder
+from bertlab.settings import LoggerSettings, flatten
+
+log = logging.getLogger(__name__)
+
+
+class Tracker:
+    """Keeps `metrics.csv`. Subclasses also send the numbers elsewhere."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._file = run.metrics_file
+        self._rows: dict[int, dict[str, Any]] = {}
+        if self._file.is_file():
+            with self._file.open(newline="", encoding="utf-8") as file:
+                self._rows = {int(row["step"]): row for row in csv.DictReader(file)}
+
+    def rewind(self, step: int) -> None:
+        """Forget what a killed run logged after its last checkpoint."""
+        self._rows = {logged: row for logged, row in self._rows.items() if logged <= step}
+
+    def log(self, step: int, values: Mapping[str, float | None]) -> None:
+        self._rows.setdefault(step, {"step": step}).update(values)
+
+    def flush(self) -> None:
+        columns = list(dict.fromkeys(["step", *(name for row in self._rows.values() for name in row)]))
+        text = io.StringIO()
+        writer = csv.DictWriter(text, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self._rows.values())
+        atomic.write_text(self._file, text.getvalue())
+
+    def close(self, results: Mapping[str, Any]) -> None:
+        with suppress(OSError):  # On a full disk, the error that ended the run is the one to show.
+            self.flush()
+
+
+class TensorBoardTracker(Tracker):
+    def __init__(self, run: RunFolder, settings: LoggerSettings) -> None:
+        super().__init__(run)
+        from torch.utils.tensorboard import SummaryWriter
+
+        folder = Path(settings.dir) / run.path.name if settings.dir else run.path / "tensorboard"
+        self._writer = SummaryWriter(str(folder))
+
+    def log(self, step: int, values: Mapping[str, float | None]) -> None:
+        super().log(step, values)
+        for name, value in values.items():
+            if value is not None:
+                self._writer.add_scalar(name, value, step)
+
+    def close(self, results: Mapping[str, Any]) -> None:
+        super().close(results)
+        self._writer.close()
+
+
+class WandbTracker(Tracker):
+    """One W&B run per run folder, also across resumes. No failure of W&B's ends training."""
+
+    def __init__(self, run: RunFolder, settings: LoggerSettings, config: Mapping[str, Any], job: str) -> None:
+        super().__init__(run)
+        id_file = run.path / "wandb" / "run-id"
+        if not id_file.is_file():
+            atomic.write_text(id_file, secrets.token_hex(6))
+        folder = Path(settings.dir or run.path)
+        folder.mkdir(parents=True, exist_ok=True)
+        options = {
+            "id": id_file.read_text().strip(),
+            "dir": folder,
+            "project": settings.project,
+            "entity": settings.entity,
+            "group": settings.group,
+            "name": settings.run_name or run.path.name,
+            "job_type": job,
+            "config": flatten(config),
+        }
+        self._run: Any = None
+        mode = os.environ.get("WANDB_MODE") or ("online" if _logged_in() else "offline")
+        for attempt in dict.fromkeys([mode, "offline"]):
+            with self._surviving(f"start {attempt}"):
+                self._run = _start_wandb(attempt, options)
+                break
+
+    def log(self, step: int, values: Mapping[str, float | None]) -> None:
+        super().log(step, values)
+        if self._run is not None:
+            with self._surviving("log"):
+                self._run.log({"step": step, **values})
+
+    def close(self, results: Mapping[str, Any]) -> None:
+        super().close(results)
+        if (run := self._run) is None:
+            return
+        scores = {
+            f"{split}/{name}": value
+            for split, metrics in results.get("metrics", {}).items()
+            for name, value in metrics.items()
+        }
+        headline = {key: results.get(key) for key in ("status", "steps", "objective", "peak_memory_mb")}
+        with self._surviving("finish"):
+            run.summary.update({**scores, **headline, **(results.get("throughput") or {})})
+            run.finish(exit_code=0 if results["status"] == "finished" else 1)
+
+    @contextmanager
+    def _surviving(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.warning("W&B failed to %s (%s). metrics.csv has all the numbers.", action, error)
+            self._run = None
+
+
+def open_tracker(run: RunFolder, settings: LoggerSettings, config: Mapping[str, Any], job: str) -> Tracker:
+    if settings.name == "wandb":
+        return WandbTracker(run, settings, config, job)
+    if settings.name == "tensorboard":
+        try:
+            return TensorBoardTracker(run, settings)
+        except ImportError as error:
+            raise UserError("logger=tensorboard needs its package: pip install tensorboard") from error
+    return Tracker(run)
+
+
+def _start_wandb(mode: str, options: Mapping[str, Any]) -> Any:
+    import wandb
+
+    if mode == "online" and not _logged_in():
+        raise UserError("no login found: run `wandb login`")
+    quiet = wandb.Settings(silent=True, console="off", init_timeout=30)
+    resume: Any = "allow" if mode == "online" else None
+    run = wandb.init(mode=mode, resume=resume, reinit="create_new", settings=quiet, **options)  # type: ignore[arg-type]
+    # W&B's own step counter drops rows that go back, as those after a resume from a checkpoint do.
+    run.define_metric("*", step_metric="step")
+    if mode == "online":
+        log.info("W&B run: %s", run.url)
+    return run
+
+
+def _logged_in() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    try:
+        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False

@@ -1,0 +1,156 @@
+"""The processes of one run, and how they agree with each other."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from bertlab.errors import Interrupted, OutOfMemory, RunError, UserError
+from bertlab.settings import RunSettings
+from bertlab.training.signals import Signals
+
+T = TypeVar("T")
+
+# The first process may tokenize, or wait for a teacher, for hours. A dead peer is noticed at once.
+_PATIENCE = timedelta(days=2)
+_SHARED_ERRORS = (UserError, RunError, Interrupted)
+
+
+@dataclass
+class World:
+    device: torch.device
+    rank: int = 0
+    devices: int = 1  # On each node.
+    nodes: int = 1
+    cluster: Any = None  # Lightning's description of how the processes were started.
+    signals: Signals = field(default_factory=Signals)
+    stop_signal: int | None = None  # A signal that any process had received at the last exchange.
+    _group: Any = None
+    _failure: BaseException | None = None
+
+    @property
+    def size(self) -> int:
+        return self.devices * self.nodes
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def exchange(self, value: T) -> list[T]:
+        """Every process's value, by rank. It is sent between hosts and never waits for a device.
+
+        All agreement goes through this one call, so a process that fails can tell the others by
+        answering their next exchange, whichever that is, with its error.
+        """
+        messages: list[Any] = [(value, self.signals.received, self._failure)] * self.size
+        if self._group is not None:
+            dist.all_gather_object(messages, messages[0], group=self._group)
+        values, signals, failures = zip(*messages, strict=True)
+        self.stop_signal = next(filter(None, signals), None)
+        if self._failure is None and (failure := next(filter(None, failures), None)):
+            self._failure = failure
+            raise failure
+        return list(values)
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Run `work` in the first process only, and give all its result."""
+        return self.exchange(work() if self.is_first else None)[0]  # type: ignore[return-value]
+
+    def stop_if_signalled(self) -> None:
+        self.exchange(None)
+        if self.stop_signal is not None:
+            raise Interrupted(self.stop_signal)
+
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """Make an expected error in any process the error of all."""
+        try:
+            yield
+        except OutOfMemory:
+            raise  # The others are waiting for gradients, not for an exchange.
+        except _SHARED_ERRORS as error:
+            if self._failure is None:
+                self._failure = error
+                self.exchange(None)
+            raise
+
+
+def choose_device(accelerator: str) -> torch.device:
+    if accelerator == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind = "cuda" if accelerator == "gpu" else accelerator
+    if not getattr(torch, kind).is_available():
+        raise UserError(f"accelerator={accelerator}, but PyTorch finds no such device. Use accelerator=cpu.")
+    return torch.device(kind)
+
+
+@contextmanager
+def launch(settings: RunSettings) -> Iterator[World]:
+    """Start the other processes, or join those that torchrun or SLURM started."""
+    world = _connect(settings)
+    with ExitStack() as stack:
+        stack.enter_context(world.signals.handled())
+        if world.size > 1:  # An exception at an arbitrary point would leave the others waiting.
+            stack.enter_context(world.signals.deferred())
+        try:
+            with world.sharing_errors():
+                yield world
+                world.exchange(None)
+        except _SHARED_ERRORS as error:
+            # Only the first process reports. A launcher that saw another fail would kill it halfway.
+            if world.is_first or isinstance(error, OutOfMemory):
+                raise
+    if world.size > 1:
+        dist.destroy_process_group()
+
+
+def _connect(settings: RunSettings) -> World:
+    device = choose_device(settings.accelerator)
+    available = torch.cuda.device_count() if device.type == "cuda" else None
+    devices, nodes = (available or 1) if settings.devices == "auto" else settings.devices, settings.nodes
+    if started := _started_externally():
+        if (devices * nodes == 1) or settings.devices == "auto":
+            devices, nodes = started
+        elif (devices, nodes) != started:
+            raise UserError(
+                f"devices={devices} nodes={nodes}, but the launcher started {started[0]} process(es) on each "
+                f"of {started[1]} node(s). Make them agree, or leave out both keys."
+            )
+    elif nodes > 1 and "MASTER_ADDR" not in os.environ:
+        raise UserError(f"nodes={nodes} needs torchrun, srun, or MASTER_ADDR, MASTER_PORT and NODE_RANK.")
+    if available is not None and devices > available:
+        raise UserError(f"devices={devices}, but this machine has {available} GPU(s).")
+    if devices * nodes == 1:
+        return World(device)
+
+    from lightning_fabric import Fabric
+    from lightning_fabric.plugins import environments
+
+    cluster: Any = environments.LightningEnvironment()
+    if environments.TorchElasticEnvironment.detect():
+        cluster = environments.TorchElasticEnvironment()
+    elif started:
+        cluster = environments.SLURMEnvironment(auto_requeue=False)
+    fabric = Fabric(
+        accelerator=device.type, devices=devices, num_nodes=nodes, strategy="ddp", plugins=cluster
+    )
+    fabric.launch()
+    hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    return World(fabric.device, fabric.global_rank, devices, nodes, cluster, _group=hosts)
+
+
+def _started_externally() -> tuple[int, int] | None:
+    """The processes per node and the nodes, if a launcher started several processes."""
+    env = os.environ
+    if "TORCHELASTIC_RUN_ID" in env:
+        return int(env["LOCAL_WORLD_SIZE"]), int(env["WORLD_SIZE"]) // int(env["LOCAL_WORLD_SIZE"])
+    # An interactive shell inherits its allocation's task count, though it is one process.
+    if int(env.get("SLURM_NTASKS", 1)) > 1 and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
+        nodes = int(env.get("SLURM_NNODES", 1))
+        return int(env["SLURM_NTASKS"]) // nodes, nodes
+    return None

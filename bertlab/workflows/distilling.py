@@ -1,0 +1,146 @@
+"""Setting up a distillation: what the `distill` keys resolve to, the student's start, and the comparison."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from bertlab.data.tokenization import InputEncoder
+from bertlab.errors import UserError
+from bertlab.models.decomposition import DecomposedNetwork, Decomposition
+from bertlab.models.network import Network
+from bertlab.runs.folder import OUTPUTS, RunFolder
+from bertlab.settings import DistillSettings, TrainSettings
+from bertlab.tasks.base import TextTask
+from bertlab.tasks.building import decomposition_for
+from bertlab.tasks.splits import Split, Splits
+from bertlab.training.distillation import Distillation, LossWeights, can_start_from, start_from
+from bertlab.training.precision import Precision
+from bertlab.training.world import World
+from bertlab.workflows.teachers import Teacher, shared_teacher
+
+log = logging.getLogger(__name__)
+
+_PAPER_WEIGHTS = LossWeights(alpha=1.1, beta=0.5, gamma=0.7, temperature=2.0)  # DeFormer's, for SQuAD.
+_DEFAULT_POSITIONS = "offset"
+
+
+@dataclass
+class Lesson:
+    """`plan` checks all that it can before `prepare` spends time on a teacher."""
+
+    run_settings: TrainSettings
+    settings: DistillSettings  # With the defaults filled in.
+    weights: LossWeights
+    layout: Decomposition | None
+    task: TextTask
+    tokenizer: Any
+    inputs: dict[str, str] = field(default_factory=dict)
+    teacher_results: dict[str, Any] | None = None
+
+    @classmethod
+    def plan(
+        cls, settings: TrainSettings, task: TextTask, model: Any, tokenizer: Any, encoder: InputEncoder
+    ) -> Self:
+        given, depth = settings.distill, model.config.num_hidden_layers
+        weights = _PAPER_WEIGHTS._replace(
+            **given.model_dump(include=set(LossWeights._fields), exclude_none=True)
+        )
+        if not (weights.alpha or weights.beta or weights.gamma):
+            raise UserError("distill.alpha, beta and gamma are all 0, which leaves nothing to learn from.")
+        resolved = given.but(**weights._asdict())
+        if not (weights.alpha and task.has_classes):
+            resolved = resolved.but(temperature=given.temperature)
+            if given.temperature is not None:
+                log.warning("distill.temperature has no effect: it softens class logits, with alpha above 0.")
+
+        sep_layers = given.sep_layers
+        if sep_layers is None:
+            sep_layers = 3 * depth // 4 if task.has_pairs else 0
+        if sep_layers and not task.has_pairs:
+            raise UserError(
+                f"task={task.name} has one text, so nothing to separate. Use distill.sep_layers=0."
+            )
+        if sep_layers >= depth:
+            raise UserError(
+                f"distill.sep_layers={sep_layers}, but the two texts must meet in one of the model's {depth} layers."
+            )
+        if given.positions and not sep_layers:
+            raise UserError("distill.positions numbers separated texts, and distill.sep_layers is 0.")
+        positions: Any = (given.positions or _DEFAULT_POSITIONS) if sep_layers else None
+        layout = decomposition_for(task, encoder, sep_layers, positions) if sep_layers else None
+        return cls(
+            settings,
+            resolved.but(sep_layers=sep_layers, positions=positions),
+            weights,
+            layout,
+            task,
+            tokenizer,
+        )
+
+    def prepare(
+        self,
+        student: Network,
+        splits: Splits,
+        world: World,
+        precision: Precision,
+        train_teacher: Callable[[TrainSettings, World], RunFolder],
+    ) -> Distillation:
+        """Find or train the teacher, give the student its starting weights, and return the loss."""
+        settings, teacher = self.settings, None
+        location = settings.teacher
+        if location is None and (
+            self.weights.alpha or self.weights.beta or settings.start in ("teacher", "upper")
+        ):
+            folder = Path(settings.teachers_dir or OUTPUTS / "teachers").expanduser().absolute()
+            settings = settings.but(teachers_dir=str(folder))
+            location = shared_teacher(self.run_settings, splits, folder, world, train_teacher)
+        if location is not None:
+            teacher = Teacher.load(location, self.task, self.tokenizer, self.run_settings.data.max_length)
+            teacher.network.to(world.device, precision.weights)
+            self.inputs["teacher"] = teacher.network.fingerprint()
+            self.teacher_results = teacher.assess(splits, self.run_settings, world, precision)
+        self.settings = settings.but(start=self._start(student, teacher))
+        shown = self.settings.model_dump(exclude_none=True, exclude={"teachers_dir"}) | {
+            "teacher": location or "none"
+        }
+        log.info("Distillation: %s", ", ".join(f"{key}={value}" for key, value in shown.items()))
+        torch.manual_seed(
+            self.run_settings.seed
+        )  # The projections must not depend on whether a teacher was trained.
+        return Distillation(
+            self.task, self.weights, student, teacher and teacher.network, self.settings.sep_layers or 0
+        )
+
+    def compare(self, student: Network, split: Split, objective: float | None) -> dict[str, Any]:
+        """Teacher and student side by side, on the split that selected the student."""
+        lengths, count = split.rows.segment_lengths, split.rows.example_count
+        own = {"objective": objective, "flops_per_example": student.flops(lengths) / count}
+        if isinstance(student, DecomposedNetwork):
+            own["cached_flops_per_example"] = student.flops(lengths, cached=True) / count
+        teacher, retained, speedup = self.teacher_results, None, None
+        if teacher is not None:
+            speedup = teacher["flops_per_example"] / own.get(
+                "cached_flops_per_example", own["flops_per_example"]
+            )
+            if objective and teacher["objective"]:
+                retained = (objective / teacher["objective"]) ** (1 if self.task.objective.maximize else -1)
+        comparison = {"teacher": teacher, "student": own, "retained": retained, "flop_speedup": speedup}
+        return {"sep_layers": self.settings.sep_layers, **comparison}
+
+    def _start(self, student: Network, teacher: Teacher | None) -> str:
+        start = self.settings.start
+        if teacher is None or start == "pretrained":
+            return "pretrained"
+        if not can_start_from(student.model, teacher.network.model):
+            if start is None:
+                return "pretrained"
+            raise UserError(
+                f"distill.start={start} copies the teacher's weights, which do not fit this student. "
+                "Choose the teacher's model, or use distill.start=pretrained."
+            )
+        start_from(student.model, teacher.network.model, start or "teacher", self.settings.sep_layers or 0)
+        return start or "teacher"

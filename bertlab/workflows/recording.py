@@ -1,0 +1,208 @@
+"""The life of a run folder: claimed, begun, and closed with a status however the run ends."""
+
+import logging
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from bertlab.errors import Interrupted, RunError, UserError
+from bertlab.reports.confusion import draw_confusion_matrix
+from bertlab.reports.summary import summarise
+from bertlab.runs import atomic, logs
+from bertlab.runs.environment import describe_environment
+from bertlab.runs.folder import RunFolder
+from bertlab.settings import RunSettings, TrainSettings
+from bertlab.tasks.splits import Split
+from bertlab.training.memory import peak_memory_mb
+from bertlab.training.precision import Precision
+from bertlab.training.task import Objective, Scores
+from bertlab.training.trackers import Tracker, open_tracker
+from bertlab.training.world import World, launch
+
+log = logging.getLogger(__name__)
+
+SettingsT = TypeVar("SettingsT", bound=RunSettings)
+
+
+def run_and_report(workflow: Callable[[SettingsT, World], RunFolder], settings: SettingsT) -> None:
+    with launch(settings) as world:
+        if not world.is_first:
+            logs.silence()
+        run = workflow(settings, world)
+        if world.is_first:
+            print(summarise(run.read_results(), run.path))
+
+
+def finished_run(settings: TrainSettings) -> RunFolder | None:
+    """The run that `resume` names, if it has nothing left to do."""
+    if settings.resume and (run := RunFolder(Path(settings.resume))).status() == "finished":
+        log.info("%s has already finished.", run.path)
+        return run
+    return None
+
+
+@dataclass
+class Recording:
+    """Every process calls these methods, and only the first writes."""
+
+    run: RunFolder
+    world: World
+    results: dict[str, Any]
+    tracker: Tracker | None = None
+    has_begun: bool = False
+    steps: Callable[[], int] = lambda: 0
+
+    def begin(self, settings: RunSettings, precision: Precision) -> None:
+        """Call once the settings, model and data have proved good. Only now is an old run replaced."""
+        self.has_begun = True
+        device = self.world.device
+        self.results["environment"] |= {
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "processes": self.world.size,
+            "threads": torch.get_num_threads(),
+            "precision": precision.name,
+        }
+        if not self.world.is_first:
+            return
+        if getattr(settings, "resume", None):
+            atomic.remove_leftovers(self.run.path)
+            atomic.remove(self.run.results_file)
+        else:
+            self.run.clear(keep=[self.run.config_file, self.run.log_file])
+        config = _saved_config(settings)
+        self.run.write_config(config)
+        self.tracker = open_tracker(self.run, settings.logger, config, self.results["command"])
+
+    def add_split(self, split: Split) -> None:
+        self.results["examples"][split.name] = split.rows.example_count
+        self.results["inputs"][split.name] = split.describe()
+        self.results["environment"]["data"][split.name] = split.digest
+
+    def add_scores(self, split: str, scores: Scores) -> None:
+        self.results["metrics"][split] = scores.metrics
+        if not self.world.is_first:
+            return
+        self.results["warnings"] += scores.warnings
+        self.run.write_predictions(split, scores.predictions)
+        for name, text in scores.files.items():
+            atomic.write_text(self.run.predictions / Path(name).name, text)
+        if scores.classes:
+            self.results["classes"][split] = scores.classes
+            if "macro_f1" in scores.metrics:
+                picture = self.run.predictions / f"{split}_confusion.png"
+                draw_confusion_matrix(scores.classes, f"{self.results['task']}, {split}", picture)
+
+    def conclude(self, split: str, objective: Objective, examples: int, tokens: int, seconds: float) -> None:
+        self.results |= {
+            "objective": self.results["metrics"][split].get(objective.name),
+            "objective_metric": {"split": split, **objective._asdict()},
+            "throughput": {"examples_per_second": examples / seconds, "tokens_per_second": tokens / seconds},
+            "seconds": seconds,
+            "peak_memory_mb": max(self.world.exchange(peak_memory_mb(self.world.device) or 0)) or None,
+        }
+
+    def close(self, status: str, error: BaseException | None = None) -> None:
+        self.results |= {"status": status, "steps": self.steps()} | ({"error": str(error)} if error else {})
+        try:
+            self.run.write_results(self.results)
+        finally:
+            if self.tracker is not None:
+                self.tracker.close(self.results)
+
+
+@contextmanager
+def recording(
+    settings: RunSettings, world: World, command: str, task: str, model: str
+) -> Iterator[Recording]:
+    results = {
+        "status": None,
+        "command": command,
+        "task": task,
+        "model": model,
+        "steps": 0,
+        "objective": None,
+        "metrics": {},
+        "examples": {},
+        "inputs": {},
+        "classes": {},
+        "warnings": [],
+        "throughput": {},
+        "peak_memory_mb": None,
+        "environment": {"data": {}},
+    }
+    with ExitStack() as stack:
+        name = f"{task}_{Path(model).name}" + ("_eval" if command == "eval" else "")
+        run, is_new = world.on_first(lambda: _claim(settings, name, stack))
+        record = Recording(run, world, results)
+        if not world.is_first:
+            yield record
+            return
+        record.results["environment"] |= describe_environment()
+        try:
+            with logs.logging_to(run.log_file):
+                try:
+                    yield record
+                except Exception:
+                    log.debug("The run failed.", exc_info=True)
+                    raise
+        except BaseException as error:
+            with suppress(OSError):  # On a full disk, the first error is the one to show.
+                _close_early(record, error, is_new, stack)
+            raise
+        record.close("finished")
+        for file in run.best_checkpoints():  # `model/` holds the selected weights now.
+            file.unlink()
+
+
+def _close_early(record: Recording, error: BaseException, is_new: bool, stack: ExitStack) -> None:
+    run, command = record.run, record.results["command"]
+    if isinstance(error, UserError) and not record.has_begun:
+        if is_new:  # A mistyped path should leave no folder behind.
+            run.clear()
+            stack.close()
+            run.remove_if_empty()
+        return
+    if not (is_new or record.has_begun):
+        return  # The folder still holds an earlier run, with that run's status.
+    resume = f"bertlab {command} {shlex.quote(f'resume={run.path}')}"
+    if isinstance(error, Interrupted):
+        record.close("interrupted")
+        if command != "eval":
+            log.info("Interrupted after step %d. Continue with:\n  %s", record.steps(), resume)
+    else:
+        record.close("failed", error)
+        if isinstance(error, RunError) and run.last_checkpoint.is_file():
+            log.info("The last good checkpoint is kept. Once the cause is gone, continue with:\n  %s", resume)
+
+
+def _claim(settings: RunSettings, name: str, stack: ExitStack) -> tuple[RunFolder, bool]:
+    """Lock the run's folder, and say whether it is free of any earlier run."""
+    resume = getattr(settings, "resume", None)
+    chosen = resume or settings.out
+    run = RunFolder(Path(chosen).expanduser().absolute()) if chosen else RunFolder.new(name)
+    run.path.mkdir(parents=True, exist_ok=True)
+    stack.enter_context(run.locked())
+    is_new = not run.contents()
+    if not (is_new or resume or settings.overwrite):
+        if not run.exists() or "logger" not in run.read_config():
+            raise UserError(f"{run.path} already holds {run.contents()[0].name}. Choose another out=FOLDER.")
+        if run.status() == "finished":
+            raise UserError(f"{run.path} holds a finished run. Choose another out=, or add overwrite=true.")
+        if run.last_checkpoint.is_file():
+            raise UserError(
+                f"{run.path} holds an unfinished run. Continue it with resume={run.path}, or add overwrite=true."
+            )
+    if is_new:  # From here on, even a killed run can be resumed.
+        run.write_config(_saved_config(settings))
+    return run, is_new
+
+
+def _saved_config(settings: RunSettings) -> dict[str, Any]:
+    """Without what ties it to this folder, so that it repeats the run elsewhere."""
+    config = settings.model_dump(mode="json")
+    return config | {"out": None, "overwrite": False} | ({"resume": None} if "resume" in config else {})

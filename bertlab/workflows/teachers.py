@@ -1,0 +1,166 @@
+"""A teacher: trained once and shared, loaded, checked against its student, and scored."""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from bertlab.errors import UserError
+from bertlab.models.loading import build_network, longest_input, trained_model
+from bertlab.models.network import Network
+from bertlab.models.stored import StoredModel
+from bertlab.runs.folder import RunFolder
+from bertlab.settings import DistillSettings, LoggerSettings, TrainSettings
+from bertlab.tasks.base import TextTask
+from bertlab.tasks.building import input_encoder, task_node
+from bertlab.tasks.splits import Split, Splits
+from bertlab.training.evaluation import Evaluator
+from bertlab.training.precision import Precision
+from bertlab.training.world import World
+
+log = logging.getLogger(__name__)
+
+# The settings that decide a teacher's weights, beside the content of its data.
+_IDENTITY = {
+    **dict.fromkeys(["task", "model", "optim", "schedule", "lr", "epochs", "max_steps", "seed"], True),
+    **dict.fromkeys(
+        ["batch_size", "precision", "freeze_layers", "select", "validate_every", "patience"], True
+    ),
+    "data": {"max_length", "limit", "train_size", "dev_share", "holdout", "seed", "skip_broken"},
+}
+
+
+def shared_teacher(
+    student: TrainSettings,
+    splits: Splits,
+    folder: Path,
+    world: World,
+    train: Callable[[TrainSettings, World], RunFolder],
+) -> str:
+    """The finished run of this student's teacher, trained now unless another run has done or is doing it."""
+    settings = _teacher_settings(student)
+    identity: Any = _IDENTITY
+    described = [
+        settings.model_dump(mode="json", include=identity),
+        splits.digests(),
+        _weights_stamp(settings),
+    ]
+    key = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:12]
+    run = RunFolder(folder / f"{settings.task['name']}_{Path(settings.model.label).name}_{key}")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / f".{key}.lock")
+    if not world.on_first(lambda: _try_lock(lock)):
+        log.info("Waiting for another run, which is training the teacher in %s", run.path)
+        while not world.on_first(lambda: _try_lock(lock)):
+            world.stop_if_signalled()
+            time.sleep(0.5)
+    try:
+        if world.on_first(run.status) == "finished":
+            log.info("Reusing the teacher in %s", run.path)
+        else:
+            log.info("No distill.teacher is given, so one is fine-tuned first.")
+            is_begun = world.on_first(run.exists)
+            train(settings.but(out=str(run.path), resume=str(run.path) if is_begun else None), world)
+            world.exchange(None)  # The first process has now written the results.
+    finally:
+        lock.release()
+    return str(run.path)
+
+
+@dataclass(frozen=True)
+class Teacher:
+    location: str
+    stored: StoredModel
+    network: Network
+    tokenizer: Any
+    task: TextTask
+
+    @classmethod
+    def load(cls, location: str, task: TextTask, student_tokenizer: Any, max_length: int | None) -> Self:
+        stored = StoredModel.open(location)
+        if stored.decomposition is not None:
+            raise UserError(f"The teacher {location} is itself decomposed. Give one with full attention.")
+        if (
+            stored.recipe
+            and task.head_kind == "sequence"
+            and (other := stored.recipe.task["name"]) != task.name
+        ):
+            log.warning("The teacher was tuned on %s, and this task is %s.", other, task.name)
+        tokenizer = stored.tokenizer()
+        if tokenizer.get_vocab() != student_tokenizer.get_vocab():
+            raise UserError(
+                f"The teacher {location} has another vocabulary ({len(tokenizer):,} tokens) than the student "
+                f"({len(student_tokenizer):,}), and both read the same token ids. Choose a model with its tokenizer."
+            )
+        if (limit := longest_input(stored.config)) and max_length and max_length > limit:
+            raise UserError(f"The teacher takes at most {limit} tokens. Use data.max_length={limit}.")
+        network = build_network(trained_model(stored, task.head), tokenizer, task.head_kind)
+        return cls(location, stored, network, tokenizer, task)
+
+    def assess(
+        self, splits: Splits, settings: TrainSettings, world: World, precision: Precision
+    ) -> dict[str, Any]:
+        """Its score and cost with ordinary inputs, on the split that will select the student."""
+        encoder = input_encoder(self.task, self.tokenizer, self.stored.config, settings.data.max_length)
+        split = splits.load(splits.validation_name, encoder, quietly=True)
+        metrics = self._recorded_metrics(split, encoder.max_length)
+        if metrics is None:
+            per_process = -(-settings.batch_size // world.size)
+            size = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else per_process
+            evaluator = Evaluator(self.task, world, precision, size, settings.progress_bar)
+            metrics = evaluator.score(self.network, split.rows, split.name).metrics
+        return {
+            "name": self.location,
+            "objective": metrics[self.task.objective.name],
+            "metrics": metrics,
+            "flops_per_example": self.network.flops(split.rows.segment_lengths) / split.rows.example_count,
+        }
+
+    def _recorded_metrics(self, split: Split, max_length: int) -> dict[str, Any] | None:
+        """The teacher's own results, if they are of these very inputs."""
+        run, recipe = RunFolder(Path(self.location)), self.stored.recipe
+        if recipe is None or run.status() != "finished":
+            return None
+        results = run.read_results()
+        recorded = results["environment"]["data"].get(split.name), results["examples"].get(split.name)
+        same_examples = recorded == (split.digest, split.rows.example_count)
+        same_task = (recipe.task, recipe.max_length) == (task_node(self.task), max_length)
+        return results["metrics"][split.name] if same_examples and same_task else None
+
+
+def _teacher_settings(student: TrainSettings) -> TrainSettings:
+    """The student's run without distillation, and with the pretrained model at its full size."""
+    full_size = dict.fromkeys(student.model.sizes) if student.model.pretrained else {}
+    return student.but(
+        model=student.model.but(**full_size),
+        distill=DistillSettings.model_validate(dict.fromkeys(DistillSettings.model_fields)),
+        data=student.data.but(test=None),
+        checkpoints=student.checkpoints.but(snapshot_every=None),
+        logger=LoggerSettings(name="csv"),
+        overwrite=False,
+    )
+
+
+def _weights_stamp(settings: TrainSettings) -> list[Any]:
+    """Tells a local starting model from one that has since been trained anew in the same folder."""
+    start = Path(settings.model.pretrained or "")
+    files = (
+        sorted([*start.glob("*.safetensors"), *start.glob("model/*.safetensors")])
+        if settings.model.pretrained
+        else []
+    )
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
+
+def _try_lock(lock: FileLock) -> bool:
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        return False
+    return True

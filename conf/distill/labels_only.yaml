@@ -1,0 +1,8 @@
+# Separated layers with no teacher.
+defaults:
+  - none
+  - _self_
+
+alpha: 0
+beta: 0
+gamma: 1

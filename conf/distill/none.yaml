@@ -1,0 +1,10 @@
+# With every key null, a run is ordinary fine-tuning. Any value makes it a distillation.
+alpha: null        # weight of the teacher's logits; default 1.1
+beta: null         # weight of the teacher's upper-layer states; default 0.5
+gamma: null        # weight of the labels; default 0.7
+temperature: null  # default 2
+sep_layers: null   # lower layers that see the two texts apart; default: 3/4 of the depth, or 0 for one text
+positions: null    # the second text's position ids: offset (default) or restart
+teacher: null      # a fine-tuned run, folder or Hub id; default: one is trained first and shared
+teachers_dir: null # where those are kept; default: outputs/teachers
+start: null        # teacher (default where its weights fit), pretrained, or upper

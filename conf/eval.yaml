@@ -1,0 +1,13 @@
+defaults:
+  - run
+  - _self_
+  - model: null
+  - logger: wandb
+  - task: null
+
+checkpoint: null        # a run, a model folder or a Hub id; a run brings its task and data settings
+checkpoint_labels: null # the task's names for the checkpoint's outputs, in order, where its own differ
+split: dev              # dev, test, train or holdout
+batch_size: 32          # examples at a time, over all processes
+micro_batch_size: null  # examples per forward pass, in place of batch_size
+task: null

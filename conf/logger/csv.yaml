@@ -1,0 +1,1 @@
+name: csv # only metrics.csv, which every run writes

@@ -1,0 +1,1 @@
+name: none # nothing beside the run folder

@@ -1,0 +1,2 @@
+name: tensorboard
+dir: null # default: tensorboard/ in the run folder

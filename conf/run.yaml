@@ -1,0 +1,24 @@
+data:
+  dir: null          # a named task's folder; default: under $BERTLAB_DATA or ./data, else the Hub
+  train: null        # a file, folder, glob, [list] or Hub data set
+  dev: null
+  test: null
+  text: null         # column names; default: recognised by their usual names
+  text_pair: null
+  label: null
+  encoding: null     # default: detected
+  skip_broken: false # skip and count broken train and dev rows instead of stopping
+  max_length: null   # tokens per input; default: the task's, or what the checkpoint was trained with
+  limit: null        # use only the first N examples of each split
+  train_size: null   # a seeded subsample of train, as a count or a share
+  dev_share: 0.1     # the share of train that becomes dev when there is no dev file
+  holdout: null      # a share of train that selects the weights, so that dev is only scored once
+  seed: 0            # of those three draws; apart from `seed`, so that all seeds share one dev set
+  workers: 0         # processes that assemble training batches
+precision: 32        # 32, tf32, 16, bf16, or Lightning's spellings; 32 where hardware would emulate it
+accelerator: auto    # auto, cpu, cuda or mps
+devices: 1           # processes on each machine, or auto
+nodes: 1             # machines
+progress_bar: true
+out: null            # the run folder; default: a new one under outputs/
+overwrite: false     # replace a run that is already in `out`

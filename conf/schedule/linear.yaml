@@ -1,0 +1,2 @@
+name: linear
+warmup: 0.1 # a share of all updates, or a number of them

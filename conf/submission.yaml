@@ -1,0 +1,3 @@
+runs: null # a folder of `eval split=test` runs, or a [list]
+out: submission.zip
+overwrite: false

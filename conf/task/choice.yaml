@@ -1,0 +1,7 @@
+# @package _global_
+# Your own questions with options: give data.train=FILE.
+defaults:
+  - family/choice
+
+task:
+  name: choice

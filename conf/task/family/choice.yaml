@@ -1,0 +1,6 @@
+# @package _global_
+lr: ${oc.select:model.default_lr,5e-5}
+task:
+  _target_: bertlab.tasks.Choice
+  max_length: 512
+  query_length: 128 # with separated layers: the tokens of a question and option

@@ -1,0 +1,7 @@
+# @package task
+_target_: bertlab.tasks.Classification
+labels: null     # in the order of the model's outputs; null: those of the train split
+metrics: [macro_f1, accuracy] # the first selects the best weights; also f1 (of the last label) and matthews
+max_length: 128
+cached: second   # with separated layers: the text that is encoded once
+query_length: 64 # with separated layers: the tokens that the other text may have

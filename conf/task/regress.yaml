@@ -1,0 +1,7 @@
+# @package _global_
+# Your own texts or pairs with a score each: give data.train=FILE.
+defaults:
+  - family/regression
+
+task:
+  name: regress

@@ -1,0 +1,30 @@
+defaults:
+  - run
+  - _self_
+  - model: bert_base
+  - optim: adamw
+  - schedule: linear
+  - distill: none
+  - logger: wandb
+  - task: sample
+  - experiment: null
+
+lr: ${oc.select:model.default_lr,2e-5}  # the peak rate; small models bring their own
+epochs: 3
+max_steps: null        # optimizer updates; replaces `epochs`, and the schedule spans them
+batch_size: 32         # examples per update, over all processes
+micro_batch_size: null # examples per forward pass: a number, auto, or null for a process's whole share
+seed: 42
+select: best           # which weights become model/: best or last
+validate_every: null   # updates, or a share of an epoch; default: each epoch
+patience: null         # stop after this many validations without a better score
+log_every: 10          # updates
+strategy: ddp          # ddp, or fsdp to shard the weights and the optimizer
+gradient_checkpointing: false
+freeze_layers: null    # freeze the embeddings and this many lower layers
+checkpoints:
+  every: null          # updates; default: at each validation
+  minutes: 15          # and on this timer
+  snapshot_every: null # keep the model of every Nth update under snapshots/
+resume: null           # a run folder to continue
+trainer: {}            # further arguments of Lightning's Trainer, such as trainer.profiler=simple
