@@ -261,3 +261,20 @@ class EvalSettings(RunSettings):
     task: dict[str, Any] | None
     split: str
     micro_batch_size: PositiveInt | None
+
+
+class InputSettings(Settings):
+    text: str | None
+    text_pair: str | None
+    encoding: str | None
+    max_length: PositiveInt | None
+
+
+class InferenceSettings(Settings):
+    """What every command that runs a model over a file takes."""
+
+    checkpoint: Location
+    input: Files
+    batch_size: PositiveInt
+    precision: PrecisionName
+    accelerator: Accelerator

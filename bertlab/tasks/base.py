@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from bertlab.data.packing import Batch
 from bertlab.data.reading import Columns, Reading
 from bertlab.data.sources import Benchmark
 from bertlab.data.tokenization import InputEncoder, Side
+from bertlab.errors import UserError
 from bertlab.models.families import HeadKind
 from bertlab.models.loading import Head
 from bertlab.models.stored import StoredModel
@@ -81,6 +82,10 @@ class TextTask(Settings, ABC):
 
     @abstractmethod
     def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores: ...
+
+    def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
+        """How to rank the predictions for one question and many passages."""
+        raise UserError(f"A {self.name} model cannot rank passages. Use predict().")
 
     def cached_parts(self, tokens: list[int], encoder: InputEncoder) -> list[list[int]]:
         """The pieces of a cached text that inputs are made of, with separated layers."""

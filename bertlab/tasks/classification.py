@@ -1,6 +1,6 @@
 """One class for a text or a pair of texts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -10,9 +10,10 @@ from pydantic import Field
 
 from bertlab.data.examples import TextExample
 from bertlab.data.features import Encoded, Features
-from bertlab.data.labels import Labels
+from bertlab.data.labels import Labels, label_key
 from bertlab.data.reading import Reading
 from bertlab.data.texts import has_pairs, read_texts, survey
+from bertlab.errors import UserError
 from bertlab.models.loading import Head
 from bertlab.models.stored import StoredModel
 from bertlab.tasks.base import collapse_warnings, defined, log_softmax, with_outputs
@@ -67,6 +68,18 @@ class Classification(SequenceTask):
             "prediction": self._names[probabilities.argmax()],
             "scores": dict(zip(self._names, probabilities.tolist(), strict=True)),
         }
+
+    def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
+        labels = Labels(self._names, self.aliases)
+        # Only between true and false, or 1 and 0, is it plain which class is the wanted one.
+        name = (
+            labels.find("true" if set(map(label_key, self._names)) == {"0", "1"} else None)
+            if label is None
+            else labels.find(label)
+        )
+        if name is None:
+            raise UserError(f"Say which class to rank by, with label= one of: {', '.join(self._names)}.")
+        return lambda prediction: prediction["scores"][name]
 
     def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
         predictions, labelled, targets = [], [], []

@@ -1,6 +1,7 @@
 """One score for a text or a pair of texts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -48,6 +49,9 @@ class Regression(SequenceTask):
 
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         return {"id": example.record["id"], "prediction": float(outputs[0][0])}
+
+    def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
+        return itemgetter("prediction")
 
     def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
         predictions = []

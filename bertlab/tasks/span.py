@@ -1,7 +1,7 @@
 """Extractive question answering, as in SQuAD: a start and an end in sliding windows over the context."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, Self
 
@@ -113,6 +113,10 @@ class Span(TextTask):
 
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         return self._prediction(example, self._answers(example, outputs))
+
+    def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
+        # Where a model can abstain, its lead over "no answer" compares better between passages.
+        return (lambda one: -one["null_odds"]) if self.unanswerable else (lambda one: one["score"])
 
     def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
         predictions, n_best, graded, losses = [], {}, [], []

@@ -134,9 +134,11 @@ class Validation(pl.Callback):
         if self.best_step == progress.step and is_needed:
             self._store.save_best()
         if self._tracker is not None:
-            self._tracker.log(
-                progress.step, {f"{self._split}/{name}": v for name, v in scores.metrics.items()}
-            )
+            row = {f"{self._split}/{name}": value for name, value in scores.metrics.items()}
+            # Under fixed names too, for whoever follows a run without knowing its task.
+            objective = scores.metrics[self._objective.name]
+            merit = objective if objective is None or self._objective.maximize else -objective
+            self._tracker.log(progress.step, row | {"objective": objective, "merit": merit})
             self._tracker.flush()
 
 

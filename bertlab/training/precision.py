@@ -3,9 +3,12 @@
 import logging
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import torch
+
+from bertlab.errors import UserError
+from bertlab.settings import PrecisionName
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +24,8 @@ class Precision:
     @classmethod
     def choose(cls, requested: str, device: torch.device) -> Self:
         precision = cls(_SPELLINGS.get(requested, requested), device)
+        if requested not in get_args(get_args(PrecisionName)[0]):
+            raise UserError(f"precision={requested} should be 32, tf32, 16 or bf16.")
         if not precision._is_native():
             log.info(
                 "This %s would only emulate precision=%s, so 32 is used.", device.type.upper(), requested

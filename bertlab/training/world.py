@@ -83,10 +83,11 @@ class World:
 def choose_device(accelerator: str) -> torch.device:
     if accelerator == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    kind = "cuda" if accelerator == "gpu" else accelerator
-    if not getattr(torch, kind).is_available():
+    name = "cuda" if accelerator == "gpu" else accelerator
+    kind = name.partition(":")[0]
+    if kind not in ("cpu", "cuda", "mps") or not getattr(torch, kind).is_available():
         raise UserError(f"accelerator={accelerator}, but PyTorch finds no such device. Use accelerator=cpu.")
-    return torch.device(kind)
+    return torch.device(name)
 
 
 @contextmanager

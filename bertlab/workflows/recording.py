@@ -18,6 +18,7 @@ from bertlab.runs.environment import describe_environment
 from bertlab.runs.folder import RunFolder
 from bertlab.settings import RunSettings, TrainSettings
 from bertlab.tasks.splits import Split
+from bertlab.training.allocator import keep_freed_memory
 from bertlab.training.memory import peak_memory_mb
 from bertlab.training.precision import Precision
 from bertlab.training.task import Objective, Scores
@@ -30,6 +31,7 @@ SettingsT = TypeVar("SettingsT", bound=RunSettings)
 
 
 def run_and_report(workflow: Callable[[SettingsT, World], RunFolder], settings: SettingsT) -> None:
+    keep_freed_memory()
     with launch(settings) as world:
         if not world.is_first:
             logs.silence()

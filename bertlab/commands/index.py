@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Literal
+
+from bertlab.commands import Command
+from bertlab.settings import InferenceSettings, Location, Settings
+
+
+class PassageSettings(Settings):
+    text: str | None
+    encoding: str | None
+
+
+class IndexSettings(InferenceSettings):
+    data: PassageSettings
+    out: Location
+    dtype: Literal["fp32", "fp16", "int8"] | None
+
+
+def run(settings: IndexSettings) -> None:
+    from bertlab.data.sources import open_files
+
+    source = open_files(settings.input, encoding=settings.data.encoding)
+
+    from bertlab.inference.files import index_file, load_for_command
+
+    index_file(load_for_command(settings), source, settings.data.text, Path(settings.out), settings.dtype)
+
+
+COMMAND = Command(
+    IndexSettings, run, examples=["checkpoint=outputs/RUN input=passages.txt out=passages dtype=fp16"]
+)

@@ -1,0 +1,102 @@
+"""The predictor between files: what `bertlab predict` and `bertlab index` do."""
+
+import csv
+import json
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from bertlab.data.questions import read_passages
+from bertlab.data.reading import Columns, Reading
+from bertlab.data.sources import Source
+from bertlab.inference.passage_cache import StateType
+from bertlab.inference.predictor import Predictor, load
+from bertlab.runs import atomic
+from bertlab.runs.spreadsheet import as_text
+from bertlab.settings import InferenceSettings
+from bertlab.tasks.splits import with_columns
+from bertlab.training.allocator import keep_freed_memory
+
+log = logging.getLogger(__name__)
+
+
+def load_for_command(settings: InferenceSettings, **options: Any) -> Predictor:
+    keep_freed_memory()
+    return load(
+        settings.checkpoint,
+        device=settings.accelerator,
+        precision=settings.precision,
+        batch_size=settings.batch_size,
+        **options,
+    )
+
+
+def predict_file(predictor: Predictor, source: Source, columns: Mapping[str, str | None], out: Path) -> None:
+    """Write `out` in the format of its suffix, whole or not at all."""
+    task = with_columns(predictor._task, **columns)
+    reading = Reading(source, task.columns, labelled=False)
+    predictor._task = task = task.fitted(reading)
+    predictions = tqdm(
+        predictor._stream(task.read(reading)), "predict", unit=" inputs", leave=False, disable=None
+    )
+    count = _write(predictions, out)
+    log.info(
+        "Predicted %s inputs, of which %.1f%% were truncated.",
+        f"{count:,}",
+        100 * predictor._truncated / count,
+    )
+    if (cache := predictor._cache) is not None:
+        log.info(
+            "The cache had %s of %s passage windows.", f"{cache.hits:,}", f"{cache.hits + cache.misses:,}"
+        )
+
+
+def index_file(
+    predictor: Predictor, source: Source, column: str | None, out: Path, dtype: StateType | None
+) -> None:
+    task = predictor._task
+    # The cached side's column from training, unless the user names one.
+    usual = task.columns.text if task.cached == "first" else task.columns.text_pair
+    alternatives: Sequence[str] | None = [usual] if isinstance(usual, str) else usual
+    passages = read_passages(Reading(source, Columns(text=column or alternatives), labelled=False))
+    added = predictor.index(tqdm(passages, "index", unit=" passages", leave=False, disable=None), out, dtype)
+    cache = predictor._cache
+    assert cache is not None
+    log.info(
+        "Added %s passages. The cache holds %s in %s: %.1f MB.",
+        f"{added:,}", f"{len(cache):,}", cache.dtype, cache.size_in_bytes / 1e6,
+    )  # fmt: skip
+
+
+def _write(predictions: Iterable[Mapping[str, Any]], out: Path) -> int:
+    count = 0
+    # The byte-order mark makes Excel read a CSV file as UTF-8.
+    encoding = "utf-8-sig" if out.suffix == ".csv" else "utf-8"
+    with (
+        atomic.atomic_path(out) as aside,
+        aside.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
+    ):
+        table = csv.writer(file)
+        for count, prediction in enumerate(predictions, 1):
+            if out.suffix != ".csv":
+                file.write(json.dumps(prediction, ensure_ascii=False) + "\n")
+                continue
+            cells = _cells(prediction)
+            if count == 1:
+                table.writerow(map(as_text, cells))
+            table.writerow(as_text(cell) if isinstance(cell, str) else cell for cell in cells.values())
+    return count
+
+
+def _cells(prediction: Mapping[str, Any]) -> dict[str, Any]:
+    """A score for each class would need columns that vary, as options do, so they share one cell."""
+    cells = dict(prediction)
+    if scores := cells.pop("scores", None):
+        cells |= {
+            "probability": scores[cells["prediction"]],
+            "scores": json.dumps(scores, ensure_ascii=False),
+        }
+    return cells

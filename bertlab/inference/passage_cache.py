@@ -1,0 +1,178 @@
+"""The passage cache: the lower-layer states of each passage, in an SQLite file.
+
+SQLite gives what a cache needs: a killed writer loses only its last transaction, readers load only
+the rows that they ask for, and several processes can use it at once.
+"""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bertlab.errors import UserError
+from bertlab.models.decomposition import Segment
+from bertlab.runs import atomic
+
+CACHE_FORMAT = 1
+FILE_NAME = "passages.sqlite"
+
+StateType = Literal["fp32", "fp16", "int8"]
+
+_SCHEMA = """
+PRAGMA page_size = 16384;
+CREATE TABLE about (settings TEXT NOT NULL);
+CREATE TABLE passages (digest BLOB UNIQUE NOT NULL, id TEXT NOT NULL, text TEXT NOT NULL);
+CREATE INDEX passages_by_id ON passages (id);
+CREATE TABLE segments (digest BLOB UNIQUE NOT NULL, states BLOB NOT NULL);
+"""
+_PAGE = 256  # Passages read at a time.
+
+
+class Passage(NamedTuple):
+    id: str | int
+    text: str
+
+
+class PassageCache:
+    """States are found by a hash of their tokens, so a passage hits whatever file or id it comes from."""
+
+    def __init__(self, folder: Path, model: str, hidden_size: int) -> None:
+        """`model` is the fingerprint of the model that will use the cache."""
+        self.folder, self._hidden_size = folder, hidden_size
+        self.hits = self.misses = 0
+        if not (folder / FILE_NAME).is_file():
+            raise UserError(f"{folder} is not a passage cache. Make one with `bertlab index`.")
+        with self._explaining_faults():
+            self._database = sqlite3.connect(folder / FILE_NAME, timeout=600, check_same_thread=False)
+            about = json.loads(self._database.execute("SELECT settings FROM about").fetchone()[0])
+        if about["format"] != CACHE_FORMAT:
+            raise UserError(
+                f"{folder} has cache format {about['format']}, and this version reads {CACHE_FORMAT}."
+            )
+        if about["model"] != model:
+            raise UserError(
+                f"The cache {folder} was written by another model ({about['checkpoint']}), so its states would "
+                "give wrong answers. Use that model, or index the passages into a new folder."
+            )
+        self.dtype: StateType = about["dtype"]
+
+    @classmethod
+    def create_or_open(
+        cls, folder: Path, model: str, hidden_size: int, checkpoint: str, dtype: StateType | None
+    ) -> Self:
+        from filelock import FileLock
+
+        if dtype not in (None, "fp32", "fp16", "int8"):
+            raise UserError(f"dtype={dtype} should be fp32, fp16 or int8.")
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            if not (folder / FILE_NAME).exists():
+                about = {
+                    "format": CACHE_FORMAT,
+                    "model": model,
+                    "checkpoint": checkpoint,
+                    "dtype": dtype or "fp32",
+                }
+                with (
+                    atomic.atomic_path(folder / FILE_NAME) as aside,
+                    closing(sqlite3.connect(aside)) as new,
+                    new,
+                ):
+                    new.executescript(_SCHEMA)
+                    new.execute("INSERT INTO about VALUES (?)", [json.dumps(about)])
+        cache = cls(folder, model, hidden_size)
+        if dtype not in (None, cache.dtype):
+            raise UserError(
+                f"The cache {folder} holds {cache.dtype} states. Leave out dtype, or use a new folder."
+            )
+        return cache
+
+    def __len__(self) -> int:
+        return self._query("SELECT count(*) FROM passages")[0][0]
+
+    @property
+    def size_in_bytes(self) -> int:
+        return (self.folder / FILE_NAME).stat().st_size
+
+    def __contains__(self, text: str) -> bool:
+        return bool(self._query("SELECT 1 FROM passages WHERE digest = ?", _text_digest(text)))
+
+    def passages(self, ids: Iterable[str | int] | None = None) -> Iterator[Passage]:
+        """All passages in the order of indexing, or those with the given ids."""
+        for passage_id in ids or ():
+            rows = self._query("SELECT text FROM passages WHERE id = ?", json.dumps(passage_id))
+            if not rows:
+                raise UserError(f"The cache {self.folder} has no passage with the id {passage_id!r}.")
+            yield from (Passage(passage_id, text) for (text,) in rows)
+        last = 0
+        page = "SELECT rowid, id, text FROM passages WHERE rowid > ? ORDER BY rowid LIMIT ?"
+        while ids is None and (rows := self._query(page, last, _PAGE)):
+            last = rows[-1][0]
+            yield from (Passage(json.loads(passage_id), text) for _, passage_id, text in rows)
+
+    def add(self, passages: Sequence[Passage], states: Mapping[Segment, Tensor]) -> None:
+        """One transaction, so a passage is never listed without its states."""
+        with self._explaining_faults(), self._database:
+            self._database.executemany(
+                "INSERT OR IGNORE INTO segments VALUES (?, ?)",
+                ((_digest(segment), _serialised(values, self.dtype)) for segment, values in states.items()),
+            )
+            self._database.executemany(
+                "INSERT OR IGNORE INTO passages VALUES (?, ?, ?)",
+                ((_text_digest(text), json.dumps(passage_id), text) for passage_id, text in passages),
+            )
+
+    def read(self, segments: Sequence[Segment]) -> dict[Segment, Tensor]:
+        found = {}
+        for segment in segments:
+            for (stored,) in self._query("SELECT states FROM segments WHERE digest = ?", _digest(segment)):
+                found[segment] = _restored(stored, self.dtype, segment.array.shape[1], self._hidden_size)
+        self.hits += len(found)
+        self.misses += len(segments) - len(found)
+        return found
+
+    def _query(self, statement: str, *parameters: Any) -> list[Any]:
+        with self._explaining_faults():
+            return self._database.execute(statement, parameters).fetchall()
+
+    @contextmanager
+    def _explaining_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            raise UserError(f"Cannot use the passage cache {self.folder / FILE_NAME}: {error}.") from error
+
+
+def _digest(segment: Segment) -> bytes:
+    return hashlib.sha256(segment.tokens).digest()
+
+
+def _text_digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()
+
+
+def _serialised(states: Tensor, dtype: StateType) -> bytes:
+    values = states.float().cpu().numpy()
+    if dtype != "int8":
+        return values.astype("<f4" if dtype == "fp32" else "<f2").tobytes()
+    # A scale for each channel: BERT has a few channels that are many times larger than the rest.
+    scales = (np.maximum(np.abs(values).max(0), 1e-12) / 127).astype("<f4")
+    return scales.tobytes() + np.rint(values / scales).astype(np.int8).tobytes()
+
+
+def _restored(stored: bytes, dtype: StateType, length: int, hidden_size: int) -> Tensor:
+    if dtype == "int8":
+        scales = np.frombuffer(stored, "<f4", hidden_size)
+        values = np.frombuffer(stored, np.int8, offset=scales.nbytes).reshape(length, hidden_size) * scales
+    else:
+        values = (
+            np.frombuffer(stored, "<f4" if dtype == "fp32" else "<f2").reshape(length, hidden_size).copy()
+        )
+    return torch.from_numpy(values)

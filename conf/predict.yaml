@@ -1,0 +1,14 @@
+checkpoint: null   # a run, a model folder or a Hub id
+input: null        # a table in any format that training reads, or plain lines
+out: null          # the folder for the predictions; default: a new one under outputs/
+format: jsonl      # jsonl or csv
+overwrite: false
+index: null        # a passage cache to answer from
+data:
+  text: null       # column names; default: those of training, or the usual ones
+  text_pair: null
+  encoding: null   # default: detected
+  max_length: null # default: as in training
+batch_size: 32
+precision: 32
+accelerator: auto
