@@ -2,20 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
+from bertlab.errors import UserError
+from bertlab.resources import VERSION
+
 if TYPE_CHECKING:
-    from bertlab.errors import UserError
     from bertlab.inference.predictor import load
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["UserError", "load"]
-
-_HOMES = {"UserError": "bertlab.errors", "load": "bertlab.inference.predictor"}
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the command line answers before PyTorch has loaded."""
-    if name not in _HOMES:
+    if name != "load":
         raise AttributeError(f"module 'bertlab' has no attribute {name!r}")
-    from importlib import import_module
+    from bertlab.inference.predictor import load
 
-    return getattr(import_module(_HOMES[name]), name)
+    return load

@@ -1,7 +1,9 @@
-"""Where bertlab keeps things: its configs, its samples and its cache."""
+"""This installation: its version, and where its configs, samples and cache are."""
 
 import os
 from pathlib import Path
+
+VERSION = "0.1.0"
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel puts the configs and samples inside the package. In a checkout they lie beside it.

@@ -4,14 +4,64 @@ from pathlib import Path
 import pytest
 
 # The data root is for the tests that ask for it; no other test may find a task's files by accident.
-REAL_DATA = os.environ.pop("BERTLAB_DATA", None)
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+REAL_DATA = os.environ.get("BERTLAB_TEST_DATA") or os.environ.pop("BERTLAB_DATA", "")
+os.environ["BERTLAB_TEST_DATA"] = REAL_DATA = str(Path(REAL_DATA).resolve()) if REAL_DATA else ""
+# One thread, so that tests can run side by side and sums come out the same in every process.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["BERTLAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")
 def real_data():
-    if REAL_DATA is None:
+    if not REAL_DATA:
         if os.environ.get("BERTLAB_REQUIRE_DATA"):
             pytest.fail("BERTLAB_DATA must point at the public data sets")
         pytest.skip("set BERTLAB_DATA to the public data sets")
-    return Path(REAL_DATA).resolve()
+    return Path(REAL_DATA)
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(tmp_path_factory):
+    from tests.tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("tiny_bert"))
+
+
+@pytest.fixture(scope="session")
+def own_task(tmp_path_factory, tiny_bert):
+    """The overrides for a short run of an own-data task: 11 examples, in updates of 5, 5 and 1."""
+    from tests.tiny import examples, write_lines
+
+    folder = tmp_path_factory.mktemp("own_task")
+
+    def overrides(kind="classify"):
+        train = write_lines(folder / f"{kind}_train.jsonl", examples(kind, 11))
+        dev = write_lines(folder / f"{kind}_dev.jsonl", examples(kind, 7, seed=1))
+        files = [f"data.train={train}", f"data.dev={dev}", "data.max_length=40"]
+        return [
+            f"task={kind}",
+            *files,
+            f"model.pretrained={tiny_bert}",
+            "batch_size=5",
+            "epochs=1",
+            "lr=1e-3",
+        ]
+
+    return overrides

@@ -43,7 +43,7 @@ class Encoded(NamedTuple):
     """One example, ready for a model."""
 
     record: dict[str, Any]  # What decoding and scoring need: the id, the gold answer. Plain JSON values.
-    rows: list[Row]  # The fields of `Tokens`, a `target` and the task's own columns. One row per window.
+    rows: Sequence[Row]  # The fields of `Tokens`, a `target` and the task's own columns. One row per window.
     truncated: bool
     key: int = 0  # Its class or its passage, for splitting.
 

@@ -58,8 +58,8 @@ class PassageCache:
             )
         if about["model"] != model:
             raise UserError(
-                f"The cache {folder} was written by another model ({about['checkpoint']}), so its states would "
-                "give wrong answers. Use that model, or index the passages into a new folder."
+                f"The cache {folder} was written by another model ({about['checkpoint']}), so its states "
+                "would give wrong answers. Use that model, or index the passages into a new folder."
             )
         self.dtype: StateType = about["dtype"]
 

@@ -16,7 +16,7 @@ from bertlab.data.features import Encoded, chunked, collate
 from bertlab.data.packing import PackedBatch
 from bertlab.errors import UserError
 from bertlab.inference.passage_cache import Passage, PassageCache, StateType
-from bertlab.models.decomposition import DecomposedNetwork, segments_of
+from bertlab.models.decomposition import DecomposedNetwork, Segment, segments_of
 from bertlab.models.loading import build_network, trained_model
 from bertlab.models.stored import StoredModel
 from bertlab.tasks.building import stored_input_encoder, task_of
@@ -169,12 +169,12 @@ class Predictor:
             outputs.update(zip(indices, self._task.per_row(logits, batch), strict=True))
         return [outputs[index] for index in range(len(rows))]
 
-    def _lower_states(self, texts: Sequence[str]) -> dict[Any, torch.Tensor]:
+    def _lower_states(self, texts: Sequence[str]) -> dict[Segment, torch.Tensor]:
         network, encoder = self._decomposed, self._encoder
         parts = [
             part for tokens in encoder.tokenize(texts) for part in self._task.cached_parts(tokens, encoder)
         ]
-        states = {}
+        states: dict[Segment, torch.Tensor] = {}
         for some in chunked(parts, self._batch_size):
             inputs = [
                 encoder.join(*((part, []) if network.layout.cached == "first" else ([], part)))

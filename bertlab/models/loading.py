@@ -4,7 +4,8 @@ import inspect
 import logging
 import pickle
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -177,15 +178,16 @@ def _model_class(config: Any, head: Head) -> Any:
 def _load_weights(stored: StoredModel, config: Any, head: Head, *, shortened: bool) -> tuple[Any, set[str]]:
     """The model, and the names of those weights of its head that were not stored."""
     try:
-        model, report = _model_class(config, head).from_pretrained(
-            stored.location,
-            config=config,
-            variant=stored.variant,
-            dtype=torch.float32,
-            weights_only=True,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+        with _quiet_transformers():
+            model, report = _model_class(config, head).from_pretrained(
+                stored.location,
+                config=config,
+                variant=stored.variant,
+                dtype=torch.float32,
+                weights_only=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
     except (OSError, SafetensorError, pickle.UnpicklingError) as error:
         raise UserError(f"Cannot load the weights of {stored.location}: {first_line(error)}") from error
 
@@ -209,6 +211,21 @@ def _load_weights(stored: StoredModel, config: Any, head: Head, *, shortened: bo
             "Check the file and the model.* sizes, or train from random weights with model.pretrained=null."
         )
     return model, set(report["missing_keys"]) | misshapen
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Its loading report and bar would bury bertlab's own account of the weights."""
+    from transformers.utils import logging as library
+
+    verbosity = library.get_verbosity()
+    hook = library.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
+    library.set_verbosity_error()
+    try:
+        yield
+    finally:
+        library.set_verbosity(verbosity)
+        library.set_tqdm_hook(hook)
 
 
 def _why_head_differs(stored: StoredModel, head: Head) -> str | None:

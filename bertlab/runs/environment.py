@@ -9,13 +9,13 @@ from importlib.metadata import PackageNotFoundError, distribution, version
 from pathlib import Path
 from typing import Any
 
-from bertlab import __version__, resources
+from bertlab import resources
 
 _PACKAGES = ("torch", "transformers", "tokenizers", "pytorch-lightning", "torchmetrics", "numpy")
 
 
 def describe_environment() -> dict[str, Any]:
-    versions = {"bertlab": __version__, "python": platform.python_version()}
+    versions = {"bertlab": resources.VERSION, "python": platform.python_version()}
     return {
         "versions": versions | {package: version(package) for package in _PACKAGES},
         "commit": _commit(),

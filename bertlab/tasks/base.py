@@ -39,7 +39,7 @@ class TextTask(Settings, ABC):
     name: str
     source: Benchmark | None = None  # None for the user's own files.
     bundled: bool = False  # Whether `source` lies among the samples that ship with bertlab.
-    companions: dict[str, list[str]] = {}  # Splits that are scored along with another.  # noqa: RUF012
+    companions: dict[str, list[str]] = {}  # Splits that are scored along with another.
     columns: Columns = Columns()
     max_length: PositiveInt = 128  # Used unless `data.max_length` is given.
     cached: Side = "second"  # With separated layers: the text that is encoded once.

@@ -34,7 +34,7 @@ _BLANK = re.compile(r"(?<![^\W_])_+|_+(?![^\W_])")  # Not the underscore inside 
 
 class Choice(TextTask):
     head_kind = "choice"
-    row_columns = {"target": pa.int32()}  # noqa: RUF012
+    row_columns = {"target": pa.int32()}
     splits_by_passage = True
 
     max_length: int = 512
@@ -49,7 +49,7 @@ class Choice(TextTask):
         return read_choices(reading)
 
     def example_from(self, given: Any, number: int) -> ChoiceExample:
-        fields = given if isinstance(given, Mapping) else {}
+        fields: Any = given if isinstance(given, Mapping) else {}
         context, question, options = fields.get("context", ""), fields.get("question"), fields.get("options")
         is_list = isinstance(options, list | tuple) and 2 <= len(options) <= len(ascii_uppercase)
         if not is_list or not all(isinstance(text, str) for text in (context, question, *options)):

@@ -22,13 +22,13 @@ from bertlab.training.task import Objective, Scores
 
 
 class Classification(SequenceTask):
-    row_columns = {"target": pa.int32()}  # noqa: RUF012
+    row_columns = {"target": pa.int32()}
 
-    labels: list[str] | None = Field(None, min_length=2)  # None: those of the train split.
-    aliases: dict[str, list[str]] = {}  # Other spellings of a label.  # noqa: RUF012
+    labels: list[str] | None = Field(default=None, min_length=2)  # None: those of the train split.
+    aliases: dict[str, list[str]] = {}  # Other spellings of a label.
     # The first is the objective. `f1` is that of the last label, and `macro_f1` the mean over labels.
     metrics: list[Literal["accuracy", "f1", "macro_f1", "matthews"]] = Field(
-        ["macro_f1", "accuracy"], min_length=1
+        default=["macro_f1", "accuracy"], min_length=1
     )
 
     @property

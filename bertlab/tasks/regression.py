@@ -22,10 +22,12 @@ from bertlab.training.task import Objective, Scores
 
 
 class Regression(SequenceTask):
-    row_columns = {"target": pa.float32()}  # noqa: RUF012
+    row_columns = {"target": pa.float32()}
     has_classes = False
 
-    metrics: list[Literal["pearson", "spearman", "loss"]] = Field(["pearson", "spearman"], min_length=1)
+    metrics: list[Literal["pearson", "spearman", "loss"]] = Field(
+        default=["pearson", "spearman"], min_length=1
+    )
     submission_range: tuple[float, float] | None = None  # What the benchmark's server accepts.
 
     @property

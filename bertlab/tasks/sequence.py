@@ -15,7 +15,7 @@ class SequenceTask(TextTask):
     head_kind = "sequence"
 
     pairs: bool | None = None  # None: as the data has it.
-    submission: dict[str, str] = {}  # For each test split, the name of its GLUE file.  # noqa: RUF012
+    submission: dict[str, str] = {}  # For each test split, the name of its GLUE file.
 
     @property
     def has_pairs(self) -> bool:

@@ -26,7 +26,7 @@ from bertlab.training.task import Objective, Scores
 
 class Span(TextTask):
     head_kind = "span"
-    row_columns = {  # noqa: RUF012
+    row_columns = {
         "target": pa.list_(pa.int32()),  # The answer's first and last token; 0 and 0 where it is absent.
         "offsets": pa.list_(pa.int32()),  # Of each context token, its start and end in characters.
         "may_start": pa.list_(pa.int8()),  # Of each context token, whether this is its best window.

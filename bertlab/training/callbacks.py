@@ -68,7 +68,8 @@ class Reporting(pl.Callback):
         if self._bar is not None:
             self._bar.close()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
 
     def _log_line(self, loss: float, speed: float) -> None:
         progress, total = self._learner.progress, self._learner.total_steps

@@ -33,8 +33,8 @@ class Distillation(Criterion):
     ) -> None:
         super().__init__(task)
         self.weights = weights
-        # Inside a tuple the teacher is no submodule, so train(), DDP, the optimizer and checkpoints miss it.
-        self._teacher = (teacher.eval().requires_grad_(False),) if teacher is not None else ()
+        # Inside a list the teacher is no submodule, so train(), DDP, the optimizer and checkpoints miss it.
+        self._teacher = [] if teacher is None else [teacher.eval().requires_grad_(False)]
         self._teacher_layers: Sequence[int] = ()
         self.projections = nn.ModuleList()
         if teacher is not None and weights.beta:

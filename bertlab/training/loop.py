@@ -71,7 +71,7 @@ class Training:
             problem.criterion.task, world, precision, self.micro_batch_size, settings.progress_bar
         )
         self.store = CheckpointStore(run, self.learner, problem.inputs)
-        self._trainer = _build_trainer(settings, world, run)
+        _build_trainer(settings, world, run, [])  # Lightning checks trainer.* before anything is written.
         if settings.resume and run.last_checkpoint.is_file():
             self.store.restore()
             log.info("Resuming after step %d of %d.", self.learner.progress.step, total_steps)
@@ -85,20 +85,21 @@ class Training:
             self.store, self.evaluator, problem.validation_split, problem.validation, every, tracker
         )
         saving = Saving(self.store, validation, tracker)
-        self._trainer.callbacks += [
+        callbacks = [
             Reporting(learner, tracker, self.per_epoch),
             Snapshots(self.store, problem.write_model),
             validation,
             saving,
             StopOnSignal(),
         ]
+        trainer = _build_trainer(self.settings, self.world, self.store.run, callbacks)
         if tracker is not None:
             tracker.rewind(learner.progress.step)
         try:
             self.world.stop_if_signalled()
             validation.run_if_due()  # A signal may have cut it short.
             if learner.progress.step < learner.total_steps and not validation.out_of_patience:
-                self._trainer.fit(learner, self._loader())
+                trainer.fit(learner, self._loader())
                 learner.to(self.world.device)  # Lightning ends by moving it to the host.
             if validation.out_of_patience:
                 log.info("Stopping early: no better score in %d validations.", self.settings.patience)
@@ -139,7 +140,9 @@ class Training:
         return size
 
 
-def _build_trainer(settings: TrainSettings, world: World, run: RunFolder) -> pl.Trainer:
+def _build_trainer(
+    settings: TrainSettings, world: World, run: RunFolder, callbacks: list[pl.Callback]
+) -> pl.Trainer:
     strategy: Any = "auto"
     if settings.strategy == "fsdp":
         strategy = ModelParallelStrategy(data_parallel_size=world.size, tensor_parallel_size=1)
@@ -155,6 +158,7 @@ def _build_trainer(settings: TrainSettings, world: World, run: RunFolder) -> pl.
             strategy=strategy,
             plugins=[world.cluster or LightningEnvironment()],
             default_root_dir=run.path,
+            callbacks=callbacks,
             max_epochs=1,
             use_distributed_sampler=False,
             logger=False,

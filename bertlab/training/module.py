@@ -110,7 +110,7 @@ class Learner(pl.LightningModule):
         for number, (_, batch, is_filler) in enumerate(update.passes, 1):
             share = 0.0 if is_filler else 1.0
             terms = {term: total * (share / max(counts[term], 1)) for term, total in self(batch).items()}
-            loss = sum(self.criterion.weight(term) * value for term, value in terms.items())
+            loss = torch.stack([self.criterion.weight(term) * value for term, value in terms.items()]).sum()
             with self._gradients_shared(number == len(update.passes)):
                 # DDP and FSDP average over the processes, where the sum is wanted.
                 self.manual_backward(self.scaler.scale(loss * self.world.size))

@@ -13,7 +13,7 @@ from bertlab.settings import OptimSettings, ScheduleSettings
 
 def build_optimizer(network: Network, criterion: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
     """Each group has an `lr_scale`, by which `set_learning_rate` multiplies the schedule's rate."""
-    scales = {}
+    scales: dict[nn.Parameter, float] = {}
     if settings.layer_decay is not None:
         for depth, level in enumerate(reversed(network.parameters_by_depth())):
             scales |= dict.fromkeys(level, settings.layer_decay**depth)

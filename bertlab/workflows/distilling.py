@@ -112,7 +112,11 @@ class Lesson:
             self.run_settings.seed
         )  # The projections must not depend on whether a teacher was trained.
         return Distillation(
-            self.task, self.weights, student, teacher and teacher.network, self.settings.sep_layers or 0
+            self.task,
+            self.weights,
+            student,
+            teacher.network if teacher else None,
+            self.settings.sep_layers or 0,
         )
 
     def compare(self, student: Network, split: Split, objective: float | None) -> dict[str, Any]:

@@ -121,7 +121,7 @@ class Recording:
 def recording(
     settings: RunSettings, world: World, command: str, task: str, model: str
 ) -> Iterator[Recording]:
-    results = {
+    results: dict[str, Any] = {
         "status": None,
         "command": command,
         "task": task,
@@ -197,7 +197,8 @@ def _claim(settings: RunSettings, name: str, stack: ExitStack) -> tuple[RunFolde
             raise UserError(f"{run.path} holds a finished run. Choose another out=, or add overwrite=true.")
         if run.last_checkpoint.is_file():
             raise UserError(
-                f"{run.path} holds an unfinished run. Continue it with resume={run.path}, or add overwrite=true."
+                f"{run.path} holds an unfinished run. Continue it with resume={run.path}, "
+                "or add overwrite=true."
             )
     if is_new:  # From here on, even a killed run can be resumed.
         run.write_config(_saved_config(settings))

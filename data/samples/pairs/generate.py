@@ -19,6 +19,21 @@ TOPICS = {
         ["won the match", "scored a goal", "kicked the ball", "lost the final", "missed a penalty"],
         ["in the stadium", "during the tournament", "for the league", "after the game"],
     ),
+    "travel": (
+        ["the pilot", "a tourist", "the guide", "our driver"],
+        ["booked a flight", "missed the train", "packed a suitcase", "lost a passport", "bought a ticket"],
+        ["at the airport", "for the journey", "near the station", "before the cruise"],
+    ),
+    "garden": (
+        ["the gardener", "a farmer", "the florist", "our neighbour"],
+        ["planted roses", "watered the seeds", "cut the hedge", "pulled the weeds", "picked some apples"],
+        ["in the orchard", "behind the shed", "beside the pond", "for the harvest"],
+    ),
+    "medicine": (
+        ["the doctor", "a nurse", "the surgeon", "our dentist"],
+        ["treated a wound", "gave an injection", "checked the pulse", "took an x-ray", "cured the fever"],
+        ["at the hospital", "for the patient", "in the clinic", "after the operation"],
+    ),
 }
 TIMES = ["", "yesterday", "on Monday", "last week", "this morning", "again", "in June"]
 SIZES = {"train": 1600, "dev": 200, "test": 100}

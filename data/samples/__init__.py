@@ -1,0 +1,1 @@
+"""The bundled samples. A wheel installs this folder as `bertlab.samples`."""

@@ -1,0 +1,22 @@
+"""The task families that the contract covers. A new family joins by adding a line here."""
+
+from typing import NamedTuple
+
+
+class Family(NamedTuple):
+    data: str  # What the `own_task` fixture is asked for.
+    overrides: tuple[str, ...] = ()
+    command: str = "train"
+
+
+FAMILIES = {
+    "classification": Family("classify"),
+    "regression": Family("regress"),
+    "span": Family("qa", ("task.doc_stride=16",)),
+    "choice": Family("choice"),
+    "plain_path": Family("classify", ("model.packed=false",)),
+    "decomposed_student": Family("qa", ("distill.sep_layers=2",)),
+    "narrow_student": Family(
+        "choice", ("distill.sep_layers=0", "model.pretrained=null", "model.hidden_size=16")
+    ),
+}

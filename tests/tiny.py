@@ -1,0 +1,112 @@
+"""Tiny random models and small data files, so that most tests need no download."""
+
+import csv
+import json
+import random
+import string
+
+import torch
+import transformers
+from tokenizers import ByteLevelBPETokenizer
+
+WORDS = "red green blue cat dog bird runs sleeps sings the a near under river hill house what where".split()  # noqa: SIM905
+SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 48}
+PACKED = ["bert", "roberta", "xlm-roberta", "ernie", "distilbert"]
+
+
+def wordpiece():
+    characters = [*string.ascii_lowercase, *string.digits, *string.punctuation, *"中文北京"]
+    pieces = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *WORDS,
+        *characters,
+        *(f"##{c}" for c in characters),
+    ]
+    return transformers.BertTokenizer(
+        vocab={piece: index for index, piece in enumerate(dict.fromkeys(pieces))}
+    )
+
+
+def byte_level():
+    trained = ByteLevelBPETokenizer()
+    specials = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    trained.train_from_iterator(
+        [" ".join(WORDS)] * 3, vocab_size=320, special_tokens=specials, show_progress=False
+    )
+    model = json.loads(trained.to_str())["model"]
+    return transformers.RobertaTokenizer(
+        vocab=model["vocab"], merges=[tuple(pair) for pair in model["merges"]]
+    )
+
+
+def config_and_tokenizer(model_type, **changes):
+    tokenizer = byte_level() if "roberta" in model_type else wordpiece()
+    values = {**SIZES, "vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
+    values |= {
+        "max_position_embeddings": 130,
+        "initializer_range": 0.15,
+    }  # Large enough for attention to matter.
+    values |= {
+        "roberta": {"type_vocab_size": 1},
+        "xlm-roberta": {"type_vocab_size": 1},
+        "ernie": {"use_task_id": True, "hidden_act": "relu"},
+        "distilbert": {"hidden_dim": 48},
+        "modernbert": dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 2),
+    }.get(model_type, {})
+    return transformers.AutoConfig.for_model(model_type, **values | changes), tokenizer
+
+
+def save_model(folder, model_type="bert", auto_class=transformers.AutoModel, **changes):
+    config, tokenizer = config_and_tokenizer(model_type, **changes)
+    torch.manual_seed(0)
+    auto_class.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def sentence(rng, longest=12):
+    return " ".join(rng.choices(WORDS, k=rng.randint(2, longest)))
+
+
+def write_table(path, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
+
+
+def examples(kind, count, seed=0):
+    """Rows of an own-data file for task=`kind`. Neighbours share their passage."""
+    rng = random.Random(seed)
+    rows = []
+    for number in range(count):
+        if number % 2 == 0:
+            passage = sentence(rng, 60 if kind == "qa" else 20)
+        question = sentence(rng, 6)
+        if kind == "qa":
+            answer = rng.choice(passage.split())
+            answers = {"text": [answer], "answer_start": [passage.index(answer)]}
+            rows.append({"id": f"q{number}", "question": question, "context": passage, "answers": answers})
+        elif kind == "choice":
+            options = [f"{sentence(rng, 3)} {n}" for n in range(2 + number % 3)]
+            rows.append(
+                {"article": passage, "question": question, "options": options, "answer": "AB"[number % 2]}
+            )
+        else:
+            label = round(rng.uniform(0, 5), 2) if kind == "regress" else ["no", "maybe", "yes"][number % 3]
+            rows.append({"text": question, "text_pair": passage, "label": label})
+    return rows
