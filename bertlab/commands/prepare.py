@@ -1,0 +1,43 @@
+import logging
+
+from bertlab.commands import Command
+from bertlab.data.corpus.settings import CorpusSettings
+from bertlab.errors import UserError
+from bertlab.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+
+class PrepareSettings(CorpusSettings):
+    model: ModelSettings
+
+
+def run(settings: PrepareSettings) -> None:
+    model = settings.model
+    source = model.tokenizer or model.pretrained or model.config or model.base
+    if source is None:
+        raise UserError("Name a tokenizer: model=bert_base, or model.tokenizer=FOLDER_OR_HUB_ID.")
+
+    from bertlab.data.corpus.prepare import prepare
+    from bertlab.models.stored import load_tokenizer
+
+    manifest = prepare(settings, load_tokenizer(source))
+    if "counts" not in manifest:
+        log.info("This machine's shards are in %s. The last machine to finish completes it.", settings.out)
+        return
+    for split, counts in manifest["counts"].items():
+        shards = manifest["shards"][split]
+        print(f"{split}: {counts['rows']:,} rows, {counts['tokens']:,} tokens, {shards:,} shard(s)")
+    log.info("Next: bertlab pretrain data.dir=%s, with the same tokenizer.", settings.out)
+
+
+COMMAND = Command(
+    PrepareSettings,
+    run,
+    examples=[
+        "input=wikipedia out=shards model=bert_base",
+        "input=[books,news.jsonl.gz] out=shards max_length=512 next_sentence=true",
+        "input=hf://datasets/wikimedia/wikipedia/20231101.en out=shards machine=0 machines=4",
+        "input=papers out=shards model=roberta_base ngrams.mine=1000",
+    ],
+)

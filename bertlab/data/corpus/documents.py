@@ -1,0 +1,177 @@
+"""Raw text in its many layouts, as a stream of documents."""
+
+import logging
+import mimetypes
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bertlab.data.corpus.locations import expand, in_natural_order
+from bertlab.data.corpus.settings import CorpusSettings
+from bertlab.data.decoding import TextFile, open_bytes
+from bertlab.data.json_records import read_json
+from bertlab.data.parquet import is_parquet, read_parquet
+from bertlab.data.rows import BrokenRow, Row, as_text
+from bertlab.data.sources import format_suffix, open_files
+from bertlab.errors import UserError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+LONGEST_DOCUMENT = 1_000_000  # Characters. A longer one goes on as a new document, which bounds memory.
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_START = re.compile(r'(\[\s*)?\{\s*"')
+_WIKI_TAG = re.compile(r"<doc\s[^>]*>|</doc>")
+_NOTES = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
+_MEDIA = ("image/", "audio/", "video/", "font/", "application/pdf")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
+
+_Lines = Iterator[str | None]  # None is where the file's own layout ends a document.
+
+
+class Documents:
+    """Can be read any number of times, always in the same order. A document's lines are never blank."""
+
+    def __init__(self, settings: CorpusSettings) -> None:
+        self._settings = settings
+        self.skipped: dict[Path, str] = {}
+        self._encodings: dict[Path, str | None] = {}  # None for Parquet.
+        names = [settings.input] if isinstance(settings.input, str) else settings.input
+        seen = set()
+        with _own_key_names():
+            for path, is_named in (found for name in names for found in self._find(name)):
+                if path.resolve() not in seen:
+                    seen.add(path.resolve())
+                    self._admit(path, is_named=is_named)
+        for path, reason in self.skipped.items():
+            log.warning("Skipped %s: it %s.", path, reason)
+        if guessed := [path for path, encoding in self._encodings.items() if encoding == "cp1252"]:
+            log.info("Reading %d file(s) as Windows-1252, first %s.", len(guessed), guessed[0])
+
+    def __iter__(self) -> Iterator[str]:
+        with _own_key_names():
+            for path, encoding in self._encodings.items():
+                yield from _group(self._lines(path, encoding), self._settings.document_per)
+
+    def _find(self, name: str) -> Iterator[tuple[Path, bool]]:
+        """Each file, and whether the user named it rather than a folder or pattern that holds it."""
+        path = Path(name).expanduser()
+        if not path.is_dir() and (path.exists() or not re.search(r"[*?\[]", name)):
+            yield from ((file, True) for file in open_files(name).files)
+            return
+        out = Path(self._settings.out).expanduser().resolve()
+        for match in expand(name):
+            if match.resolve() == out:
+                raise UserError(f"out={out} is also the input. Give the shards a folder of their own.")
+            yield from ((file, False) for file in (_walk(match, out) if match.is_dir() else [match]))
+
+    def _admit(self, path: Path, *, is_named: bool) -> None:
+        if not is_named and _NOTES.fullmatch(path.name):
+            self.skipped[path] = "describes the corpus"
+        elif path.is_file() and is_parquet(path):
+            self._encodings[path] = None
+        elif reason := _why_no_text(path):
+            if is_named:
+                raise UserError(f"{path} {reason}. Give plain text, JSON Lines, gzip of either, or Parquet.")
+            self.skipped[path] = reason
+        elif format_suffix(path) in (".csv", ".tsv"):
+            raise UserError(f"{path} is a table. Save it as JSON Lines, or its text column as a .txt file.")
+        else:
+            self._encodings[path] = TextFile(path, self._settings.encoding).encoding
+
+    def _lines(self, path: Path, encoding: str | None) -> _Lines:
+        if encoding is None:
+            return _record_lines(read_parquet(path), self._settings.text_column)
+        file, suffix = TextFile(path, encoding), format_suffix(path)
+        if suffix in _JSON_SUFFIXES or _JSON_START.match(file.start):
+            return _record_lines(
+                read_json(file, named_as_lines=suffix != ".json"), self._settings.text_column
+            )
+        return _text_lines(file)
+
+
+def _walk(folder: Path, out: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.")
+
+    files, visited = [], {out}
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=refuse):
+        if Path(parent).resolve() in visited:
+            folders.clear()
+            continue
+        visited.add(Path(parent).resolve())
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
+    return in_natural_order(files)
+
+
+def _why_no_text(path: Path) -> str | None:
+    """Only files that hold no text at all. Text that is hard to read is an error, lest it be lost."""
+    if not path.is_file():
+        return "is not a regular file"
+    with open_bytes(path) as file:
+        head = file.read(4096)
+    if len(head) < 4096 and not head.strip():
+        return "is empty"
+    if (mimetypes.guess_type(path.name)[0] or "").startswith(_MEDIA):
+        return "is not a text file"
+    # UTF-16 and UTF-32 text has zero bytes too, but also line ends or spaces where it should.
+    for encoding in ("latin-1", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"):
+        text = head.decode(encoding, "replace")
+        is_clean = len(_CONTROL.findall(text)) + text.count("\ufffd") <= 2 + len(text) // 100
+        if is_clean and (encoding == "latin-1" or text[0] == "\ufeff" or text[:16].isascii()):
+            return None
+    return "is not a text file"
+
+
+def _text_lines(file: TextFile) -> _Lines:
+    is_wiki = bool(_WIKI_TAG.match(file.start))  # WikiExtractor leaves blank lines within an article.
+    for number, line in file.lines():
+        try:
+            line = as_text(line, "the line").strip()
+        except BrokenRow:
+            raise UserError(
+                f"{file.path}, line {number}: not valid {file.encoding}. Fix the line, or set encoding=NAME."
+            ) from None
+        ends_document = _WIKI_TAG.fullmatch(line) if is_wiki else not line
+        yield None if ends_document else line
+
+
+def _record_lines(records: Iterable[Row], column: str) -> _Lines:
+    for record in records:
+        if record.problem:
+            raise UserError(f"{record.where}: {record.problem}. Fix or remove it.")
+        if column not in record.cells:
+            hint = did_you_mean(column, record.cells)
+            raise UserError(f"{record.where}: it has no {column!r}. Set text_column. {hint}")
+        try:
+            yield from map(str.strip, record.text(column).splitlines())
+        except BrokenRow as problem:
+            raise UserError(f"{record.where}: {problem}. Fix or remove it.") from None
+        yield None
+
+
+def _group(lines: _Lines, document_per: str) -> Iterator[str]:
+    document: list[str] = []
+    size = 0
+    for line in lines:
+        if line:
+            document.append(line)
+            size += len(line)
+        is_over = document_per == "line" or (document_per == "auto" and line is None)
+        if document and (is_over or size >= LONGEST_DOCUMENT):
+            yield "\n".join(document)
+            document, size = [], 0
+    if document:
+        yield "\n".join(document)
+
+
+@contextmanager
+def _own_key_names() -> Iterator[None]:
+    """The shared file readers advise `data.encoding`, which this command calls `encoding`."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(str(error).replace("data.encoding", "encoding")) from None

@@ -1,0 +1,185 @@
+"""Raw text to a folder of shards."""
+
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from bertlab.data.corpus import shards
+from bertlab.data.corpus.documents import Documents
+from bertlab.data.corpus.jobs import SPLITS, Job, Plan
+from bertlab.data.corpus.manifest import MANIFEST, read_manifest, shard_name, shard_names
+from bertlab.data.corpus.mining import mine_ngrams
+from bertlab.data.corpus.ngrams import NgramMatcher, read_ngrams
+from bertlab.data.corpus.settings import CorpusSettings, NgramSettings
+from bertlab.data.corpus.vocabulary import Vocabulary, plain_tokenizer
+from bertlab.data.corpus.workers import available_cores, run_all
+from bertlab.data.corpus.writer import ShardWriter
+from bertlab.errors import UserError
+from bertlab.runs import atomic
+
+log = logging.getLogger(__name__)
+
+NGRAM_LIST = "ngrams.txt"
+_CORES_PER_PROCESS = 4  # The tokenizer has its own threads, and about four keep up with the rest of the work.
+# The other settings act through the text and the n-gram list, or do not change the shards.
+_SHAPING_SETTINGS = {
+    "language", "test_share", "max_length", "short_share", "next_sentence", "duplicates",
+    "mask_by", "mask_rate", "seed", "shard_mb",
+}  # fmt: skip
+
+
+def prepare(settings: CorpusSettings, tokenizer: Any) -> dict[str, Any]:
+    """Write this machine's missing shards. The manifest it returns has `counts` once all shards exist."""
+    vocabulary = Vocabulary.of(tokenizer)
+    if settings.next_sentence and not vocabulary.takes_pairs:
+        raise UserError(
+            f"next_sentence=true needs BERT's pair layout, which {vocabulary.name} does not have."
+        )
+    out = Path(settings.out).expanduser()
+    if out.is_file():
+        raise UserError(f"out={out} is a file. Name a folder for the shards.")
+    documents = Documents(settings)
+    plan = Plan(documents, settings)
+    log.info("Documents: %s.", ", ".join(f"{plan.documents[split]:,} {split}" for split in SPLITS))
+    matcher = _ngram_matcher(settings.ngrams, plan, tokenizer)
+    definition = plain_tokenizer(tokenizer.backend_tokenizer.to_str()).to_str()
+
+    ingredients = settings.model_dump(include=_SHAPING_SETTINGS) | {
+        "max_predictions": settings.predictions,
+        "text": plan.digest,
+        "tokenizer": _digest(definition),
+        "ngrams": _digest(matcher.to_json()) if matcher else None,
+    }
+    manifest: dict[str, Any] = {
+        "format": shards.FORMAT,
+        "recipe": _digest(json.dumps(ingredients, sort_keys=True)),
+        "ingredients": ingredients,
+        "tokenizer": {
+            "name": vocabulary.name,
+            "size": vocabulary.size,
+            "fingerprint": vocabulary.fingerprint,
+        },
+        "shards": {split: plan.job_counts[split] * settings.duplicates for split in SPLITS},
+        "skipped_files": [str(path) for path in documents.skipped],
+    }
+    _claim(out, manifest, settings)
+    if matcher:
+        atomic.write_lines(out / NGRAM_LIST, matcher.ngrams)
+    _write_missing(out, plan, ShardWriter(settings, definition, vocabulary, matcher, manifest["recipe"]))
+    if counts := _count(out, manifest, plan):
+        manifest["counts"] = counts
+        atomic.write_json(out / MANIFEST, manifest)
+    return manifest
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _ngram_matcher(settings: NgramSettings, plan: Plan, tokenizer: Any) -> NgramMatcher | None:
+    if settings.file:
+        ngrams = read_ngrams(Path(settings.file))
+    elif settings.mine:
+        train = (document for job in plan.jobs() if job.split == "train" for document in job.documents)
+        normalizer = tokenizer.backend_tokenizer.normalizer
+        ngrams = mine_ngrams(
+            islice(train, 0, None, math.ceil(sum(plan.sizes.values()) / 1e6 / settings.sample_mb)),
+            min_count=settings.min_count,
+            min_pmi=settings.min_pmi,
+            normalize=normalizer.normalize_str if normalizer else str,
+        )[: settings.mine]
+        if not ngrams:
+            raise UserError("Mining found no n-grams. Lower ngrams.min_count or ngrams.min_pmi.")
+        log.info("Mined %d n-grams: %s, ...", len(ngrams), ", ".join(ngrams[:5]))
+    else:
+        return None
+    matcher = NgramMatcher(ngrams, tokenizer, settings.per_row)
+    if idle := matcher.unmatchable:
+        log.warning(
+            "%d n-grams repeat others or have unknown tokens and never match: %s", len(idle), idle[:5]
+        )
+    return matcher
+
+
+def _claim(out: Path, manifest: dict[str, Any], settings: CorpusSettings) -> None:
+    """Make `out` the folder of this recipe. Several machines may do so at once."""
+    # Listed first: a machine writes the manifest before any shard, so its shards never seem ownerless.
+    present = {path.name for split in SPLITS for path in out.glob(f"{split}_shard_*.hdf5")}
+    earlier = read_manifest(out)
+    if earlier is None or earlier["recipe"] != manifest["recipe"]:
+        if earlier and not settings.overwrite:
+            old = earlier.get("ingredients", {})
+            changed = ", ".join(
+                key for key, value in manifest["ingredients"].items() if old.get(key) != value
+            )
+            raise UserError(
+                f"{out} was prepared with other {changed}. Choose another out, or overwrite=true."
+            )
+        is_ours = (_read_counts(out / name, manifest["recipe"]) for name in present)
+        if not settings.overwrite and not all(is_ours):
+            raise UserError(f"{out} holds other shards. Choose another out, or overwrite=true.")
+        atomic.write_json(out / MANIFEST, manifest)
+        for name in present.difference(*(shard_names(manifest, split) for split in SPLITS)):
+            (out / name).unlink(missing_ok=True)
+    if settings.machines == 1:
+        atomic.remove_leftovers(out)
+
+
+def _write_missing(out: Path, plan: Plan, writer: ShardWriter) -> None:
+    settings = writer.settings
+    missing: dict[tuple[str, int], dict[int, Path]] = {}
+    for split, number in list(plan.sizes)[settings.machine :: settings.machines]:
+        for duplicate in range(settings.duplicates):
+            path = out / shard_name(split, duplicate * plan.job_counts[split] + number)
+            if not _read_counts(path, writer.recipe):
+                missing.setdefault((split, number), {})[duplicate] = path
+    if not missing:
+        log.info("No shard is left to write.")
+        return
+
+    def calls() -> Iterator[tuple[ShardWriter, Job, Mapping[int, Path]]]:
+        for job in plan.jobs():
+            key = job.split, job.number
+            if job.characters != plan.sizes.get(key):
+                raise UserError(f"{settings.input} changed while it was being read. Start again.")
+            if key in missing:
+                yield writer, job, missing[key]
+
+    processes = min(len(missing), settings.processes or available_cores() // _CORES_PER_PROCESS)
+    total = sum(plan.sizes[key] for key in missing)
+    hidden = None if settings.progress_bar else True  # None shows it on a terminal only.
+    with tqdm(total=total, desc="Preparing", unit="char", unit_scale=True, disable=hidden) as bar:
+        for characters in run_all(_write_job, calls(), processes):
+            bar.update(characters)
+
+
+def _write_job(writer: ShardWriter, job: Job, paths: Mapping[int, Path]) -> int:
+    writer.write(job, paths)
+    return job.characters
+
+
+def _read_counts(path: Path, recipe: str) -> tuple[int, int] | None:
+    """Rows and tokens, unless the shard is absent, unreadable or of another recipe."""
+    with suppress(UserError), shards.open_shard(path) as file:
+        if file.attrs.get("recipe") == recipe:
+            return len(file["input_ids"]), int(file.attrs["tokens"])
+    return None
+
+
+def _count(out: Path, manifest: dict[str, Any], plan: Plan) -> dict[str, dict[str, int]] | None:
+    counts = {split: {"documents": plan.documents[split], "rows": 0, "tokens": 0} for split in SPLITS}
+    for split in SPLITS:
+        for name in shard_names(manifest, split):
+            if (found := _read_counts(out / name, manifest["recipe"])) is None:
+                return None
+            counts[split]["rows"] += found[0]
+            counts[split]["tokens"] += found[1]
+    return counts
