@@ -1,14 +1,15 @@
 """What people type, in a form that Hydra's grammar accepts."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override as Parsed
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Glob, Quote, QuotedString
 from hydra.errors import HydraException
 
 from bertlab.errors import UserError
@@ -27,7 +28,8 @@ _ALIASES = {
     "hydra.run.dir": "out",
     "hydra.sweep.dir": "out",
 }
-_OPEN_NODES = ("trainer.",)  # Their keys need no `+`.
+_OPEN_NODES = ("trainer.", "search.start.", "hydra.job.env_set.")  # Their keys need no `+`.
+_NEVER_SWEPT = ("out", "search.storage", "search.name")  # A comma in these is only a comma.
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,27 @@ class Override:
         return f"{self.prefix}{self.key}" + ("" if self.text is None else f"={self.text}")
 
     @property
+    def parsed(self) -> Parsed:
+        return _parse(str(self))
+
+    @property
     def is_sweep(self) -> bool:
-        return _parse(str(self)).is_sweep_override()
+        return self.parsed.is_sweep_override()
+
+    @property
+    def is_interval(self) -> bool:
+        return self.parsed.is_interval_sweep()
+
+    def choices(self, groups: Mapping[str, list[str]]) -> list["Override"]:
+        """One override for each value of a sweep that is no interval."""
+        sweep = self.parsed.value()
+        if isinstance(sweep, Glob):
+            return [replace(self, text=option) for option in sweep.filter(groups.get(self.key, []))]
+        return [replace(self, text=text) for text in self.parsed.sweep_string_iterator()]
 
     @property
     def value(self) -> Any:
-        value = _parse(str(self)).value()
+        value = self.parsed.value()
         return value.replace("\\${", "${") if isinstance(value, str) else value
 
 
@@ -58,7 +75,9 @@ def read_override(argument: str, schema: type[Settings], *, multirun: bool) -> O
         prefix, key = "", _ALIASES[key]
     elif key.startswith(_OPEN_NODES) and prefix != "~":
         prefix = "++"
-    if value is not None:
+    if value is not None and key in _NEVER_SWEPT:
+        value = _as_text(value, multirun=False)
+    elif value is not None:
         value = _as_text(value, multirun) if _takes_text(schema, key) else _as_any(value)
     override = Override(prefix, key, value)
     if override.is_sweep and not multirun:

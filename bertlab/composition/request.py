@@ -43,7 +43,7 @@ class Request:
     def groups(self) -> dict[str, list[str]]:
         """The options of each config group that this command has."""
         groups: dict[str, list[str]] = {}
-        for root in (*self._search_path, resources.CONF):
+        for root in (*self.search_path, resources.CONF):
             for file in sorted(root.glob("*/*.yaml")):
                 if file.parent.name in (*self.schema.model_fields, "search"):
                     groups.setdefault(file.parent.name, []).append(file.stem)
@@ -106,7 +106,8 @@ class Request:
         return (f"groups:\n{groups}\n" if groups else "") + f"keys:\n{keys}"
 
     @property
-    def _search_path(self) -> list[Path]:
+    def search_path(self) -> list[Path]:
+        """The user's own folders of configs."""
         for folder in (folders := [*filter(None, [self.config_path]), *self.config_dirs]):
             if not folder.is_dir():
                 raise UserError(f"{folder} is not a folder of configs.")

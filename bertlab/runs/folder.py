@@ -54,6 +54,11 @@ class RunFolder:
         return self.path / "run.log"
 
     @property
+    def prune_request(self) -> Path:
+        """Exists while a search is stopping this run for good."""
+        return self.path / ".prune"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
 

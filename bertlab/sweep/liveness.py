@@ -1,0 +1,80 @@
+"""Who is still there: locks that die with their holder, and the leash by which a sweep holds its workers."""
+
+import fcntl
+import signal
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Self
+
+POLL_SECONDS = 0.1
+
+
+class Dropped(Exception):
+    """The sweep was stopped while a worker was waiting."""
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[IO[str]]:
+    """Wait for the lock. A child that inherits the yielded file holds it too, until the child ends."""
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield file
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+@dataclass
+class Leash:
+    """A file that a sweep holds while it wants its jobs to run.
+
+    No launcher passes signals on, but all workers see the sweep's folder.
+    """
+
+    file: Path
+    host: str = field(default_factory=socket.gethostname)
+    signals: list[int] = field(default_factory=list)  # Those that this process has received.
+
+    @classmethod
+    @contextmanager
+    def held(cls, folder: Path) -> Iterator[Self]:
+        leash = cls(folder / f"{uuid.uuid4().hex}.leash")
+        try:
+            with locked(leash.file), leash.noting_signals(drop=True):
+                yield leash
+        finally:
+            leash.file.unlink(missing_ok=True)
+
+    @property
+    def is_dropped(self) -> bool:
+        # Some cluster file systems keep locks to one machine, so elsewhere only the file can tell.
+        is_held = is_locked(self.file) if self.host == socket.gethostname() else self.file.exists()
+        return bool(self.signals) or not is_held
+
+    @contextmanager
+    def noting_signals(self, *, drop: bool = False) -> Iterator[None]:
+        """Without `drop`, a signal stops only the worker that receives it."""
+
+        def note(number: int, _frame: object) -> None:
+            self.signals.append(number)
+            if drop:
+                self.file.unlink(missing_ok=True)
+
+        previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)

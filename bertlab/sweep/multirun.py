@@ -1,0 +1,118 @@
+"""`-m`: from a command line to a sweep, its table and its exit status."""
+
+import logging
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+
+from bertlab.composition.overrides import Override
+from bertlab.composition.request import Request
+from bertlab.errors import UserError
+from bertlab.settings import RunSettings
+from bertlab.sweep import template
+from bertlab.sweep.credentials import STORAGE_VARIABLE, without_credentials
+from bertlab.sweep.folder import SweepFolder
+from bertlab.sweep.grid import Grid
+from bertlab.sweep.launching import Launching, Plan, make_importable
+from bertlab.sweep.liveness import Leash
+from bertlab.sweep.template import Configure, Template
+
+log = logging.getLogger(__name__)
+
+
+def multirun(request: Request, configure: Configure) -> int:
+    """Run the sweep that `request` describes, and return the exit status."""
+    make_importable()
+    try:
+        _check(request)
+        launching = Launching(request, _under(request, "hydra"))
+        plan = _plan(request, configure, launching)
+    except UserError as error:  # Messages quote what was typed.
+        raise UserError(without_credentials(str(error))) from None
+
+    with Leash.held(plan.folder.locks) as leash:
+        errors = launching.launch(plan, leash) if plan.tasks else []
+    if leash.signals:
+        log.info("The sweep was interrupted. %s", _how_to_continue(request, plan.folder))
+        return 128 + leash.signals[0]
+
+    for error in errors:
+        log.error("A worker of the sweep failed. %s", error)
+    _report(plan.folder)
+    outcome = plan.outcome()
+    print(outcome.summary, flush=True)
+    for failure in outcome.failures:
+        log.error("[%s] %s", failure.job, failure.cause)
+    if outcome.has_work_left:
+        log.info("%s", _how_to_continue(request, plan.folder))
+    return outcome.exit_status or int(bool(errors))
+
+
+def _check(request: Request) -> None:
+    if not issubclass(request.schema, RunSettings):
+        raise UserError(f"bertlab {request.command} writes no run folder, so it cannot sweep. Leave out -m.")
+    if "TORCHELASTIC_RUN_ID" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        raise UserError("Each process would run a sweep of its own. Start -m once, and add devices=N.")
+    if "resume" in request.given:
+        raise UserError("To continue a sweep, repeat its command with out=ITS_FOLDER in place of resume=.")
+    for override in request.given.values():
+        if override.is_sweep and _top(override) in ("hydra", "search", "out", "overwrite"):
+            raise UserError(f"{override.key} is a setting of the whole sweep, so it takes one value.")
+
+
+def _plan(request: Request, configure: Configure, launching: Launching) -> Plan:
+    own = [one for one in request.given.values() if _top(one) not in ("hydra", "search", "out", "overwrite")]
+    swept = [one for one in own if one.is_sweep]
+    fixed = tuple(str(one) for one in own if not one.is_sweep)
+    jobs = Template(replace(request, arguments=fixed, multirun=False), configure, template.PROGRAM)
+    out, overwrite = (
+        request.given[key].value if key in request.given else None for key in ("out", "overwrite")
+    )
+    if not isinstance(overwrite, bool | None):
+        raise UserError(f"overwrite={overwrite}: should be true or false")
+
+    search = _under(request, "search")
+    is_search = bool(search) or any(one.is_interval for one in swept)
+    if launching.processes_per_task > 1 and (is_search or not launching.is_slurm):
+        raise UserError("Only a grid on SLURM can give a job several tasks. Use one task, and devices=N.")
+    if not is_search:
+        return Grid.plan(jobs, swept, out, bool(overwrite))
+    if overwrite:
+        raise UserError("A search is never overwritten. Leave out overwrite=, and choose another out=FOLDER.")
+    from bertlab.sweep.search import Search, read_settings
+
+    settings = read_settings(launching.search_config(search), request)
+    if settings.workers > 1 and launching.is_serial:
+        raise UserError(f"search.workers={settings.workers} needs a launcher. Add hydra/launcher=joblib.")
+    return Search.plan(jobs, swept, out, settings)
+
+
+def _report(folder: SweepFolder) -> None:
+    from bertlab.reports.comparison import REPORT_NAME, compare, render
+
+    try:
+        print(render(compare([folder.path], folder.path), "table"), flush=True)
+    except UserError as error:  # The other workers of a search may have run all trials elsewhere.
+        log.warning("There is no report. %s", error)
+    else:
+        log.info("Report: %s", folder.path / REPORT_NAME)
+
+
+def _how_to_continue(request: Request, folder: SweepFolder) -> str:
+    arguments, condition = [], ""
+    for argument, override in zip(request.arguments, request.overrides, strict=True):
+        if override.key == "search.storage" and without_credentials(argument) != argument:
+            condition = f"the storage URL in ${STORAGE_VARIABLE} and "
+        elif override.key not in ("out", "overwrite"):
+            arguments.append(argument)
+    command = ["bertlab", request.command, "-m", *request.flags, *arguments, f"out={folder.path}"]
+    return f"Continue with {condition}this command:\n  {shlex.join(command)}"
+
+
+def _under(request: Request, top: str) -> Sequence[Override]:
+    return [override for override in request.given.values() if _top(override) == top]
+
+
+def _top(override: Override) -> str:
+    return override.key.replace("/", ".").partition(".")[0]

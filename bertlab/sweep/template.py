@@ -1,0 +1,91 @@
+"""What all jobs of a sweep share, and the job for one point of its space."""
+
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from bertlab.composition.overrides import Override, quoted
+from bertlab.composition.request import Request
+from bertlab.settings import flatten, validate
+from bertlab.sweep.folder import SweepFolder
+from bertlab.sweep.job import Job
+
+Point = tuple[Override, ...]  # One value for each swept key.
+Configure = Callable[[Request], dict[str, Any]]
+
+PROGRAM = (sys.executable, "-m", "bertlab")
+
+# Where a job runs and what it reports. The workers of one search may differ in these.
+_PLACEMENT = re.compile(
+    r"(devices|nodes|accelerator|strategy|micro_batch_size|gradient_checkpointing|logger|log_every"
+    r"|checkpoints|data\.workers|distill\.teachers_dir)(\..+)?"
+)
+_BOOKKEEPING = ("out", "overwrite", "resume", "progress_bar")
+
+
+@dataclass(frozen=True)
+class Template:
+    request: Request  # Of a single run, with the overrides that no job varies.
+    configure: Configure
+    program: tuple[str, ...]
+
+    @property
+    def trains(self) -> bool:
+        return "resume" in self.request.schema.model_fields
+
+    def with_fixed(self, *overrides: Override) -> "Template":
+        return replace(self, request=self.request_at(overrides))
+
+    def request_at(self, point: Point) -> Request:
+        return replace(self.request, arguments=(*self.request.arguments, *map(str, point)))
+
+    def config_at(self, point: Point) -> dict[str, Any]:
+        """The checked config of that job, as its run folder will hold it."""
+        return validate(self.request.schema, self.configure(self.request_at(point))).model_dump(mode="json")
+
+    def job(self, folder: SweepFolder, name: str, point: Point, config: Mapping[str, Any], group: str) -> Job:
+        logger = _shared_logger(config["logger"], folder.path, group, f"{label(point) or name}")
+        added = tuple(Override("++", f"logger.{key}", quoted(value)) for key, value in logger.items())
+        request = self.request_at((*point, *added))
+        # A resumed run brings its own settings, among them the size that `auto` once chose.
+        moved = [str(one) for one in request.overrides if is_placement(one.key) and one.text != "auto"]
+        return Job(
+            folder,
+            name,
+            program=(*self.program, request.command, *request.flags),
+            arguments=request.arguments,
+            resume_arguments=tuple(moved) if self.trains else None,
+            config={**config, "logger": config["logger"] | logger},
+        )
+
+
+def is_placement(key: str) -> bool:
+    return _PLACEMENT.fullmatch(key) is not None
+
+
+def identity(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What tells one job from another. Unset keys are left out, so that a new option changes nothing."""
+    flat = flatten(config)
+    return {key: value for key, value in flat.items() if value is not None and key not in _BOOKKEEPING}
+
+
+def label(point: Point) -> str:
+    return " ".join(f"{one.key}={_short(one.value)}" for one in point)
+
+
+def _short(value: Any) -> str:
+    return "/".join(value.split("/")[-2:]) if isinstance(value, str) else str(value)
+
+
+def _shared_logger(logger: Mapping[str, Any], folder: Path, group: str, name: str) -> dict[str, str]:
+    """The logger keys that put a sweep's runs side by side. What the user has set stays."""
+    if logger["name"] != "wandb":
+        return {}
+    return {
+        "group": logger["group"] or group,
+        "run_name": f"{logger['run_name']} {name}" if logger["run_name"] else name,
+        "dir": logger["dir"] or str(folder),
+    }

@@ -1,0 +1,72 @@
+"""bertlab's command line, with training replaced by a few lines that write a real run folder.
+
+The score peaks at lr=0.5. The seed picks a behaviour, and a job whose seed is WAITS goes on only
+once the file `go` is in the working directory.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from bertlab import cli
+from bertlab.commands import train
+from bertlab.errors import Interrupted, UserError
+from bertlab.runs.folder import RunFolder
+from bertlab.training.signals import Signals
+from bertlab.training.trackers import Tracker
+
+REFUSED, KILLED, CRASHES, WAITS, LINGERS_IF_BAD = 901, 902, 903, 904, 905
+MAXIMIZE = "STAND_IN_MINIMIZES" not in os.environ
+
+
+def pretend_to_train(settings):
+    run = RunFolder(Path(settings.resume or settings.out))
+    start = {"job": run.path.name, "resumed": bool(settings.resume), "pid": os.getpid()}
+    with Path("starts.jsonl").open("a") as file:
+        print(json.dumps(start | {"argv": sys.argv, "environment": list(os.environ.values())}), file=file)
+    if settings.seed == REFUSED:
+        raise UserError("There is no such data.\nGive another file.")
+    run.write_config(settings.model_dump(mode="json") | {"out": None, "resume": None})
+    if settings.seed == KILLED:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if settings.seed == CRASHES:
+        raise ZeroDivisionError("a bug")
+
+    distance = abs(settings.lr - 0.5)
+    split, name = "holdout" if settings.data.holdout else "dev", "accuracy" if MAXIMIZE else "loss"
+    score = 1 - distance if MAXIMIZE else distance
+    try:
+        with Signals().handled():
+            tracker = Tracker(run)
+            tracker.log(1, {"objective": score})
+            tracker.flush()
+            while (settings.seed == WAITS and not Path("go").exists()) or (
+                settings.seed == LINGERS_IF_BAD and distance > 0
+            ):
+                time.sleep(0.02)
+    except Interrupted:
+        run.write_results({"status": "interrupted", "steps": 1})
+        raise
+    run.write_results(
+        {
+            "status": "finished",
+            "metrics": {split: {name: score}},
+            "objective": score,
+            "objective_metric": {"split": split, "name": name, "maximize": MAXIMIZE},
+        }
+    )
+
+
+if __name__ == "__main__":
+    train.COMMAND = replace(train.COMMAND, run=pretend_to_train)
+    if "-m" in sys.argv:
+        from bertlab.sweep import template
+
+        template.PROGRAM = (sys.executable, __file__)
+    status = cli.main()
+    assert "torch" not in sys.modules
+    sys.exit(status)
