@@ -9,16 +9,19 @@ from dataclasses import replace
 from bertlab.composition.overrides import Override
 from bertlab.composition.request import Request
 from bertlab.errors import UserError
-from bertlab.settings import RunSettings
+from bertlab.settings import RunSettings, validate
 from bertlab.sweep import template
 from bertlab.sweep.credentials import STORAGE_VARIABLE, without_credentials
 from bertlab.sweep.folder import SweepFolder
 from bertlab.sweep.grid import Grid
 from bertlab.sweep.launching import Launching, Plan, make_importable
 from bertlab.sweep.liveness import Leash
+from bertlab.sweep.settings import SearchSettings
 from bertlab.sweep.template import Configure, Template
 
 log = logging.getLogger(__name__)
+
+_OF_THE_SWEEP = ("hydra", "search", "out", "overwrite")
 
 
 def multirun(request: Request, configure: Configure) -> int:
@@ -56,15 +59,20 @@ def _check(request: Request) -> None:
         raise UserError("Each process would run a sweep of its own. Start -m once, and add devices=N.")
     if "resume" in request.given:
         raise UserError("To continue a sweep, repeat its command with out=ITS_FOLDER in place of resume=.")
-    for override in request.given.values():
-        if override.is_sweep and _top(override) in ("hydra", "search", "out", "overwrite"):
+    for override in request.overrides:
+        if override is not request.given[override.key]:
+            raise UserError(f"{override.key} is given twice. To sweep it, write {override.key}=A,B.")
+        if override.is_sweep and _top(override) in _OF_THE_SWEEP:
             raise UserError(f"{override.key} is a setting of the whole sweep, so it takes one value.")
 
 
 def _plan(request: Request, configure: Configure, launching: Launching) -> Plan:
-    own = [one for one in request.given.values() if _top(one) not in ("hydra", "search", "out", "overwrite")]
-    swept = [one for one in own if one.is_sweep]
-    fixed = tuple(str(one) for one in own if not one.is_sweep)
+    swept = [one for one in request.given.values() if one.is_sweep]
+    fixed = tuple(
+        typed
+        for typed, one in zip(request.arguments, request.overrides, strict=True)
+        if _top(one) not in _OF_THE_SWEEP and not one.is_sweep
+    )
     jobs = Template(replace(request, arguments=fixed, multirun=False), configure, template.PROGRAM)
     out, overwrite = (
         request.given[key].value if key in request.given else None for key in ("out", "overwrite")
@@ -80,12 +88,13 @@ def _plan(request: Request, configure: Configure, launching: Launching) -> Plan:
         return Grid.plan(jobs, swept, out, bool(overwrite))
     if overwrite:
         raise UserError("A search is never overwritten. Leave out overwrite=, and choose another out=FOLDER.")
-    from bertlab.sweep.search import Search, read_settings
+    from bertlab.sweep.search import Search  # Optuna is slow to import, and grids do without it.
+    from bertlab.sweep.space import Space
 
-    settings = read_settings(launching.search_config(search), request)
+    settings = validate(SearchSettings, launching.search_config(search), prefix="search.")
     if settings.workers > 1 and launching.is_serial:
         raise UserError(f"search.workers={settings.workers} needs a launcher. Add hydra/launcher=joblib.")
-    return Search.plan(jobs, swept, out, settings)
+    return Search.plan(jobs, Space.of(request, swept, settings.space, settings.start), out, settings)
 
 
 def _report(folder: SweepFolder) -> None:

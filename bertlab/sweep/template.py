@@ -47,7 +47,7 @@ class Template:
         return validate(self.request.schema, self.configure(self.request_at(point))).model_dump(mode="json")
 
     def job(self, folder: SweepFolder, name: str, point: Point, config: Mapping[str, Any], group: str) -> Job:
-        logger = _shared_logger(config["logger"], folder.path, group, f"{label(point) or name}")
+        logger = _shared_logger(config["logger"], folder.path, group, label(point) or name)
         added = tuple(Override("++", f"logger.{key}", quoted(value)) for key, value in logger.items())
         request = self.request_at((*point, *added))
         # A resumed run brings its own settings, among them the size that `auto` once chose.
@@ -77,7 +77,9 @@ def label(point: Point) -> str:
 
 
 def _short(value: Any) -> str:
-    return "/".join(value.split("/")[-2:]) if isinstance(value, str) else str(value)
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "/".join(str(value).split("/")[-2:])  # Enough of a path to tell two runs apart.
 
 
 def _shared_logger(logger: Mapping[str, Any], folder: Path, group: str, name: str) -> dict[str, str]:

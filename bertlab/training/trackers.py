@@ -19,6 +19,9 @@ from bertlab.settings import LoggerSettings, flatten
 
 log = logging.getLogger(__name__)
 
+# The longest that an outage holds a run up, at its start and at its end. W&B's own variables override them.
+_WAIT_SECONDS = {"init_timeout": 30, "finish_timeout": 60}
+
 
 class Tracker:
     """Keeps `metrics.csv`. Subclasses also send the numbers elsewhere."""
@@ -74,6 +77,7 @@ class WandbTracker(Tracker):
 
     def __init__(self, run: RunFolder, settings: LoggerSettings, config: Mapping[str, Any], job: str) -> None:
         super().__init__(run)
+        self._prune_request = run.prune_request
         id_file = run.path / "wandb" / "run-id"
         if not id_file.is_file():
             atomic.write_text(id_file, secrets.token_hex(6))
@@ -112,9 +116,11 @@ class WandbTracker(Tracker):
             for name, value in metrics.items()
         }
         headline = {key: results.get(key) for key in ("status", "steps", "objective", "peak_memory_mb")}
+        if results["status"] == "interrupted" and self._prune_request.exists():
+            headline["status"] = "pruned"
         with self._surviving("finish"):
             run.summary.update({**scores, **headline, **(results.get("throughput") or {})})
-            run.finish(exit_code=0 if results["status"] == "finished" else 1)
+            run.finish(exit_code=0 if headline["status"] in ("finished", "pruned") else 1)
 
     @contextmanager
     def _surviving(self, action: str) -> Iterator[None]:
@@ -141,7 +147,10 @@ def _start_wandb(mode: str, options: Mapping[str, Any]) -> Any:
 
     if mode == "online" and not _logged_in():
         raise UserError("no login found: run `wandb login`")
-    quiet = wandb.Settings(silent=True, console="off", init_timeout=30)
+    waits: Any = {
+        key: float(os.environ.get(f"WANDB_{key.upper()}", wait)) for key, wait in _WAIT_SECONDS.items()
+    }
+    quiet = wandb.Settings(silent=True, console="off", finish_timeout_raises=True, **waits)
     resume: Any = "allow" if mode == "online" else None
     run = wandb.init(mode=mode, resume=resume, reinit="create_new", settings=quiet, **options)  # type: ignore[arg-type]
     # W&B's own step counter drops rows that go back, as those after a resume from a checkpoint do.

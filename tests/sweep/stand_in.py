@@ -64,9 +64,10 @@ def pretend_to_train(settings):
 if __name__ == "__main__":
     train.COMMAND = replace(train.COMMAND, run=pretend_to_train)
     if "-m" in sys.argv:
-        from bertlab.sweep import template
+        from bertlab.sweep import direction, template
 
         template.PROGRAM = (sys.executable, __file__)
+        direction.is_maximized = lambda task: MAXIMIZE
     status = cli.main()
     assert "torch" not in sys.modules
     sys.exit(status)
