@@ -44,7 +44,7 @@ class Head:
 
 
 def starting_model(settings: ModelSettings, head: Head) -> tuple[Any, Any, Decomposition | None]:
-    """The transformers model to train, its tokenizer, and the layout of its weights if they are decomposed."""
+    """The transformers model to train, its tokenizer, and its layout if it is decomposed."""
     stored = StoredModel.open(settings.pretrained) if settings.pretrained else None
     source = settings.config or settings.pretrained or settings.base
     if source is None:

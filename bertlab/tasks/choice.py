@@ -136,7 +136,7 @@ def _with_shorter_question(example: ChoiceExample, encoder: InputEncoder, room: 
     if spare < 0:
         keys = "task.query_length and data.max_length" if encoder.budgets else "data.max_length"
         raise UserError(
-            f"{example.where}: an option has {room - spare} tokens, there is room for {room}, and options are "
-            f"never cut. Raise {keys}."
+            f"{example.where}: an option has {room - spare} tokens, there is room for {room}, and options "
+            f"are never cut. Raise {keys}."
         )
     return [question[max(0, len(question) - spare) :] + option for option in options]

@@ -66,7 +66,8 @@ class Lesson:
             )
         if sep_layers >= depth:
             raise UserError(
-                f"distill.sep_layers={sep_layers}, but the two texts must meet in one of the model's {depth} layers."
+                f"distill.sep_layers={sep_layers}, but the two texts must meet in one of the model's "
+                f"{depth} layers."
             )
         if given.positions and not sep_layers:
             raise UserError("distill.positions numbers separated texts, and distill.sep_layers is 0.")

@@ -1,0 +1,125 @@
+import configparser
+from pathlib import Path
+
+import pytest
+import yaml
+
+from bertlab import resources
+from bertlab.cli import main
+from bertlab.commands import SUMMARIES
+from bertlab.settings import TrainSettings, validate
+from bertlab.tasks.building import create_task
+from tests.running import ROOT, assert_same_weights, finish, refusal, run, start
+
+
+def composed(capsys, *overrides, command="train"):
+    assert main([command, "--cfg", "job", *overrides]) == 0
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+def test_a_task_brings_its_model_and_settings_and_the_command_line_wins(capsys):
+    def chosen(*overrides):
+        config = composed(capsys, *overrides)
+        return config["model"]["name"], config["lr"], config["epochs"]
+
+    assert chosen() == ("bert_tiny", 3e-4, 4)
+    assert chosen("task=squad") == ("bert_base", 3e-5, 2)
+    assert chosen("epochs=7", "model=bert_large", "lr=1e-4", "task=squad") == ("bert_large", 1e-4, 7)
+
+
+OPTIONS = [
+    (file.parent.name, file.stem)
+    for file in sorted(resources.CONF.glob("*/*.yaml"))
+    if file.parent.name in TrainSettings.model_fields
+]
+
+
+@pytest.mark.parametrize(("group", "option"), OPTIONS)
+def test_every_shipped_option_composes(capsys, group, option):
+    settings = validate(TrainSettings, composed(capsys, f"{group}={option}"))
+    node = create_task(settings.task).model_dump() if group == "task" else settings.model_dump()[group]
+    assert option == (node if group == "experiment" else node.get("name", option))
+
+
+@pytest.mark.parametrize(
+    "path", ["my file.csv", "données (1).csv", "a[1]=b.csv", "007", "it's, ${here}.csv", "a\\b.csv"]
+)
+def test_any_path_is_taken_as_typed(capsys, path):
+    config = composed(capsys, f"data.train={path}", f"out={path}", "trainer.benchmark=true")
+    assert (config["data"]["train"], config["out"], config["trainer"]) == (path, path, {"benchmark": True})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train task=mrcp", "Did you mean mrpc"),
+        ("train model=bert-base", "Did you mean bert_base"),
+        ("train data.max_lenght=64", "Did you mean data.max_length"),
+        ("train max_length=64", "data.max_length"),
+        ("train epoch=1", "Did you mean epochs"),
+        ("train batch_size=0 precision=17", "precision=17"),
+        ("train lr=1e-5,2e-5", "Add -m"),
+        ("train trainer.max_epochs=2", "Use epochs"),
+        ("train mrpc", "key=value"),
+        ("train resume=nowhere", "not a run folder"),
+        ("eval checkpoint=x lr=1", "has no key lr"),
+        ("eval", "checkpoint: needs a value"),
+        ("trian", "Did you mean train"),
+    ],
+)
+def test_a_mistake_gets_its_cause_and_the_next_step(capsys, arguments, message):
+    assert message in refusal(capsys, *arguments.split())
+    assert not list(Path().iterdir())
+
+
+def test_help_and_mistakes_load_no_heavy_library():
+    script = f"""
+import sys
+from bertlab.cli import main
+assert all(main([name, "--help"]) == 0 for name in {list(SUMMARIES)})
+assert main(["train", "task=mrcp"]) == main(["train", "data.lmit=1"]) == 2
+print("loaded:", [name for name in ("torch", "transformers", "wandb", "matplotlib") if name in sys.modules])
+"""
+    status, output = finish(start("-c", script))
+    assert status == 0, output
+    assert "loaded: []" in output
+    assert output.count("examples:") == len(SUMMARIES)
+
+
+def test_a_saved_config_repeats_the_run(own_task):
+    first = run("train", "first", *own_task("qa"))
+    assert main(["train", "--config-path", "first", "out=second"]) == 0
+    assert_same_weights(first, type(first)(Path("second")))
+
+
+def test_half_precision_on_a_cpu_runs_in_32_bits_and_says_so_once(own_task, capsys):
+    folder = run("train", "run", *own_task(), "precision=16", "distill.alpha=1")
+    assert capsys.readouterr().err.count("would only emulate") == 1
+    assert folder.read_results()["environment"]["precision"] == "32-true"
+
+
+def test_users_add_a_task_family_of_their_own(own_task, monkeypatch):
+    Path("my_tasks.py").write_text(
+        "from bertlab.tasks import Regression\n"
+        "class Absolute(Regression):\n"
+        "    def losses(self, logits, batch):\n"
+        "        return {'label': (logits[:, 0] - batch.targets).abs().sum()}\n"
+    )
+    Path("mine/task").mkdir(parents=True)
+    Path("mine/task/absolute.yaml").write_text(
+        "# @package _global_\ndefaults: [family/regression]\ntask: {_target_: my_tasks.Absolute, name: absolute}\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    folder = run("train", "run", *own_task("regress"), "task=absolute", "--config-dir", "mine")
+    scores = folder.read_results()["metrics"]["dev"]
+    assert scores != run("train", "squared", *own_task("regress")).read_results()["metrics"]["dev"]
+    assert run("eval", "again", "checkpoint=run").read_results()["metrics"]["dev"] == pytest.approx(
+        scores, abs=1e-5
+    )
+
+
+def test_setup_lists_every_package():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    found = {".".join(file.parent.relative_to(ROOT).parts) for file in ROOT.glob("bertlab/**/__init__.py")}
+    assert found <= set(setup["options"]["packages"].split())

@@ -1,0 +1,154 @@
+"""Prediction and the passage cache, from the command line and from Python."""
+
+import csv
+import sqlite3
+from pathlib import Path
+
+import pytest
+import transformers
+
+import bertlab
+from bertlab.cli import main
+from bertlab.inference.passage_cache import FILE_NAME
+from tests import tiny
+from tests.running import finish, refusal, run, start
+
+KINDS = ["classify", "regress", "qa", "choice"]
+DEV = {kind: tiny.examples(kind, 7, seed=1) for kind in KINDS}
+PASSAGE = {"classify": "text_pair", "regress": "text_pair", "qa": "context", "choice": "article"}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, own_task):
+    root = tmp_path_factory.mktemp("trained")
+
+    def train(kind, *overrides):
+        out = root / "_".join([kind, *overrides])
+        if not out.exists():
+            run("train", out, *own_task(kind), *overrides)
+        return out
+
+    return train
+
+
+def as_inputs(kind):
+    return [row | {"context": row[PASSAGE[kind]]} for row in DEV[kind]]
+
+
+def assert_same(predictions, expected, tolerance=1e-5):
+    assert len(predictions) == len(expected)
+    for prediction, line in zip(predictions, expected, strict=True):
+        for key in prediction.keys() - {"id"}:
+            assert prediction[key] == pytest.approx(line[key], abs=tolerance)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_predict_and_the_api_agree_with_evaluation(trained, kind):
+    expected = tiny.read_lines(trained(kind) / "predictions/dev.jsonl")
+    unlabelled = [
+        {key: value for key, value in row.items() if key not in ("label", "answer", "answers")}
+        for row in DEV[kind]
+    ]
+    tiny.write_lines(Path("new.jsonl"), unlabelled)
+    assert main(["predict", f"checkpoint={trained(kind)}", "input=new.jsonl", "out=out", "batch_size=2"]) == 0
+    lines = tiny.read_lines(Path("out/predictions.jsonl"))
+    assert [line["id"] for line in lines] == [line["id"] for line in expected]
+    assert_same(lines, expected)
+    assert_same(bertlab.load(trained(kind)).predict(as_inputs(kind)), expected)
+
+
+def test_a_model_from_elsewhere_labels_plain_lines_and_csv_stays_text(capsys):
+    labels = {0: "=1+1", 1: "@cmd"}
+    tiny.save_model("model", "bert", transformers.AutoModelForSequenceClassification, id2label=labels)
+    Path("lines.txt").write_text("the cat\na dog, running\n")
+    assert main(["predict", "checkpoint=model", "input=lines.txt", "out=out", "format=csv"]) == 0
+    with Path("out/predictions.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    expected = bertlab.load("model").predict(["the cat", "a dog, running"])
+    assert [row["prediction"] for row in rows] == [f"'{one['prediction']}" for one in expected]
+    assert "overwrite=true" in refusal(
+        capsys, "predict", "checkpoint=model", "input=lines.txt", "out=out", "format=csv"
+    )
+
+
+def test_input_of_the_wrong_shape_is_explained(trained):
+    with pytest.raises(bertlab.UserError, match=r"Input 1 should be a \(text, text_pair\)"):
+        bertlab.load(trained("classify")).predict([("a", "b"), "alone"])
+
+
+@pytest.mark.parametrize("positions", ["restart", "offset"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_cached_answers_equal_uncached_ones_and_what_is_missing_is_computed(trained, capsys, kind, positions):
+    model = trained(kind, "distill=labels_only", f"distill.positions={positions}")
+    expected = tiny.read_lines(model / "predictions/dev.jsonl")
+    tiny.write_lines(Path("all.jsonl"), DEV[kind])
+    for count, added in [(2, 1), (7, 3)]:
+        tiny.write_lines(Path("some.jsonl"), DEV[kind][:count])
+        assert main(["index", f"checkpoint={model}", "input=some.jsonl", "out=cache"]) == 0
+        assert f"Added {added} passages" in capsys.readouterr().err
+        assert main(["predict", f"checkpoint={model}", "input=all.jsonl", "index=cache", f"out={count}"]) == 0
+        assert_same(tiny.read_lines(Path(f"{count}/predictions.jsonl")), expected)
+
+    predictor = bertlab.load(model, index="cache")
+    predictor.predict(as_inputs(kind))
+    assert predictor._cache.misses == 0 < predictor._cache.hits
+    with sqlite3.connect(Path("cache") / FILE_NAME) as database:  # The stored states are what is used.
+        database.execute("UPDATE segments SET states = zeroblob(length(states))")
+    with pytest.raises(AssertionError):
+        assert_same(predictor.predict(as_inputs(kind)), expected)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp16", 1e-3), ("int8", 2e-2)])
+def test_smaller_states_give_nearly_the_same_scores(trained, dtype, tolerance):
+    model = bertlab.load(trained("regress", "distill=labels_only"))
+    expected = model.predict(as_inputs("regress"))
+    model.index([row["text_pair"] for row in DEV["regress"]], "cache", dtype)
+    cached = model.predict(as_inputs("regress"))
+    assert cached != expected
+    assert_same(cached, expected, tolerance)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("qa", {}), ("regress", {}), ("classify", {"label": "yes"})])
+def test_one_question_to_many_passages(trained, kind, options):
+    model = bertlab.load(trained(kind, "distill=labels_only"))
+    passages = {f"p{number}": row[PASSAGE[kind]] for number, row in enumerate(DEV[kind][::2])}
+    singly = model.predict([("what runs", text) for text in passages.values()])
+    merits = [one["scores"]["yes"] if options else one.get("score", one["prediction"]) for one in singly]
+    ranked = [name for _, name in sorted(zip(merits, passages, strict=True), reverse=True)]
+
+    assert model.index(passages.items(), "cache") == 4
+    answers = model.ask("what runs", top_k=3, **options)
+    assert [(one["id"], one["passage"]) for one in answers] == [(name, passages[name]) for name in ranked[:3]]
+    assert [one["id"] for one in model.ask("what runs", ids=ranked[:1:-1], **options)] == ranked[2:]
+
+
+def test_a_cache_refuses_another_model_and_an_ordinary_model_has_none(trained, capsys):
+    own, other = trained("qa", "distill=labels_only"), trained("qa", "distill=labels_only", "seed=1")
+    tiny.write_lines(Path("in.jsonl"), DEV["qa"])
+    assert main(["index", f"checkpoint={own}", "input=in.jsonl", "out=cache"]) == 0
+    assert "another model" in refusal(
+        capsys, "predict", f"checkpoint={other}", "input=in.jsonl", "index=cache"
+    )
+    assert "another model" in refusal(capsys, "index", f"checkpoint={other}", "input=in.jsonl", "out=cache")
+    assert "holds fp32" in refusal(
+        capsys, "index", f"checkpoint={own}", "input=in.jsonl", "out=cache", "dtype=fp16"
+    )
+    assert "no separated layers" in refusal(
+        capsys, "index", f"checkpoint={trained('qa')}", "input=in.jsonl", "out=x"
+    )
+
+
+def test_a_cache_survives_a_kill_in_the_middle_of_a_write(trained):
+    model = trained("qa", "distill=labels_only")
+    script = f"""
+import itertools, os, bertlab
+from bertlab.inference import passage_cache
+calls, serialised = itertools.count(), passage_cache._serialised
+passage_cache._serialised = lambda *a: os.kill(os.getpid(), 9) if next(calls) == 2500 else serialised(*a)
+bertlab.load({str(model)!r}, batch_size=1000).index((f"the cat {{n}} runs" for n in range(3000)), "cache")
+"""
+    assert finish(start("-c", script))[0] == -9
+    predictor = bertlab.load(model, index="cache")
+    assert predictor.index((f"the cat {n} runs" for n in range(3000)), "cache") == 1000
+    inputs = [("what", f"the cat {n} runs") for n in (0, 2400, 2999)]
+    assert_same(predictor.predict(inputs), bertlab.load(model).predict(inputs))

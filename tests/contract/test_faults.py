@@ -1,0 +1,276 @@
+"""What goes wrong in a run, and what is left afterwards."""
+
+import errno
+import math
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from bertlab.cli import main
+from bertlab.runs import atomic
+from bertlab.runs.folder import RunFolder
+from bertlab.tasks import Classification
+from bertlab.training import memory
+from bertlab.training.module import MAX_OVERFLOWS_IN_A_ROW, Learner
+from bertlab.training.precision import Precision
+from tests.running import assert_same_weights, checkpoint, refusal, run
+from tests.tiny import examples, write_lines
+
+
+def before_each_step(monkeypatch, action):
+    original = Learner.training_step
+
+    def training_step(learner, *arguments):
+        action(learner, learner.progress.step + 1)
+        original(learner, *arguments)
+
+    monkeypatch.setattr(Learner, "training_step", training_step)
+
+
+def poison(monkeypatch, what, steps):
+    """Make the loss, or only one gradient, NaN at the given steps."""
+    now = {}
+    before_each_step(monkeypatch, lambda _, step: now.update(step=step))
+    original = Classification.losses
+
+    def losses(task, logits, batch):
+        if now["step"] in steps and what == "gradient":
+            logits.register_hook(lambda gradient: gradient * math.nan)
+        extra = math.inf if now["step"] in steps and what == "loss" else 0
+        return {"label": original(task, logits, batch)["label"] + extra}
+
+    monkeypatch.setattr(Classification, "losses", losses)
+
+
+@pytest.fixture
+def fp16_on_cpu(monkeypatch):
+    monkeypatch.setattr(Precision, "_is_native", lambda _: True)
+
+
+@pytest.mark.parametrize("what", ["loss", "gradient"])
+def test_a_non_finite_update_stops_the_run_and_keeps_the_last_checkpoint(own_task, monkeypatch, capsys, what):
+    with monkeypatch.context() as patch:
+        poison(patch, what, {5})
+        folder = run("train", "run", *own_task(), "epochs=3", status=1)
+    assert "not finite at step 5" in capsys.readouterr().err
+    assert (folder.status(), checkpoint(folder)["global_step"]) == ("failed", 3)
+    assert main(["train", f"resume={folder.path.name}"]) == 0
+    assert_same_weights(folder, run("train", "unbroken", *own_task(), "epochs=3"))
+
+
+def test_fp16_skips_a_single_overflow(own_task, monkeypatch, fp16_on_cpu):
+    poison(monkeypatch, "gradient", {8})
+    states = {}
+    before_each_step(
+        monkeypatch,
+        lambda learner, step: states.update(
+            {step: (learner.network.model.classifier.weight.clone(), learner.scaler.get_scale())}
+        ),
+    )
+    folder = run("train", "run", *own_task(), "max_steps=12", "precision=16")
+    assert torch.equal(states[8][0], states[9][0])
+    assert states[9][1] == states[8][1] / 2
+    assert not torch.equal(states[9][0], states[12][0])
+    assert folder.read_results()["skipped_updates"] >= 1
+    assert checkpoint(folder)["scaler"]["scale"] <= states[9][1]
+
+
+def test_persistent_fp16_overflows_stop_the_run(own_task, monkeypatch, capsys, fp16_on_cpu):
+    poison(monkeypatch, "gradient", range(1, 99))
+    folder = run("train", "run", *own_task(), "max_steps=60", "precision=16", "validate_every=20", status=1)
+    assert f"at step {MAX_OVERFLOWS_IN_A_ROW}," in capsys.readouterr().err
+    assert all(weight.isfinite().all() for weight in checkpoint(folder)["state_dict"].values())
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(own_task, monkeypatch, capsys):
+    def save_half(state, file):
+        file.write(b"half a checkpoint")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        before_each_step(patch, lambda _, step: step == 4 and patch.setattr(torch, "save", save_half))
+        folder = run("train", "run", *own_task(), "epochs=3", "select=last", status=1)
+    assert "No space left" in capsys.readouterr().err
+    assert [path.name for path in folder.checkpoints.iterdir()] == ["last.ckpt"]
+    assert checkpoint(folder)["global_step"] == 3
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_kill_before_any_rename_loses_nothing(own_task, monkeypatch):
+    """Every file appears by a rename, so these are all the states that a kill can leave on disk."""
+    overrides = [
+        *own_task(),
+        "max_steps=4",
+        "validate_every=1",
+        "checkpoints.every=2",
+        "task.metrics=[accuracy]",
+    ]
+    flush, writes = atomic._flush, []
+    monkeypatch.setattr(atomic, "_flush", lambda path: writes.append(path))
+    run("train", "warm_cache", *overrides)
+    writes.clear()
+    unbroken = run("train", "unbroken", *overrides)
+    assert len(writes) > 12
+    for survivors in range(1, len(writes) - 1):
+        allowed = iter(range(survivors))
+
+        def flush_or_die(path, allowed=allowed):
+            if next(allowed, None) is None:
+                raise Killed
+
+        monkeypatch.setattr(atomic, "_flush", flush_or_die)
+        with pytest.raises(Killed):
+            run("train", f"killed_{survivors}", *overrides)
+        monkeypatch.setattr(atomic, "_flush", flush)
+        assert main(["train", f"resume=killed_{survivors}"]) == 0
+        assert_same_weights(RunFolder(unbroken.path.with_name(f"killed_{survivors}")), unbroken)
+
+
+def test_the_timer_saves_and_old_files_are_pruned(own_task, monkeypatch):
+    seen = {}
+
+    def look(learner, step):
+        folder = RunFolder(Path("run"))
+        seen[step] = (
+            folder.last_checkpoint.exists() and checkpoint(folder)["global_step"],
+            len(folder.best_checkpoints()),
+        )
+
+    before_each_step(monkeypatch, look)
+    folder = run(
+        "train",
+        "run",
+        *own_task(),
+        "max_steps=6",
+        "validate_every=1",
+        "checkpoints.every=99",
+        "checkpoints.minutes=1e-9",
+    )
+    assert seen == {1: (False, 0), **{step: (step - 1, 1) for step in range(2, 7)}}
+    assert [path.name for path in folder.checkpoints.iterdir()] == ["last.ckpt"]
+
+
+def test_a_snapshot_can_be_evaluated_and_fine_tuned(own_task):
+    folder = run(
+        "train", "run", *own_task(), "max_steps=4", "validate_every=2", "checkpoints.snapshot_every=2"
+    )
+    scored = run("eval", "scored", f"checkpoint={folder.snapshot(2)}").read_results()["metrics"]["dev"]
+    assert scored == pytest.approx(checkpoint(folder)["progress"]["validations"][0]["metrics"], abs=1e-5)
+    further = run("train", "further", *own_task(), f"model.pretrained={folder.snapshot(2)}", "lr=0")
+    assert further.read_results()["metrics"]["dev"] == pytest.approx(scored, abs=1e-5)
+
+
+@pytest.fixture
+def room_for_two(monkeypatch):
+    original = Learner.forward
+
+    def forward(learner, batch):
+        if len(batch) > 2:
+            torch.empty(2**60, dtype=torch.uint8)
+        return original(learner, batch)
+
+    monkeypatch.setattr(Learner, "forward", forward)
+
+
+def test_running_out_of_memory_says_what_to_try(own_task, capsys, room_for_two):
+    folder = run("train", "run", *own_task(), status=1)
+    assert "Try micro_batch_size=2" in capsys.readouterr().err
+    assert main(["train", f"resume={folder.path}", "micro_batch_size=2"]) == 0
+
+
+def test_auto_finds_a_micro_batch_size_and_changes_nothing_else(own_task, room_for_two):
+    folder = run("train", "auto", *own_task(), "micro_batch_size=auto")
+    assert folder.read_config()["micro_batch_size"] == 2
+    assert_same_weights(folder, run("train", "given", *own_task(), "micro_batch_size=2"))
+
+
+def test_auto_does_not_try_what_free_memory_rules_out(own_task, monkeypatch):
+    monkeypatch.setattr(memory, "_free_bytes", lambda _: 1_000_000)
+    assert (
+        1 <= run("train", "run", *own_task(), "micro_batch_size=auto").read_config()["micro_batch_size"] < 5
+    )
+
+
+def test_frozen_layers_keep_their_weights(own_task, tiny_bert):
+    folder = run("train", "run", *own_task(), "freeze_layers=2", "gradient_checkpointing=true")
+    before, after = load_file(tiny_bert / "model.safetensors"), load_file(folder.model / "model.safetensors")
+    changed = {name for name, weight in before.items() if not torch.equal(weight, after[f"bert.{name}"])}
+    assert {".".join(name.split(".")[:3]) for name in changed if "pooler" not in name} == {"encoder.layer.2"}
+
+
+def test_training_stops_when_patience_runs_out(own_task):
+    results = run("train", "run", *own_task(), "lr=0", "epochs=9", "patience=2").read_results()
+    assert (results["status"], results["steps"], results["selection"]["best"]["step"]) == ("finished", 9, 3)
+
+
+def test_one_class_for_everything_is_flagged(own_task, capsys):
+    results = run("train", "run", *own_task(), "lr=1", "epochs=2").read_results()
+    assert "predicts one class" in results["warnings"][0]
+    assert "predicts one class" in capsys.readouterr().out
+
+
+def test_runs_that_start_together_get_their_own_folders(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        folders = list(pool.map(lambda _: RunFolder.new("same", tmp_path).path, range(24)))
+    assert len(set(folders)) == 24
+
+
+@pytest.fixture
+def interrupted(own_task, monkeypatch, tmp_path):
+    train = write_lines(tmp_path / "train.jsonl", examples("classify", 11))
+    with monkeypatch.context() as patch:
+        before_each_step(patch, lambda _, step: step == 2 and os.kill(os.getpid(), signal.SIGINT))
+        return run("train", "run", *own_task(), f"data.train={train}", status=130)
+
+
+@pytest.mark.parametrize(
+    "change", ["lr=0.5", "seed=1", "task=mrpc", "model=minilm", "data.max_length=20", "distill.alpha=1"]
+)
+def test_resume_refuses_a_changed_setting(interrupted, capsys, change):
+    assert "different run" in refusal(capsys, "train", "resume=run", change)
+    assert interrupted.status() == "interrupted"
+
+
+def test_resume_refuses_changed_data(interrupted, capsys, tmp_path):
+    train = tmp_path / "train.jsonl"
+    train.write_text(train.read_text().replace("cat", "dog"))
+    assert "train data changed" in refusal(capsys, "train", "resume=run")
+    assert interrupted.status() == "interrupted"
+
+
+def test_a_moved_run_resumes_with_its_original_command(interrupted, own_task, tmp_path):
+    moved = RunFolder(interrupted.path.rename(tmp_path / "moved (1)"))
+    assert main(["train", *own_task(), f"resume={moved.path}"]) == 0
+    assert_same_weights(moved, run("train", "unbroken", *own_task()))
+
+
+def test_a_run_is_never_replaced_unasked(interrupted, own_task, capsys):
+    assert "resume=" in refusal(capsys, "train", *own_task(), "out=run")
+    assert main(["train", "resume=run"]) == 0
+    finished = interrupted.results_file.read_bytes()
+    assert "overwrite=true" in refusal(capsys, "train", *own_task(), "out=run")
+    assert "No file" in refusal(
+        capsys, "train", *own_task(), "out=run", "overwrite=true", "data.train=typo.csv"
+    )
+    assert main(["train", "resume=run"]) == 0
+    assert interrupted.results_file.read_bytes() == finished
+    assert run("train", "run", *own_task(), "overwrite=true", "max_steps=1").read_results()["steps"] == 1
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def test_a_checkpoint_cannot_run_code(interrupted, capsys):
+    torch.save({"format": 1, "state_dict": Trap()}, interrupted.last_checkpoint)
+    assert "Cannot read the checkpoint" in refusal(capsys, "train", "resume=run")
+    assert not Path("sprung").exists()
