@@ -38,6 +38,7 @@ class Documents:
         self._settings = settings
         self.skipped: dict[Path, str] = {}
         self._encodings: dict[Path, str | None] = {}  # None for Parquet.
+        self._has_records = False
         names = [settings.input] if isinstance(settings.input, str) else settings.input
         seen = set()
         with _own_key_names():
@@ -54,6 +55,8 @@ class Documents:
         with _own_key_names():
             for path, encoding in self._encodings.items():
                 yield from _group(self._lines(path, encoding), self._settings.document_per)
+        if self._settings.text_column != "text" and not self._has_records:
+            raise UserError("text_column is for JSON and Parquet, but the input is plain text. Leave it out.")
 
     def _find(self, name: str) -> Iterator[tuple[Path, bool]]:
         """Each file, and whether the user named it rather than a folder or pattern that holds it."""
@@ -83,13 +86,14 @@ class Documents:
 
     def _lines(self, path: Path, encoding: str | None) -> _Lines:
         if encoding is None:
-            return _record_lines(read_parquet(path), self._settings.text_column)
-        file, suffix = TextFile(path, encoding), format_suffix(path)
-        if suffix in _JSON_SUFFIXES or _JSON_START.match(file.start):
-            return _record_lines(
-                read_json(file, named_as_lines=suffix != ".json"), self._settings.text_column
-            )
-        return _text_lines(file)
+            records = read_parquet(path)
+        else:
+            file, suffix = TextFile(path, encoding), format_suffix(path)
+            if suffix not in _JSON_SUFFIXES and not _JSON_START.match(file.start):
+                return _text_lines(file)
+            records = read_json(file, named_as_lines=suffix != ".json")
+        self._has_records = True
+        return _record_lines(records, self._settings.text_column)
 
 
 def _walk(folder: Path, out: Path) -> list[Path]:
@@ -117,11 +121,11 @@ def _why_no_text(path: Path) -> str | None:
         return "is empty"
     if (mimetypes.guess_type(path.name)[0] or "").startswith(_MEDIA):
         return "is not a text file"
-    # UTF-16 and UTF-32 text has zero bytes too, but also line ends or spaces where it should.
+    # UTF-16 and UTF-32 text has zero bytes too, but starts with a mark or with Latin letters.
     for encoding in ("latin-1", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"):
         text = head.decode(encoding, "replace")
         is_clean = len(_CONTROL.findall(text)) + text.count("\ufffd") <= 2 + len(text) // 100
-        if is_clean and (encoding == "latin-1" or text[0] == "\ufeff" or text[:16].isascii()):
+        if is_clean and (encoding == "latin-1" or text[0] == "\ufeff" or max(text[:16]) <= "ÿ"):
             return None
     return "is not a text file"
 

@@ -32,7 +32,7 @@ def draw_masks(
     rate: float,
     *,
     span_starts: np.ndarray | None = None,
-    limit: int | None = None,
+    limit: int = LONGEST_ROW,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ascending positions to predict in the packed rows `ids`, and the ids to show there.
 
@@ -52,32 +52,30 @@ def draw_masks(
 
     text = np.flatnonzero(is_text)
     text_rows = ragged.owners(lengths)[text]
-    # Rounding at random keeps the rate exact for short rows too.
-    shares = rate * np.bincount(text_rows, minlength=len(lengths))
-    quotas = np.maximum(1, np.floor(shares + uniform(row_keys, Draw.QUOTA)))
     firsts = np.flatnonzero(starts[text])
     sizes = np.diff(firsts, append=len(text))
-    chosen = _choose_units(text_rows[firsts], sizes, token_keys[text[firsts]], quotas)
-    picks = np.flatnonzero(np.repeat(chosen, sizes))
-    if limit is not None:
-        picks = picks[ragged.ranges(0, np.bincount(text_rows[picks])) < limit]
-    positions = text[picks]
+    rows = text_rows[firsts]
+    ahead = _tokens_ahead(rows, sizes, token_keys[text[firsts]])
+
+    # The unit that crosses a row's quota is taken by chance, which keeps the expected rate exact.
+    quotas = rate * np.bincount(text_rows, minlength=len(lengths))
+    fits = (ahead + sizes * uniform(row_keys, Draw.QUOTA)[rows] < quotas[rows]) & (ahead + sizes <= limit)
+    chosen = np.repeat(fits | (ahead == 0), sizes)
+    positions = text[chosen & (ragged.ranges(0, sizes) < limit)]
     return positions, _disguise(ids[positions], token_keys[positions], vocabulary)
 
 
-def _choose_units(rows: np.ndarray, sizes: np.ndarray, keys: np.ndarray, quotas: np.ndarray) -> np.ndarray:
-    """Take each row's units in random order, as long as that brings it nearer to its quota of tokens."""
-    counts = np.bincount(rows, minlength=len(quotas))
+def _tokens_ahead(rows: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Shuffle each row's units, and count for each unit the tokens of those that then come before it."""
+    counts = np.bincount(rows)
     row_firsts = ragged.offsets(counts)[rows]
-    # One sort of (row, random bits, place in the row) shuffles all rows, several times faster than argsort.
+    # One sort of (row, random bits, place in the row) shuffles all rows, and needs no argsort.
     random_bits = (hashed(keys, Draw.UNIT_ORDER) >> 40).astype(np.int64)
-    sort_keys = rows << 40 | random_bits << 16 | ragged.ranges(0, counts)
-    order = row_firsts + np.sort(sort_keys) % LONGEST_ROW
-    taken = ragged.offsets(sizes[order])
-    taken -= taken[row_firsts]
-    chosen = np.empty(len(order), dtype=bool)
-    chosen[order] = (taken == 0) | (taken + sizes[order] / 2 < quotas[rows] + 0.25)
-    return chosen
+    order = row_firsts + np.sort(rows << 40 | random_bits << 16 | ragged.ranges(0, counts)) % LONGEST_ROW
+    totals = ragged.offsets(sizes[order])
+    ahead = np.empty_like(totals)
+    ahead[order] = totals - totals[row_firsts]
+    return ahead
 
 
 def _disguise(ids: np.ndarray, keys: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
