@@ -1,5 +1,6 @@
 """The types and ranges of the config keys that several layers read. Defaults and meanings are in `conf/`."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -27,6 +28,14 @@ def _anchored(location: str) -> str:
     is_glob = any(wildcard in location for wildcard in "*?")
     return str(path.absolute()) if path.exists() or is_glob else location
 
+
+def _checked_duration(text: str) -> str:
+    if not re.fullmatch(r"\d+(\.\d+)?[smhd]", text) or not float(text[:-1]):
+        raise ValueError("should be a number and a unit, such as 45s, 90m, 24h or 3d")
+    return text
+
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 Location = Annotated[str, Field(min_length=1), AfterValidator(_anchored)]
 Files = Location | Annotated[list[Location], Field(min_length=1)]
@@ -114,6 +123,9 @@ class ModelSettings(Settings):
     intermediate_size: PositiveInt | None
     dropout: Probability | None
     packed: bool
+    pre_ln: bool
+    ngrams: Location | None
+    ngram_layers: PositiveInt
     default_lr: PositiveFloat | None = None
 
     @property
@@ -162,17 +174,27 @@ class DistillSettings(Settings):
         return any(value is not None for _, value in self)
 
 
+class LossScaleSettings(Settings):
+    initial: PositiveFloat
+    growth: Annotated[float, Field(gt=1)]
+    growth_interval: PositiveInt
+    backoff: Share
+    max_overflows: PositiveInt
+
+
 class OptimSettings(Settings):
-    name: Literal["adamw"]
+    name: Literal["adamw", "lamb"]
     betas: tuple[Probability, Probability]
     eps: PositiveFloat
     weight_decay: NonNegativeFloat
     clip_norm: NonNegativeFloat | None
     layer_decay: Annotated[float, Field(gt=0, le=1)] | None
+    loss_scale: LossScaleSettings
 
 
 class ScheduleSettings(Settings):
-    name: Literal["linear", "cosine", "constant"]
+    name: Literal["linear", "polynomial", "cosine", "noam", "constant"]
+    power: PositiveFloat | None = None
     warmup: Annotated[NonNegativeInt, Field(strict=True)] | Annotated[float, Field(ge=0, le=1)]
 
 
@@ -217,6 +239,7 @@ _DECIDED_BY = {
     **{key: key for key in ("precision", "logger", "accelerator", "strategy")},
     "accumulate_grad_batches": "batch_size and micro_batch_size",
     "num_nodes": "nodes",
+    "max_time": "time_budget",
     "enable_checkpointing": "checkpoints.*",
     "enable_progress_bar": "progress_bar",
     "log_every_n_steps": "log_every",
@@ -234,6 +257,8 @@ class TrainSettings(RunSettings):
     lr: NonNegativeFloat
     epochs: PositiveInt | PositiveFloat
     max_steps: PositiveInt | None
+    time_budget: Annotated[str, AfterValidator(_checked_duration)] | None
+    batch_tokens: PositiveInt | None
     seed: NonNegativeInt
     micro_batch_size: PositiveInt | Literal["auto"] | None
     strategy: Literal["ddp", "fsdp"]
@@ -246,6 +271,10 @@ class TrainSettings(RunSettings):
     trainer: dict[str, Any]
     resume: Location | None
     experiment: str | None = None
+
+    @property
+    def budget_seconds(self) -> float | None:
+        return float(self.time_budget[:-1]) * _SECONDS[self.time_budget[-1]] if self.time_budget else None
 
     @field_validator("trainer")
     @classmethod

@@ -12,7 +12,9 @@ defaults:
 lr: ${oc.select:model.default_lr,2e-5}  # the peak rate; small models bring their own
 epochs: 3
 max_steps: null        # optimizer updates; replaces `epochs`, and the schedule spans them
+time_budget: null      # such as 90m or 24h; replaces `epochs`, and the schedule ends on time
 batch_size: 32         # examples per update, over all processes
+batch_tokens: null     # real tokens per update instead; batch_size then only limits a pass
 micro_batch_size: null # examples per forward pass: a number, auto, or null for a process's whole share
 seed: 42
 select: best           # which weights become model/: best or last

@@ -14,6 +14,7 @@ from bertlab.settings import Settings
 SUMMARIES = {
     "train": "fine-tune or distil a model",
     "eval": "score a model and write its predictions",
+    "pretrain": "train a masked language model on shards",
     "prepare": "turn raw text into HDF5 shards",
     "predict": "label new input",
     "index": "fill the passage cache of a decomposed model",

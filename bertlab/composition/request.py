@@ -99,7 +99,8 @@ class Request:
     def describe(self) -> str:
         """The groups and the commented root config, for --help."""
         groups = "".join(f"  {group}: {', '.join(options)}\n" for group, options in self.groups.items())
-        files = [self.command, *(["run"] if "devices" in self.schema.model_fields else [])]
+        files = ["train" if self.schema is TrainSettings else self.command]
+        files += ["run"] if "devices" in self.schema.model_fields else []
         texts = [(resources.CONF / f"{name}.yaml").read_text(encoding="utf-8") for name in files]
         blocks = [block for text in texts for block in text.split("\n\n") if "defaults:" not in block]
         keys = "\n".join(f"  {line}" for block in blocks for line in block.splitlines())

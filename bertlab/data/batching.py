@@ -1,10 +1,12 @@
 """Which rows form each update, and how an update is shared among processes and forward passes.
 
-All of it is a pure function of the seed and the step, so a run can continue from any step.
+All of it is a pure function of the seed and of how many rows came before, so a run can continue anywhere.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import islice
 from math import ceil
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -13,7 +15,7 @@ import torch
 
 
 class Rows(Protocol):
-    """A split as the training layer sees it."""
+    """Rows that can be put into batches: a split to score, or the rows of one update."""
 
     def __len__(self) -> int: ...
 
@@ -23,6 +25,18 @@ class Rows(Protocol):
 
     def collate(self, indices: Sequence[int] | np.ndarray) -> Any:
         """A batch with `len()`, `token_count` and `to(device)`."""
+
+
+class TrainingRows(Protocol):
+    def __len__(self) -> int: ...
+
+    def draw(self, seed: int, epoch: int, start: int, stop: int) -> Rows:
+        """The rows at [start, stop) in an epoch's order, which has every row once."""
+
+
+@lru_cache(maxsize=2)
+def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
 
 
 class Pass(NamedTuple):
@@ -67,32 +81,57 @@ def load_pass(rows: Rows, indices: np.ndarray) -> Pass:
     return Pass(indices, rows.collate([0] if is_filler else indices), is_filler)
 
 
-@dataclass
-class Updates:
-    """The updates of a training run, indexed by step. Each epoch visits every row once."""
+class Stretch(NamedTuple):
+    """Where the rows of an update lie in an epoch's order."""
 
-    rows: Rows
-    batch_size: int
+    epoch: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Batching:
+    """Cuts epoch after epoch into updates, from `first_row` on. Each epoch's last update may be short."""
+
+    rows: TrainingRows
     seed: int
-    sharing: Sharing
-    _lengths: np.ndarray = field(init=False, repr=False)
-    _order: tuple[int, np.ndarray] | None = field(default=None, init=False, repr=False)
+    batch_size: int
+    batch_tokens: int | None = None  # If given, an update has as many rows as fit, and at least one.
+    first_row: int = 0
 
-    def __post_init__(self) -> None:
-        self._lengths = self.rows.lengths
+    def __iter__(self) -> Iterator[Stretch]:
+        seen = self.first_row
+        while True:
+            epoch, start = divmod(seen, len(self.rows))
+            stop = min(start + self._size(epoch, start), len(self.rows))
+            yield Stretch(epoch, start, stop)
+            seen += stop - start
 
     @property
-    def per_epoch(self) -> int:
-        return ceil(len(self.rows) / self.batch_size)
+    def updates_per_epoch(self) -> int:
+        """Under a token budget, an estimate from the first updates."""
+        sizes = [stop - start for _, start, stop in islice(replace(self, first_row=0), 8)]
+        return ceil(len(self.rows) / (np.median(sizes) if self.batch_tokens else self.batch_size))
 
-    def indices(self, step: int) -> np.ndarray:
-        """The rows of an update, over all processes."""
-        epoch, position = divmod(step, self.per_epoch)
-        if self._order is None or self._order[0] != epoch:
-            self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(len(self.rows))
-        return self._order[1][position * self.batch_size : (position + 1) * self.batch_size]
+    def _size(self, epoch: int, start: int) -> int:
+        if self.batch_tokens is None:
+            return self.batch_size
+        ahead = self.batch_size
+        while True:
+            totals = np.cumsum(self.rows.draw(self.seed, epoch, start, start + ahead).lengths)
+            if totals[-1] > self.batch_tokens or len(totals) < ahead:
+                return max(1, int(np.searchsorted(totals, self.batch_tokens, side="right")))
+            ahead *= 4
 
-    def __getitem__(self, step: int) -> Update:
-        return Update(
-            [load_pass(self.rows, own) for own in self.sharing.deal(self.indices(step), self._lengths)]
-        )
+
+@dataclass(frozen=True)
+class Updates:
+    """Loads this process's share of an update. Any loader worker can load any update."""
+
+    rows: TrainingRows
+    seed: int
+    sharing: Sharing
+
+    def __getitem__(self, stretch: Stretch) -> Update:
+        rows = self.rows.draw(self.seed, *stretch)
+        return Update([load_pass(rows, own) for own in self.sharing.deal(np.arange(len(rows)), rows.lengths)])

@@ -19,6 +19,7 @@ import pyarrow as pa
 import torch
 from filelock import FileLock
 
+from bertlab.data.batching import Rows, epoch_order
 from bertlab.data.packing import Batch, PackedBatch, starts_of
 from bertlab.errors import UserError
 from bertlab.resources import cache_root
@@ -124,6 +125,9 @@ class Features:
         counts = all_counts[chosen]
         rows = np.repeat(starts_of(all_counts)[chosen] - starts_of(counts), counts) + np.arange(counts.sum())
         return replace(self, _example_indices=chosen, _row_indices=rows)
+
+    def draw(self, seed: int, epoch: int, start: int, stop: int) -> Rows:
+        return replace(self, _row_indices=self._row_indices[epoch_order(len(self), seed, epoch)[start:stop]])
 
     def collate(self, indices: Sequence[int] | np.ndarray) -> Batch:
         return collate([self._rows[row] for row in self._row_indices[indices]])

@@ -14,9 +14,10 @@ class PackedBatch:
     input_ids: Tensor  # [tokens]
     type_ids: Tensor  # [tokens]
     position_ids: Tensor  # [tokens], from 0 in each sequence
-    # These two stay on the host, so that planning a forward pass never waits for the device.
+    # These stay on the host, so that planning a forward pass never waits for the device.
     segment_lengths: np.ndarray  # [sequences, 2]
     host_tokens: np.ndarray  # [2, tokens]: the input ids and type ids
+    predicted: np.ndarray | None = None  # For a masked LM: the ascending indices of the tokens to predict
 
     @classmethod
     def of(cls, rows: Sequence[Mapping[str, Any]]) -> Self:

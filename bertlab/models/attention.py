@@ -50,7 +50,7 @@ class _Grids:
         self, lengths: np.ndarray, groups: list[np.ndarray], heads: int, device: torch.device
     ) -> None:
         self._heads = heads
-        self._shapes = [(len(group), heads, int(lengths[group].max())) for group in groups]
+        self._shapes = [(len(group), heads, int(lengths[group].max(initial=1))) for group in groups]
         starts = starts_of(lengths)
         sources, is_real = [], []
         for group, shape in zip(groups, self._shapes, strict=True):
@@ -81,19 +81,21 @@ class _Grids:
 class Attention:
     """The attention call for one batch, planned once and used by every layer.
 
-    With `first_only`, each sequence has a single query, that of its first token.
+    `queries` are the ascending indices of the only tokens that need an output; by default, all do.
     """
 
     def __init__(
-        self, lengths: np.ndarray, heads: int, device: torch.device, *, first_only: bool = False
+        self, lengths: np.ndarray, heads: int, device: torch.device, queries: np.ndarray | None = None
     ) -> None:
         on_cpu = device.type == "cpu"
-        query_counts = np.ones_like(lengths) if first_only else lengths
+        query_counts = (
+            lengths if queries is None else np.diff(np.searchsorted(queries, np.cumsum(lengths)), prepend=0)
+        )
         groups = group_by_length(lengths, query_counts, CPU_GROUPING if on_cpu else ACCELERATOR_GROUPING)
         self._keys = _Grids(lengths, groups, heads, device)
-        self._queries = _Grids(query_counts, groups, heads, device) if first_only else self._keys
+        self._queries = self._keys if queries is None else _Grids(query_counts, groups, heads, device)
         self._masks = [_key_mask(lengths[group], device) for group in groups]
-        self._query_rows = to_device(starts_of(lengths), device) if first_only else None
+        self._query_rows = None if queries is None else to_device(queries, device)
 
     def query_rows(self, states: Tensor) -> Tensor:
         """The rows of `states` that the layer computes an output for."""
@@ -112,7 +114,7 @@ class Attention:
 
 def group_by_length(lengths: np.ndarray, query_counts: np.ndarray, limits: Grouping) -> list[np.ndarray]:
     """Partition the sequences into runs of similar length, longest first."""
-    sizes = (lengths * query_counts).tolist()
+    sizes = (lengths * query_counts.clip(1)).tolist()
     groups: list[list[int]] = []
     largest = padding = 0
     for sequence in np.argsort(-lengths, kind="stable").tolist():

@@ -66,7 +66,7 @@ class DecomposedNetwork(PackedNetwork):
         missing = [segment for segment in distinct if segment not in states]
         states.update(zip(missing, self.encode(missing), strict=True))
         joined = torch.cat([states[segment] for segment in segments])
-        return self._finish(joined, self.layout.sep_layers, batch.lengths, keep_states)
+        return self._finish(joined, self.layout.sep_layers, batch, keep_states)
 
     def encode(self, segments: Sequence[Segment]) -> Sequence[Tensor]:
         """Each segment's states after the separated layers."""

@@ -2,21 +2,27 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from bertlab.models.layers import PackedBertLayer, PackedDistilBertLayer, PackedLayer
+from bertlab.models.layers import PackedBertLayer, PackedDistilBertLayer, PackedLayer, PackedPreNormLayer
 
-HeadKind = Literal["sequence", "choice", "span"]
+HeadKind = Literal["sequence", "choice", "span", "masked", "masked_pairs"]
 # From a transformers model and the rows that its head reads, [rows, hidden], to logits.
 HeadCall = Callable[[Any, Tensor], Tensor]
+
+
+class MaskedLogits(NamedTuple):
+    tokens: Tensor  # [predicted tokens, vocabulary]
+    pairs: Tensor | None  # [sequences, 2], for next-sentence prediction
 
 
 @dataclass(frozen=True)
 class Family:
     layer: type[PackedLayer]
-    heads: Mapping[HeadKind, HeadCall]
+    heads: Mapping[HeadKind, HeadCall]  # Under "masked_pairs" stands only the next-sentence part.
+    final_norm: HeadCall = lambda model, states: states
     positions_follow_padding_id: bool = False
 
     def first_position(self, config: Any) -> int:
@@ -43,19 +49,53 @@ def _distilbert_span(model: Any, states: Tensor) -> Tensor:
     return model.qa_outputs(model.dropout(states))
 
 
-_BERT = Family(PackedBertLayer, {"sequence": _pooled, "choice": _pooled, "span": _span})
+def _bert_masked(model: Any, states: Tensor) -> Tensor:
+    return model.cls.predictions(states)
+
+
+def _next_sentence(model: Any, first: Tensor) -> Tensor:
+    return model.cls.seq_relationship(model.base_model.pooler(first[:, None]))
+
+
+def _roberta_masked(model: Any, states: Tensor) -> Tensor:
+    return model.lm_head(states)
+
+
+def _distilbert_masked(model: Any, states: Tensor) -> Tensor:
+    return model.vocab_projector(model.vocab_layer_norm(model.activation(model.vocab_transform(states))))
+
+
+_BERT = Family(
+    PackedBertLayer,
+    {
+        "sequence": _pooled,
+        "choice": _pooled,
+        "span": _span,
+        "masked": _bert_masked,
+        "masked_pairs": _next_sentence,
+    },
+)
+_PRE_NORM_BERT = Family(
+    PackedPreNormLayer, _BERT.heads, lambda model, states: model.base_model.encoder.ln(states)
+)
 _ROBERTA = Family(
     PackedBertLayer,
-    {"sequence": _roberta_sequence, "choice": _pooled, "span": _span},
+    {"sequence": _roberta_sequence, "choice": _pooled, "span": _span, "masked": _roberta_masked},
     positions_follow_padding_id=True,
 )
 _DISTILBERT = Family(
     PackedDistilBertLayer,
-    {"sequence": _distilbert_pooled, "choice": _distilbert_pooled, "span": _distilbert_span},
+    {
+        "sequence": _distilbert_pooled,
+        "choice": _distilbert_pooled,
+        "span": _distilbert_span,
+        "masked": _distilbert_masked,
+    },
 )
 _FAMILIES = {
     "bert": _BERT,
     "ernie": _BERT,
+    "megatron-bert": _PRE_NORM_BERT,
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
     "distilbert": _DISTILBERT,

@@ -36,6 +36,20 @@ class PackedBertLayer(PackedLayer):
         return self.output(self.intermediate(attended), attended)
 
 
+class PackedPreNormLayer(PackedLayer):
+    attention: Any
+    ln: nn.Module
+    intermediate: nn.Module
+    output: nn.Module
+
+    def forward(self, states: Tensor, attend: Attention) -> Tensor:
+        heads, normed = self.attention.self, self.attention.ln(states)
+        rate = heads.dropout.p if self.training else 0.0
+        context = attend(heads.query(attend.query_rows(normed)), heads.key(normed), heads.value(normed), rate)
+        attended = self.attention.output(context, attend.query_rows(states))
+        return self.output(self.intermediate(self.ln(attended)), attended)
+
+
 class PackedDistilBertLayer(PackedLayer):
     attention: Any
     sa_layer_norm: nn.Module

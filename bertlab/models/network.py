@@ -13,12 +13,23 @@ from bertlab.data.packing import PackedBatch, pad, starts_of, to_device, unpad
 from bertlab.errors import UserError
 from bertlab.models.attention import Attention
 from bertlab.models.dropout import use_fast_dropout
-from bertlab.models.families import Family, HeadKind
+from bertlab.models.families import Family, HeadKind, MaskedLogits
 
 
 class Output(NamedTuple):
-    logits: Tensor  # [sequences, outputs], or [tokens, 2] from a span head; at least 32-bit
+    logits: Any  # [sequences, outputs], [tokens, 2] from a span head, or `MaskedLogits`; at least 32-bit
     states: list[Tensor]  # [tokens, hidden] for each layer that was asked for
+
+
+def layer_stack(model: Any) -> nn.ModuleList:
+    """The encoder's layers, lowest first."""
+    for module in model.base_model.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers:
+            return module
+    raise UserError(
+        f"{model.config.model_type} has no single stack of layers, which freeze_layers, optim.layer_decay "
+        "and strategy=fsdp need. Leave those settings out."
+    )
 
 
 class Network(nn.Module):
@@ -33,16 +44,7 @@ class Network(nn.Module):
 
     @property
     def layers(self) -> nn.ModuleList:
-        """The encoder's layers, lowest first."""
-        depth = self.model.config.num_hidden_layers
-        stacks = [module for module in self.model.base_model.modules() if isinstance(module, nn.ModuleList)]
-        for stack in stacks:
-            if len(stack) == depth:
-                return stack
-        raise UserError(
-            f"{self.model.config.model_type} has no single stack of layers, which freeze_layers, "
-            "optim.layer_decay and strategy=fsdp need. Leave those settings out."
-        )
+        return layer_stack(self.model)
 
     def forward(self, batch: PackedBatch, keep_states: Sequence[int] = ()) -> Output:
         """The logits, and the outputs of the layers numbered in `keep_states`."""
@@ -103,7 +105,7 @@ class PackedNetwork(Network):
             layers[number] = family.layer(layer)
 
     def forward(self, batch: PackedBatch, keep_states: Sequence[int] = ()) -> Output:
-        return self._finish(self._embed(batch), 0, batch.lengths, keep_states)
+        return self._finish(self._embed(batch), 0, batch, keep_states)
 
     def enable_gradient_checkpointing(self) -> None:
         self._recompute = True
@@ -123,28 +125,53 @@ class PackedNetwork(Network):
         return embed(input_ids=batch.input_ids[None], position_ids=positions[None], **types).squeeze(0)
 
     def _finish(
-        self, states: Tensor, first_layer: int, lengths: np.ndarray, keep_states: Sequence[int]
+        self, states: Tensor, first_layer: int, batch: PackedBatch, keep_states: Sequence[int]
     ) -> Output:
         """Run the layers from `first_layer` up, and the head."""
-        layers = self.layers
-        last = len(layers) - 1
-        reads_first_tokens = self.head != "span"
-        trim_last = reads_first_tokens and last not in keep_states
-        attend = self._attention(lengths, states.device)
+        layers, lengths, device = self.layers, batch.lengths, states.device
+        last, read = len(layers) - 1, self._rows_read(batch)
+        trim_last = read is not None and last not in keep_states
+        attend = self._attention(lengths, device)
         kept = {}
-        for number in range(first_layer, last + 1):
-            if number == last and trim_last:
-                attend = self._attention(lengths, states.device, first_only=True)
+        for number in range(first_layer, last):
             states = self._call(layers[number], states, attend)
             if number in keep_states:
                 kept[number] = states
-        if reads_first_tokens and not trim_last:
-            states = states.index_select(0, to_device(starts_of(lengths), states.device))
-        logits = self.family.heads[self.head](self.model, states)
-        return Output(_widened(logits), [kept[number] for number in keep_states])
+        attend = self._attention(lengths, device, read) if trim_last else attend
+        kept[last] = states = self.family.final_norm(self.model, self._call(layers[last], states, attend))
+        if read is not None and not trim_last:
+            states = states.index_select(0, to_device(read, device))
+        return Output(self._logits(states, read, batch), [kept[number] for number in keep_states])
 
-    def _attention(self, lengths: np.ndarray, device: torch.device, first_only: bool = False) -> Attention:
-        return Attention(lengths, self.model.config.num_attention_heads, device, first_only=first_only)
+    def _rows_read(self, batch: PackedBatch) -> np.ndarray | None:
+        """The ascending indices of the tokens that the head reads; None for all."""
+        if self.head == "span":
+            return None
+        firsts = starts_of(batch.lengths)
+        if batch.predicted is None:
+            return firsts
+        return (
+            batch.predicted
+            if self.head == "masked" and len(batch.predicted)
+            else np.union1d(firsts, batch.predicted)
+        )
+
+    def _logits(self, states: Tensor, read: Any, batch: PackedBatch) -> Tensor | MaskedLogits:
+        def apply(kind: HeadKind, tokens: np.ndarray | None = None) -> Tensor:
+            rows = (
+                states if tokens is None else states[to_device(np.searchsorted(read, tokens), states.device)]
+            )
+            return _widened(self.family.heads[kind](self.model, rows))
+
+        if batch.predicted is None:
+            return apply(self.head)
+        pairs = apply(self.head, starts_of(batch.lengths)) if self.head == "masked_pairs" else None
+        return MaskedLogits(apply("masked", batch.predicted), pairs)
+
+    def _attention(
+        self, lengths: np.ndarray, device: torch.device, queries: np.ndarray | None = None
+    ) -> Attention:
+        return Attention(lengths, self.model.config.num_attention_heads, device, queries)
 
     def _call(self, layer: nn.Module, states: Tensor, attend: Attention) -> Tensor:
         if self._recompute and self.training:
@@ -166,11 +193,16 @@ class PlainNetwork(Network):
         if self.head == "choice":  # Each option passes as a question of its own, so their number may vary.
             inputs = {name: values[:, None] for name, values in inputs.items()}
         output = self.model(**inputs, output_hidden_states=bool(keep_states))
+        states = [unpad(output.hidden_states[number + 1], lengths) for number in keep_states]
+        return Output(self._logits(output, batch), states)
+
+    def _logits(self, output: Any, batch: PackedBatch) -> Tensor | MaskedLogits:
         if self.head == "span":
-            logits = unpad(torch.stack([output.start_logits, output.end_logits], -1), lengths)
-        else:
-            logits = output.logits
-        return Output(_widened(logits), [unpad(output.hidden_states[n + 1], lengths) for n in keep_states])
+            return _widened(unpad(torch.stack([output.start_logits, output.end_logits], -1), batch.lengths))
+        if batch.predicted is None:
+            return _widened(output.logits)
+        tokens = unpad(output[0], batch.lengths)[to_device(batch.predicted, output[0].device)]
+        return MaskedLogits(_widened(tokens), _widened(output[1]) if self.head == "masked_pairs" else None)
 
     def enable_gradient_checkpointing(self) -> None:
         if not self.model.supports_gradient_checkpointing:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from torch import Tensor
 
@@ -18,10 +18,9 @@ from bertlab.settings import Settings, validate
 
 MODEL_FORMAT = 1
 
-# Run as an ordinary model, decomposed weights give plausible but wrong answers. An unknown model type
-# stops transformers' Auto classes, and another file name stops its concrete ones.
-_DECOMPOSED_TYPE = "bertlab-decomposed"
-_DECOMPOSED_VARIANT = "decomposed"
+# Run as an ordinary model, decomposed or n-gram weights give plausible but wrong answers. An unknown model
+# type stops transformers' Auto classes, and another file name stops its concrete ones.
+Variant = Literal["decomposed", "ngrams"]
 
 HEAD_CLASSES: Mapping[HeadKind, str] = {
     "sequence": "ForSequenceClassification",
@@ -84,8 +83,16 @@ class StoredModel:
         return self.recipe.decomposition if self.recipe else None
 
     @property
-    def variant(self) -> str | None:
-        return _DECOMPOSED_VARIANT if self.decomposition else None
+    def variant(self) -> Variant | None:
+        return _variant(self.config, self.recipe)
+
+    def ngram_weights(self, module: str) -> dict[str, Tensor]:
+        from safetensors import safe_open
+        from transformers.utils import cached_file
+
+        with safe_open(cached_file(self.location, _weights_file(self.variant)), "pt") as file:
+            names = [name for name in file.keys() if f".{module}." in name]  # noqa: SIM118
+            return {name.partition(f".{module}.")[2]: file.get_tensor(name) for name in names}
 
     def tokenizer(self) -> Any:
         return load_tokenizer(self.location, self.config)
@@ -119,14 +126,18 @@ def save_model(
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     config.dtype = next(weight.dtype for weight in weights.values() if weight.is_floating_point())
     values = json.loads(config.to_json_string()) | {"bertlab": recipe.model_dump(mode="json")}
-    file_name = "model.safetensors"
-    if recipe.decomposition is not None:
-        values["model_type"] = _DECOMPOSED_TYPE
-        file_name = f"model.{_DECOMPOSED_VARIANT}.safetensors"
+    if variant := _variant(config, recipe):
+        values["model_type"] = f"bertlab-{variant}"
+    file_name = _weights_file(variant)
+    weights = {name: weight for name, weight in weights.items() if name not in model.all_tied_weights_keys}
     with atomic.atomic_path(folder) as aside:
         tokenizer.save_pretrained(aside)
         atomic.write_json(aside / "config.json", values)
-        save_file(_without_shared_storage(weights), aside / file_name, metadata={"format": "pt"})
+        save_file(
+            {name: weight.contiguous() for name, weight in weights.items()},
+            aside / file_name,
+            metadata={"format": "pt"},
+        )
         (aside / file_name).chmod((aside / "config.json").stat().st_mode)  # safetensors writes it private.
 
 
@@ -134,12 +145,14 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _without_shared_storage(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    seen, separate = set(), {}
-    for name, weight in weights.items():
-        separate[name] = weight.clone() if weight.data_ptr() in seen else weight.contiguous()
-        seen.add(weight.data_ptr())
-    return separate
+def _variant(config: Any, recipe: Recipe | None) -> Variant | None:
+    if recipe and recipe.decomposition:
+        return "decomposed"
+    return "ngrams" if getattr(config, "ngrams", None) else None
+
+
+def _weights_file(variant: Variant | None) -> str:
+    return f"model.{variant}.safetensors" if variant else "model.safetensors"
 
 
 def _model_folder(location: str) -> str:

@@ -38,21 +38,23 @@ def _score_rows(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     objective = results["objective_metric"]["name"]
     if selection := results.get("selection"):
         best, last = (
-            f"{format_score(objective, selection[which]['metrics'][objective])} at step {selection[which]['step']}"
-            for which in ("best", "last")
+            f"{format_score(objective, one['metrics'][objective])} at step {one['step']}"
+            for one in (selection["best"], selection["last"])
         )
         yield "selected", f"the {selection['select']} ({objective}: best {best}, last {last})"
     if distillation := results.get("distillation"):
-        for role in ("teacher", "student"):
-            if side := distillation[role]:
-                cached = side.get("cached_flops_per_example")
-                text = f"{objective} {format_score(objective, side['objective'])}, {side['flops_per_example'] / 1e9:.3g} GFLOPs an example"
-                yield role, text + (f", {cached / 1e9:.3g} with the cache" if cached else "")
-        if distillation["retained"] is not None:
-            yield (
-                "retained",
-                f"{distillation['retained']:.1%} of the score, with {distillation['flop_speedup']:.2f}x fewer FLOPs",
-            )
+        yield from _distillation_rows(distillation, objective)
+
+
+def _distillation_rows(distillation: Mapping[str, Any], objective: str) -> Iterator[tuple[str, str]]:
+    for role in ("teacher", "student"):
+        if side := distillation[role]:
+            cost = f"{side['flops_per_example'] / 1e9:.3g} GFLOPs an example"
+            if cached := side.get("cached_flops_per_example"):
+                cost += f", {cached / 1e9:.3g} with the cache"
+            yield role, f"{objective} {format_score(objective, side['objective'])}, {cost}"
+    if (retained := distillation["retained"]) is not None:
+        yield "retained", f"{retained:.1%} of the score, with {distillation['flop_speedup']:.2f}x fewer FLOPs"
 
 
 def _cost_rows(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -3,7 +3,8 @@
 from bertlab.tasks.base import TextTask
 from bertlab.tasks.choice import Choice
 from bertlab.tasks.classification import Classification
+from bertlab.tasks.masked_lm import MaskedLM
 from bertlab.tasks.regression import Regression
 from bertlab.tasks.span import Span
 
-__all__ = ["Choice", "Classification", "Regression", "Span", "TextTask"]
+__all__ = ["Choice", "Classification", "MaskedLM", "Regression", "Span", "TextTask"]

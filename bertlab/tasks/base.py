@@ -19,7 +19,7 @@ from bertlab.data.sources import Benchmark
 from bertlab.data.tokenization import InputEncoder, Side
 from bertlab.errors import UserError
 from bertlab.models.families import HeadKind
-from bertlab.models.loading import Head
+from bertlab.models.heads import Head
 from bertlab.models.stored import StoredModel
 from bertlab.settings import Settings
 from bertlab.training.task import Objective, Scores
@@ -106,7 +106,11 @@ class TextTask(Settings, ABC):
         per_target = cross_entropy(self.distributions(logits, batch), batch.targets, reduction="none")
         return {"label": _sum_of_row_means(per_target)}
 
+    def derived(self, means: Mapping[str, float]) -> Mapping[str, float]:
+        return {}
+
     def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Batch, temperature: float) -> Tensor:
+        """The distance from a teacher's logits, summed over the rows."""
         own, taught = ((self.distributions(x, batch) / temperature).log_softmax(1) for x in (logits, teacher))
         divergence = kl_div(own, taught, reduction="none", log_target=True).sum(1)  # KL(teacher || student)
         return temperature**2 * _sum_of_row_means(divergence)

@@ -10,10 +10,10 @@ from bertlab.models.decomposition import Decomposition
 from bertlab.models.loading import longest_input
 from bertlab.models.stored import StoredModel
 from bertlab.settings import validate
-from bertlab.tasks import Choice, Classification, Regression, Span, TextTask
+from bertlab.tasks import Choice, Classification, MaskedLM, Regression, Span, TextTask
 
 
-def create_task(node: Mapping[str, Any]) -> TextTask:
+def create_task(node: Mapping[str, Any]) -> TextTask | MaskedLM:
     values = dict(node)
     target = str(values.pop("_target_", ""))
     module, _, name = target.rpartition(".")
@@ -22,12 +22,12 @@ def create_task(node: Mapping[str, Any]) -> TextTask:
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"Cannot import task._target_={target}: {error}") from error
     # A model's files name its task, so a target is checked before it is called.
-    if not (isinstance(family, type) and issubclass(family, TextTask)):
+    if not (isinstance(family, type) and issubclass(family, TextTask | MaskedLM)):
         raise UserError(f"task._target_={target} is not a subclass of bertlab.tasks.TextTask.")
     return validate(family, values, prefix="task.")
 
 
-def task_node(task: TextTask) -> dict[str, Any]:
+def task_node(task: TextTask | MaskedLM) -> dict[str, Any]:
     """The inverse of `create_task`."""
     family = type(task)
     is_own = family.__module__.startswith("bertlab.tasks.")
@@ -37,8 +37,8 @@ def task_node(task: TextTask) -> dict[str, Any]:
 
 def task_of(stored: StoredModel) -> TextTask:
     """The task that a model was trained on or, for a model from elsewhere, the one that its head implies."""
-    if stored.recipe is not None:
-        return create_task(stored.recipe.task)
+    if stored.recipe is not None and isinstance(task := create_task(stored.recipe.task), TextTask):
+        return task
     if stored.head == "span":
         return Span(name="qa")
     if stored.head == "choice":

@@ -14,7 +14,7 @@ from bertlab.data.labels import Labels, label_key
 from bertlab.data.reading import Reading
 from bertlab.data.texts import has_pairs, read_texts, survey
 from bertlab.errors import UserError
-from bertlab.models.loading import Head
+from bertlab.models.heads import Head
 from bertlab.models.stored import StoredModel
 from bertlab.tasks.base import collapse_warnings, defined, log_softmax, with_outputs
 from bertlab.tasks.sequence import SequenceTask

@@ -32,6 +32,10 @@ class Split:
     rows: Features
     digest: str  # Of the files' content, and of how the examples were drawn from them.
 
+    @property
+    def example_count(self) -> int:
+        return self.rows.example_count
+
     def describe(self) -> dict[str, Any]:
         return {"truncated_share": self.rows.truncated_share, **self.rows.notes}
 

@@ -28,41 +28,33 @@ _SECONDS_BETWEEN_LINES = 30
 class Reporting(pl.Callback):
     """The training curve, and a progress bar or, without a terminal, a line now and then."""
 
-    def __init__(self, learner: Learner, tracker: Tracker | None, updates_per_epoch: int) -> None:
-        self._learner, self._tracker, self._per_epoch = learner, tracker, updates_per_epoch
+    def __init__(self, learner: Learner, tracker: Tracker | None, rows_per_epoch: int) -> None:
+        self._learner, self._tracker, self._rows_per_epoch = learner, tracker, rows_per_epoch
         self._bar: tqdm | None = None
         self._last_line = -float("inf")
 
     def on_train_start(self, *_: Any) -> None:
         learner = self._learner
         if learner.settings.progress_bar and learner.world.is_first and sys.stderr.isatty():
-            self._bar = tqdm(
-                desc="train", total=learner.total_steps, initial=learner.progress.step, unit="update",
-                dynamic_ncols=True, leave=False,
-            )  # fmt: skip
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            self._bar = tqdm(total=1.0, bar_format=layout, dynamic_ncols=True, leave=False)
 
     def on_train_batch_end(self, *_: Any) -> None:
         learner, progress = self._learner, self._learner.progress
-        speed = progress.examples / progress.seconds
-        if self._bar is not None:
-            if progress.unlogged:
-                self._bar.set_postfix_str(
-                    f"loss {progress.unlogged[-1]['loss']:.3f}, {speed:.0f} examples/s", False
-                )
-            self._bar.update()
-        is_due = progress.step % learner.settings.log_every == 0 or progress.step == learner.total_steps
-        if not is_due or not progress.unlogged:
+        if not progress.unlogged:
             return
-        means = {name: fmean(record[name] for record in progress.unlogged) for name in progress.unlogged[0]}
-        means |= {"lr": progress.unlogged[-1]["lr"], "examples_per_second": speed}
-        progress.unlogged.clear()
-        if self._tracker is not None:
-            row = {f"train/{name}": value for name, value in means.items()}
-            self._tracker.log(progress.step, {"epoch": progress.step / self._per_epoch, **row})
-            if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-                self._last_line = time.monotonic()
-                self._tracker.flush()
-                self._log_line(means["loss"], speed)
+        if self._bar is not None:
+            self._bar.set_description_str(self._status(progress.unlogged[-1]["loss"][0]), refresh=False)
+            self._bar.update(max(0.0, learner.horizon.share(progress) - 1e-9 - self._bar.n))
+        if progress.step % learner.settings.log_every == 0 or learner.is_done:
+            means = {
+                name: fmean(*zip(*(record[name] for record in progress.unlogged), strict=True))
+                for name in progress.unlogged[0]
+                if any(record[name][1] for record in progress.unlogged)
+            }
+            progress.unlogged.clear()
+            if self._tracker is not None:
+                self._log(self._tracker, means)
 
     def on_train_end(self, *_: Any) -> None:
         if self._bar is not None:
@@ -71,12 +63,32 @@ class Reporting(pl.Callback):
     def on_exception(self, *_: Any) -> None:
         self.on_train_end()
 
-    def _log_line(self, loss: float, speed: float) -> None:
-        progress, total = self._learner.progress, self._learner.total_steps
-        left = tqdm.format_interval(progress.seconds / progress.step * (total - progress.step))
-        shown = self._learner.settings.progress_bar and self._bar is None
-        message = f"step {progress.step}/{total}: loss {loss:.4f}, {speed:.1f} examples/s, {left} left"
-        log.log(logging.INFO if shown else logging.DEBUG, message)
+    def _log(self, tracker: Tracker, means: dict[str, float]) -> None:
+        learner, progress = self._learner, self._learner.progress
+        values = {
+            **means,
+            **learner.criterion.task.derived(means),
+            "lr": learner.learning_rate,
+            "examples_per_second": progress.examples / progress.seconds,
+            "tokens_per_second": progress.tokens / progress.seconds,
+        }
+        row = {f"train/{name}": value for name, value in values.items()}
+        tracker.log(progress.step, {"epoch": progress.examples / self._rows_per_epoch, **row})
+        if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            tracker.flush()
+            shown = learner.settings.progress_bar and self._bar is None
+            log.log(logging.INFO if shown else logging.DEBUG, self._status(means["loss"]))
+
+    def _status(self, loss: float) -> str:
+        progress, horizon = self._learner.progress, self._learner.horizon
+        share = horizon.share(progress)
+        left = tqdm.format_interval((progress.elapsed or progress.seconds) * (1 - share) / share)
+        step = f"{progress.step}/{horizon.steps}" if horizon.steps else progress.step
+        return (
+            f"step {step}, epoch {progress.examples / self._rows_per_epoch:.2f}: loss {loss:.4f}, "
+            f"{progress.examples / progress.seconds:.1f} examples/s, {left} left"
+        )
 
 
 class Validation(pl.Callback):
@@ -131,8 +143,7 @@ class Validation(pl.Callback):
             if step in (progress.step, self.best_step)
         }
         log.info("step %d, %s: %s", progress.step, self._split, describe_metrics(scores.metrics))
-        is_needed = learner.settings.select == "best" and progress.step < learner.total_steps
-        if self.best_step == progress.step and is_needed:
+        if self.best_step == progress.step and learner.settings.select == "best" and not learner.is_done:
             self._store.save_best()
         if self._tracker is not None:
             row = {f"{self._split}/{name}": value for name, value in scores.metrics.items()}
@@ -186,11 +197,15 @@ class Snapshots(pl.Callback):
             learner.world.on_first(lambda: self._write(self._store.run.snapshot(step), weights))
 
 
-class StopOnSignal(pl.Callback):
+class Stopping(pl.Callback):
+    """Ends the stream of updates at the horizon, or on a signal."""
+
     def on_train_start(self, _trainer: pl.Trainer, learner: Any) -> None:
         learner.world.signals.install()  # Lightning has just put its own in place, which exit with status 0.
         learner.world.stop_if_signalled()
 
-    def on_train_batch_end(self, _trainer: pl.Trainer, learner: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: pl.Trainer, learner: Any, *_: Any) -> None:
+        learner.charge_time_budget()  # Validation and saving count too.
+        trainer.should_stop |= learner.is_done
         if learner.world.stop_signal is not None:
             learner.world.stop_if_signalled()

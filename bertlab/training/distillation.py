@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,10 @@ from bertlab.models.network import Network, Output
 from bertlab.training.task import Criterion, Task
 
 _LAYER_NUMBER = re.compile(r"(?<=\.layer\.)\d+|(?<=\.layers\.)\d+")
+
+
+class TeachableTask(Task, Protocol):
+    def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Any, temperature: float) -> Tensor: ...
 
 
 class LossWeights(NamedTuple):
@@ -28,8 +32,15 @@ def teacher_layer(student_layer: int, student_depth: int, teacher_depth: int) ->
 class Distillation(Criterion):
     """gamma x labels + alpha x T^2 KL on the logits + beta x MSE on the states from `first_layer` up."""
 
+    task: TeachableTask
+
     def __init__(
-        self, task: Task, weights: LossWeights, student: Network, teacher: Network | None, first_layer: int
+        self,
+        task: TeachableTask,
+        weights: LossWeights,
+        student: Network,
+        teacher: Network | None,
+        first_layer: int,
     ) -> None:
         super().__init__(task)
         self.weights = weights

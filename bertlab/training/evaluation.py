@@ -13,6 +13,9 @@ from bertlab.training.precision import Precision
 from bertlab.training.task import Scores, Task
 from bertlab.training.world import World
 
+# Rows are sorted by length only among this many neighbours, so that files are still read in order.
+_SORTING_WINDOW = 4096
+
 
 @dataclass(frozen=True)
 class Evaluator:
@@ -34,7 +37,9 @@ class Evaluator:
     def outputs(self, network: Network, rows: Rows, title: str = "") -> list[np.ndarray]:
         """The logits of each row, in the order of `rows`."""
         sharing = Sharing(self.world.rank, self.world.size, self.micro_batch_size)
-        passes = sharing.deal(np.arange(len(rows)), rows.lengths)
+        lengths = rows.lengths
+        windows = np.array_split(np.arange(len(rows)), -(-len(rows) // _SORTING_WINDOW))
+        passes = [indices for window in windows for indices in sharing.deal(window, lengths)]
         hidden = None if self.progress_bar and self.world.is_first else True  # None: on a terminal only.
         own: dict[int, np.ndarray] = {}
         was_training = network.training

@@ -1,13 +1,13 @@
 """The one training loop: Lightning runs a stream of whole updates from the current step to the last.
 
 Lightning sees a single epoch and keeps no state across a restart. Data order, schedule, dropout and
-intervals are all functions of the step, so there is no position that a resume could get wrong.
+intervals are all functions of `Progress`, so there is no position that a resume could get wrong.
 """
 
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,23 +20,26 @@ from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from bertlab.data.batching import Rows, Sharing, Updates
+from bertlab.data.batching import Batching, Rows, Sharing, TrainingRows, Updates
 from bertlab.errors import Interrupted, UserError
 from bertlab.models.network import Network
 from bertlab.runs.folder import RunFolder
 from bertlab.settings import TrainSettings
-from bertlab.training.callbacks import Reporting, Saving, Snapshots, StopOnSignal, Validation
+from bertlab.training.callbacks import Reporting, Saving, Snapshots, Stopping, Validation
 from bertlab.training.checkpoint import CheckpointStore
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.memory import find_micro_batch_size
 from bertlab.training.module import Learner
 from bertlab.training.precision import Precision
+from bertlab.training.schedule import Horizon
 from bertlab.training.signals import leave_signals_to_parent
 from bertlab.training.task import Criterion
 from bertlab.training.trackers import Tracker
 from bertlab.training.world import World
 
 log = logging.getLogger(__name__)
+
+_ROWS_SEARCHED_FOR_LONGEST = 200_000
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Problem:
 
     network: Network
     criterion: Criterion
-    train: Rows
+    train: TrainingRows
     validation_split: str
     validation: Rows
     inputs: Mapping[str, str]  # Hashes of the data, which a resume must find unchanged.
@@ -63,9 +66,9 @@ class Training:
             problem.network.freeze(settings.freeze_layers)
         if settings.gradient_checkpointing:
             problem.network.enable_gradient_checkpointing()
-        self.per_epoch = math.ceil(len(problem.train) / settings.batch_size)
-        total_steps = settings.max_steps or math.ceil(settings.epochs * self.per_epoch)
-        self.learner = Learner(problem.network, problem.criterion, settings, total_steps, world, precision)
+        self.batching = Batching(problem.train, settings.seed, settings.batch_size, settings.batch_tokens)
+        horizon = Horizon.of(settings, len(problem.train))
+        self.learner = Learner(problem.network, problem.criterion, settings, horizon, world, precision)
         self.micro_batch_size = self._choose_micro_batch_size()
         self.evaluator = Evaluator(
             problem.criterion.task, world, precision, self.micro_batch_size, settings.progress_bar
@@ -74,23 +77,23 @@ class Training:
         _build_trainer(settings, world, run, [])  # Lightning checks trainer.* before anything is written.
         if settings.resume and run.last_checkpoint.is_file():
             self.store.restore()
-            log.info("Resuming after step %d of %d.", self.learner.progress.step, total_steps)
+            log.info("Resuming after step %d.", self.learner.progress.step)
 
     def fit(self, tracker: Tracker | None) -> Validation:
         """Train to the last step, or until patience runs out. Only the first process has a tracker."""
         problem, learner = self.problem, self.learner
-        every = self.settings.validate_every or self.per_epoch
-        every = every if isinstance(every, int) else max(1, round(every * self.per_epoch))
+        every = self.settings.validate_every or 1.0
+        every = every if isinstance(every, int) else max(1, round(every * self.batching.updates_per_epoch))
         validation = Validation(
             self.store, self.evaluator, problem.validation_split, problem.validation, every, tracker
         )
         saving = Saving(self.store, validation, tracker)
         callbacks = [
-            Reporting(learner, tracker, self.per_epoch),
+            Reporting(learner, tracker, len(problem.train)),
             Snapshots(self.store, problem.write_model),
             validation,
             saving,
-            StopOnSignal(),
+            Stopping(),
         ]
         trainer = _build_trainer(self.settings, self.world, self.store.run, callbacks)
         if tracker is not None:
@@ -98,7 +101,7 @@ class Training:
         try:
             self.world.stop_if_signalled()
             validation.run_if_due()  # A signal may have cut it short.
-            if learner.progress.step < learner.total_steps and not validation.out_of_patience:
+            if not (learner.is_done or validation.out_of_patience):
                 trainer.fit(learner, self._loader())
                 learner.to(self.world.device)  # Lightning ends by moving it to the host.
             if validation.out_of_patience:
@@ -113,11 +116,11 @@ class Training:
     def _loader(self) -> DataLoader:
         settings, world = self.settings, self.world
         sharing = Sharing(world.rank, world.size, self.micro_batch_size)
-        updates: Any = Updates(self.problem.train, settings.batch_size, settings.seed, sharing)
+        updates: Any = Updates(self.problem.train, settings.seed, sharing)
         return DataLoader(
             updates,
             batch_size=None,
-            sampler=range(self.learner.progress.step, self.learner.total_steps),
+            sampler=replace(self.batching, first_row=self.learner.progress.examples),
             num_workers=settings.data.workers,
             worker_init_fn=leave_signals_to_parent,
         )
@@ -129,10 +132,11 @@ class Training:
             return min(settings.micro_batch_size or most, most)
         if settings.strategy == "fsdp":
             raise UserError("micro_batch_size=auto cannot measure a sharded model. Give a number.")
-        longest_first = np.argsort(-self.problem.train.lengths)
+        rows = self.problem.train.draw(settings.seed, 0, 0, _ROWS_SEARCHED_FOR_LONGEST)
+        longest_first = np.argsort(-rows.lengths)
 
         def loss_of_longest(count: int) -> Tensor:
-            batch = self.problem.train.collate(longest_first[:count]).to(self.world.device)
+            batch = rows.collate(longest_first[:count]).to(self.world.device)
             return torch.stack(list(self.learner(batch).values())).sum()
 
         size = min(self.world.exchange(find_micro_batch_size(self.learner, loss_of_longest, most)))

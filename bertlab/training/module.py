@@ -19,14 +19,12 @@ from bertlab.models.network import Network
 from bertlab.settings import TrainSettings
 from bertlab.training import sharding
 from bertlab.training.memory import explaining_out_of_memory
-from bertlab.training.optimization import Schedule, build_optimizer, set_learning_rate
+from bertlab.training.optimization import build_optimizer, set_learning_rate
 from bertlab.training.precision import Precision
 from bertlab.training.progress import Progress
+from bertlab.training.schedule import Horizon, Schedule
 from bertlab.training.task import Criterion
 from bertlab.training.world import World
-
-# The loss scale starts at 2**16 and halves with each overflow, so by then it is far below 1.
-MAX_OVERFLOWS_IN_A_ROW = 25
 
 
 class Learner(pl.LightningModule):
@@ -37,26 +35,27 @@ class Learner(pl.LightningModule):
         network: Network,
         criterion: Criterion,
         settings: TrainSettings,
-        total_steps: int,
+        horizon: Horizon,
         world: World,
         precision: Precision,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.network, self.criterion = network, criterion
-        self.settings, self.total_steps, self.world, self.number_format = (
-            settings,
-            total_steps,
-            world,
-            precision,
-        )
+        self.settings, self.horizon = settings, horizon
+        self.world, self.number_format = world, precision
         self.progress = Progress()
-        self.schedule = Schedule(settings.schedule, settings.lr, total_steps)
-        self.scaler = precision.scaler()
+        self.schedule = Schedule(settings.schedule, settings.lr, horizon)
+        self.scaler = precision.scaler(settings.optim.loss_scale)
         self.to(world.device, precision.weights).train()
         self.configure_model()
         self.optimizer = build_optimizer(network, criterion, settings.optim)
-        self._clock = 0.0
+        self.learning_rate = 0.0  # Of the last update that was made.
+        self._clock = self._budget_start = 0.0
+
+    @property
+    def is_done(self) -> bool:
+        return self.progress.step > 0 and self.horizon.is_reached(self.progress)
 
     def configure_model(self) -> None:
         if self.settings.strategy == "fsdp":
@@ -79,18 +78,26 @@ class Learner(pl.LightningModule):
         counts, examples, tokens = self._count(update)
         with explaining_out_of_memory(len(update.passes[0].batch)):
             terms = self._accumulate_gradients(update, counts)
-            record = {"loss": sum(self.criterion.weight(term) * value for term, value in terms.items())}
-            if len(terms) > 1:
-                record |= {f"{term}_loss": value for term, value in terms.items()}
+            loss = sum(self.criterion.weight(term) * value for term, value in terms.items())
+            record = {"loss": (loss, examples)}
+            if terms.keys() != {"label"}:
+                record |= {_curve_name(term): (value, counts[term]) for term, value in terms.items()}
             self._step_if_finite(record)
         self.progress.step += 1
         self.progress.examples += examples
         self.progress.tokens += tokens
         self.progress.seconds += time.perf_counter() - self._clock
+        self.charge_time_budget()
 
-    # Lightning calls these after the callbacks' hooks, which keeps validation and saving off the clock.
+    def charge_time_budget(self) -> None:
+        """One clock serves all processes, or they would disagree on the rate and on the last step."""
+        if self.horizon.seconds:
+            self.progress.elapsed = self.world.on_first(lambda: time.perf_counter() - self._budget_start)
+
+    # Lightning calls these after the callbacks' hooks, which keeps validation and saving out of `seconds`.
     def on_train_start(self) -> None:
         self._clock = time.perf_counter()
+        self._budget_start = self._clock - self.progress.elapsed
 
     def on_train_batch_end(self, *_: Any) -> None:
         self._clock = time.perf_counter()
@@ -124,23 +131,23 @@ class Learner(pl.LightningModule):
         with wrapper.no_sync() if isinstance(wrapper, DistributedDataParallel) and not now else nullcontext():
             yield
 
-    def _step_if_finite(self, record: dict[str, float]) -> None:
+    def _step_if_finite(self, record: dict[str, tuple[float, int]]) -> None:
         progress = self.progress
         self.scaler.unscale_(self.optimizer)
-        trained = [parameter for parameter in self.parameters() if parameter.grad is not None]
-        gradients = [parameter.grad for parameter in trained if parameter.grad is not None]
-        norm = sharding.whole(torch.nn.utils.get_total_norm(gradients, foreach=True))
-        record |= {"gradient_norm": norm.item(), "lr": self.schedule(progress.step)}
-        if faults := [name for name, value in record.items() if not math.isfinite(value)]:
+        gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+        norm = sharding.whole(torch.nn.utils.get_total_norm(gradients, foreach=True)).item()
+        record["gradient_norm"] = norm, 1
+        if faults := [name for name, (value, _) in record.items() if not math.isfinite(value)]:
             progress.skipped_updates += 1
             progress.overflows_in_a_row += 1
-            if not self.scaler.is_enabled() or progress.overflows_in_a_row >= MAX_OVERFLOWS_IN_A_ROW:
+            tolerated = self.settings.optim.loss_scale.max_overflows if self.scaler.is_enabled() else 0
+            if progress.overflows_in_a_row >= tolerated:
                 raise RunError(self._divergence_message(faults[0]))
         else:
-            limit = self.settings.optim.clip_norm
-            if limit and record["gradient_norm"] > limit:
-                torch._foreach_mul_(gradients, limit / (record["gradient_norm"] + 1e-6))
-            set_learning_rate(self.optimizer, record["lr"])
+            if (limit := self.settings.optim.clip_norm) and norm > limit:
+                torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+            self.learning_rate = self.schedule(progress)
+            set_learning_rate(self.optimizer, self.learning_rate)
             self.optimizers().step()  # type: ignore[union-attr]
             progress.overflows_in_a_row = 0
             progress.unlogged.append(record)
@@ -150,6 +157,12 @@ class Learner(pl.LightningModule):
     def _divergence_message(self, quantity: str) -> str:
         problem = f"The {quantity.replace('_', ' ')} is not finite at step {self.progress.step + 1}"
         if self.scaler.is_enabled():
-            problem += f", after {MAX_OVERFLOWS_IN_A_ROW} fp16 overflows in a row"
-        advice = "Try a lower lr" + (" or precision=bf16." if "16-" in self.number_format.name[:3] else ".")
+            problem += f", after {self.progress.overflows_in_a_row} fp16 overflows in a row"
+        advice = "Try a lower lr" + (
+            " or precision=bf16." if self.number_format.name.startswith("16") else "."
+        )
         return f"{problem}. It did not reach the weights or a checkpoint. {advice}"
+
+
+def _curve_name(term: str) -> str:
+    return term if term.endswith("accuracy") else f"{term}_loss"

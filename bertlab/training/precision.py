@@ -8,7 +8,7 @@ from typing import Any, Self, get_args
 import torch
 
 from bertlab.errors import UserError
-from bertlab.settings import PrecisionName
+from bertlab.settings import LossScaleSettings, PrecisionName
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,15 @@ class Precision:
             torch.autocast(self.device.type, self._dtype) if self.name.endswith("-mixed") else nullcontext()
         )
 
-    def scaler(self) -> torch.amp.GradScaler:
-        return torch.amp.GradScaler(self.device.type, enabled=self.name == "16-mixed")
+    def scaler(self, settings: LossScaleSettings) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(
+            self.device.type,
+            init_scale=settings.initial,
+            growth_factor=settings.growth,
+            backoff_factor=settings.backoff,
+            growth_interval=settings.growth_interval,
+            enabled=self.name == "16-mixed",
+        )
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -13,9 +13,11 @@ class Progress:
     examples: int = 0
     tokens: int = 0
     seconds: float = 0.0  # Spent on updates and their data, not on validation or saving.
+    elapsed: float = 0.0  # Under a time budget: all the time spent, by the first process's clock.
     skipped_updates: int = 0
     overflows_in_a_row: int = 0
-    unlogged: list[dict[str, float]] = field(default_factory=list)  # One entry per update since the last row.
+    # For each update since the last row of the curve: by name, a mean and how many items it covers.
+    unlogged: list[dict[str, tuple[float, int]]] = field(default_factory=list)
     validations: list[dict[str, Any]] = field(default_factory=list)  # Each has a `step` and its `metrics`.
 
     @property

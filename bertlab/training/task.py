@@ -36,13 +36,16 @@ class Task(Protocol):
     def counts(self, batch: Any) -> Mapping[str, int]:
         """For each loss term, how many items its sum covers."""
 
-    def losses(self, logits: Tensor, batch: Any) -> Mapping[str, Tensor]:
-        """Each loss term as a sum, never a mean: only the whole update knows the divisor."""
+    def losses(self, logits: Any, batch: Any) -> Mapping[str, Tensor]:
+        """Each loss term as a sum, never a mean: only the whole update knows the divisor.
 
-    def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Any, temperature: float) -> Tensor:
-        """The distance from a teacher's logits, summed over the rows."""
+        A term whose name ends in `accuracy` is only logged.
+        """
 
-    def per_row(self, logits: Tensor, batch: Any) -> Sequence[np.ndarray]:
+    def derived(self, means: Mapping[str, float]) -> Mapping[str, float]:
+        """Further values for the training curve, such as a perplexity from its loss."""
+
+    def per_row(self, logits: Any, batch: Any) -> Sequence[np.ndarray]:
         """Each row's own logits, on the host."""
 
     def score(self, rows: Any, outputs: Sequence[np.ndarray], split: str) -> Scores:
@@ -59,7 +62,7 @@ class Criterion(nn.Module):
         self.task = task
 
     def weight(self, term: str) -> float:
-        return 1.0
+        return 0.0 if term.endswith("accuracy") else 1.0
 
     def counts(self, batch: Any) -> Mapping[str, int]:
         return self.task.counts(batch)

@@ -12,6 +12,7 @@ from bertlab.data.tokenization import InputEncoder
 from bertlab.errors import UserError
 from bertlab.models.decomposition import DecomposedNetwork, Decomposition
 from bertlab.models.network import Network
+from bertlab.models.starting import StartingPoint
 from bertlab.runs.folder import OUTPUTS, RunFolder
 from bertlab.settings import DistillSettings, TrainSettings
 from bertlab.tasks.base import TextTask
@@ -43,9 +44,9 @@ class Lesson:
 
     @classmethod
     def plan(
-        cls, settings: TrainSettings, task: TextTask, model: Any, tokenizer: Any, encoder: InputEncoder
+        cls, settings: TrainSettings, task: TextTask, start: StartingPoint, encoder: InputEncoder
     ) -> Self:
-        given, depth = settings.distill, model.config.num_hidden_layers
+        given, depth = settings.distill, start.config.num_hidden_layers
         weights = _PAPER_WEIGHTS._replace(
             **given.model_dump(include=set(LossWeights._fields), exclude_none=True)
         )
@@ -73,14 +74,8 @@ class Lesson:
             raise UserError("distill.positions numbers separated texts, and distill.sep_layers is 0.")
         positions: Any = (given.positions or _DEFAULT_POSITIONS) if sep_layers else None
         layout = decomposition_for(task, encoder, sep_layers, positions) if sep_layers else None
-        return cls(
-            settings,
-            resolved.but(sep_layers=sep_layers, positions=positions),
-            weights,
-            layout,
-            task,
-            tokenizer,
-        )
+        resolved = resolved.but(sep_layers=sep_layers, positions=positions)
+        return cls(settings, resolved, weights, layout, task, start.tokenizer)
 
     def prepare(
         self,
@@ -109,9 +104,8 @@ class Lesson:
             "teacher": location or "none"
         }
         log.info("Distillation: %s", ", ".join(f"{key}={value}" for key, value in shown.items()))
-        torch.manual_seed(
-            self.run_settings.seed
-        )  # The projections must not depend on whether a teacher was trained.
+        # The projections must not depend on whether a teacher was trained.
+        torch.manual_seed(self.run_settings.seed)
         return Distillation(
             self.task,
             self.weights,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -17,7 +17,6 @@ from bertlab.runs import atomic, logs
 from bertlab.runs.environment import describe_environment
 from bertlab.runs.folder import RunFolder
 from bertlab.settings import RunSettings, TrainSettings
-from bertlab.tasks.splits import Split
 from bertlab.training.allocator import keep_freed_memory
 from bertlab.training.memory import peak_memory_mb
 from bertlab.training.precision import Precision
@@ -28,6 +27,18 @@ from bertlab.training.world import World, launch
 log = logging.getLogger(__name__)
 
 SettingsT = TypeVar("SettingsT", bound=RunSettings)
+
+
+class NamedSplit(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def rows(self) -> Any: ...
+    @property
+    def digest(self) -> str: ...
+    @property
+    def example_count(self) -> int: ...
+    def describe(self) -> dict[str, Any]: ...
 
 
 def run_and_report(workflow: Callable[[SettingsT, World], RunFolder], settings: SettingsT) -> None:
@@ -80,8 +91,8 @@ class Recording:
         self.run.write_config(config)
         self.tracker = open_tracker(self.run, settings.logger, config, self.results["command"])
 
-    def add_split(self, split: Split) -> None:
-        self.results["examples"][split.name] = split.rows.example_count
+    def add_split(self, split: NamedSplit) -> None:
+        self.results["examples"][split.name] = split.example_count
         self.results["inputs"][split.name] = split.describe()
         self.results["environment"]["data"][split.name] = split.digest
 

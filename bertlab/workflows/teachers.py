@@ -29,9 +29,8 @@ log = logging.getLogger(__name__)
 # The settings that decide a teacher's weights, beside the content of its data.
 _IDENTITY = {
     **dict.fromkeys(["task", "model", "optim", "schedule", "lr", "epochs", "max_steps", "seed"], True),
-    **dict.fromkeys(
-        ["batch_size", "precision", "freeze_layers", "select", "validate_every", "patience"], True
-    ),
+    **dict.fromkeys(["batch_size", "batch_tokens", "time_budget", "precision", "freeze_layers"], True),
+    **dict.fromkeys(["select", "validate_every", "patience"], True),
     "data": {"max_length", "limit", "train_size", "dev_share", "holdout", "seed", "skip_broken"},
 }
 
@@ -96,7 +95,8 @@ class Teacher:
         if tokenizer.get_vocab() != student_tokenizer.get_vocab():
             raise UserError(
                 f"The teacher {location} has another vocabulary ({len(tokenizer):,} tokens) than the student "
-                f"({len(student_tokenizer):,}), and both read the same token ids. Choose a model with its tokenizer."
+                f"({len(student_tokenizer):,}), and both read the same token ids. "
+                "Choose a model with its tokenizer."
             )
         if (limit := longest_input(stored.config)) and max_length and max_length > limit:
             raise UserError(f"The teacher takes at most {limit} tokens. Use data.max_length={limit}.")

@@ -1,19 +1,59 @@
-"""From a training that is ready to start, to its model, predictions and results."""
+"""From a network and its splits, to a trained model, its predictions and its results."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from bertlab.tasks.splits import Split
+from torch import Tensor
+
+from bertlab.models.network import Network
+from bertlab.models.stored import Recipe, save_model
+from bertlab.settings import TrainSettings
 from bertlab.training import sharding
-from bertlab.training.loop import Training
-from bertlab.workflows.recording import Recording
+from bertlab.training.loop import Problem, Training
+from bertlab.training.precision import Precision
+from bertlab.training.task import Criterion
+from bertlab.workflows.recording import NamedSplit, Recording
 
 log = logging.getLogger(__name__)
 
 
-def train_and_score(training: Training, record: Recording, train: Split, scored: Sequence[Split]) -> None:
+@dataclass(frozen=True)
+class Trainee:
+    network: Network
+    criterion: Criterion
+    tokenizer: Any
+    recipe: Recipe
+    inputs: Mapping[str, str] = field(default_factory=dict)  # Hashes of what it reads beside the splits.
+
+    def write_model(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
+        save_model(folder, self.network.model, weights, self.tokenizer, self.recipe)
+
+
+def train_and_score(
+    trainee: Trainee,
+    settings: TrainSettings,
+    record: Recording,
+    precision: Precision,
+    train: NamedSplit,
+    scored: Sequence[NamedSplit],
+) -> None:
     """The first of `scored` is the split that selects the weights."""
-    settings, world, problem, learner = training.settings, training.world, training.problem, training.learner
+    world, selecting = record.world, scored[0]
+    inputs = {f"{split.name} data": split.digest for split in (train, selecting)} | dict(trainee.inputs)
+    problem = Problem(
+        trainee.network,
+        trainee.criterion,
+        train.rows,
+        selecting.name,
+        selecting.rows,
+        inputs,
+        trainee.write_model,
+    )
+    training = Training(problem, settings, record.run, world, precision)
+    learner = training.learner
     if settings.micro_batch_size == "auto":  # Saved as a number: another would change dropout on resume.
         settings = settings.but(micro_batch_size=training.micro_batch_size)
     record.steps = lambda: learner.progress.step
@@ -21,11 +61,11 @@ def train_and_score(training: Training, record: Recording, train: Split, scored:
         record.add_split(split)
 
     with world.signals.deferred():
-        record.begin(settings, learner.number_format)
+        record.begin(settings, precision)
+        devices = f"{world.size} x {world.device.type}"
         log.info(
-            "Training %s for %d updates of %d examples on %d %s process(es), in %s",
-            settings.model.label, learner.total_steps, settings.batch_size, world.size, world.device.type, record.run.path,
-        )  # fmt: skip
+            "Training %s for %s on %s, in %s", settings.model.label, learner.horizon, devices, record.run.path
+        )
         validation = training.fit(record.tracker)
 
         progress, objective = learner.progress, problem.criterion.task.objective
@@ -38,7 +78,7 @@ def train_and_score(training: Training, record: Recording, train: Split, scored:
                 problem.network, {f"model.{name}": weight for name, weight in weights.items()}
             )
         for split in scored:
-            known = validation.scores_by_step.get(step) if split is scored[0] else None
+            known = validation.scores_by_step.get(step) if split is selecting else None
             record.add_scores(
                 split.name, known or training.evaluator.score(problem.network, split.rows, split.name)
             )
@@ -46,4 +86,4 @@ def train_and_score(training: Training, record: Recording, train: Split, scored:
         "selection": {"select": settings.select, **candidates},
         "skipped_updates": progress.skipped_updates,
     }
-    record.conclude(scored[0].name, objective, progress.examples, progress.tokens, progress.seconds)
+    record.conclude(selecting.name, objective, progress.examples, progress.tokens, progress.seconds)

@@ -1,6 +1,7 @@
 """Shards as one numbered sequence of rows, ordered and masked by (seed, epoch, row) alone."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,13 +13,12 @@ from bertlab.data.corpus.chance import Draw, below, hashed, uniform
 from bertlab.data.corpus.inspection import ShardFacts, inspect_shard
 from bertlab.data.corpus.locations import ShardFile, Split, find_shards
 from bertlab.data.corpus.masking import Masking, draw_masks
-from bertlab.data.corpus.ngrams import NgramMatcher
 from bertlab.data.corpus.order import WINDOW_BLOCKS, BlockShuffle, Recent
 from bertlab.data.corpus.shards import Rows
 from bertlab.data.corpus.vocabulary import Vocabulary
 from bertlab.errors import UserError
 
-__all__ = ["Corpus", "MaskedRows", "Masking", "NgramMatcher", "Vocabulary", "open_corpus"]
+__all__ = ["Corpus", "MaskedRows", "Masking", "Vocabulary", "open_corpus"]
 
 _MUST_AGREE = {
     "has_pairs": "next-sentence labels",
@@ -35,10 +35,7 @@ class MaskedRows(NamedTuple):
     segment_lengths: np.ndarray  # [rows, 2]
     positions: np.ndarray  # The ascending indices of the predicted tokens.
     targets: np.ndarray  # Their original ids.
-    next_sentence: np.ndarray | None  # [rows]: 1 if the second text is random.
-    ngram_ids: np.ndarray | None = None  # [matches]. No match covers a predicted token.
-    ngram_counts: np.ndarray | None = None  # [rows]
-    ngram_spans: np.ndarray | None = None  # [matches, 2]: start and stop (exclusive) among the tokens.
+    next_sentence: np.ndarray  # [rows]: 1 if the second text is random.
 
 
 def open_corpus(
@@ -79,11 +76,13 @@ class Corpus:
         self.max_length = max(it.longest for it in facts)
         contents = [(it.digest, file.span_probability) for file, it in zip(files, facts, strict=True)]
         self.digest = hashlib.sha256(repr(contents).encode()).hexdigest()
-        self.matcher = None
+        # A model matches n-grams in what it is shown, since stored matches only fit the stored masks.
+        self.ngrams: list[str] | None = None
+        self.ngram_limit = 0
         if facts[0].ngram_digest:
             with shards.open_shard(files[0].path) as file:
-                self.matcher = NgramMatcher.from_json(file["ngram_matcher"][:].tobytes().decode(), vocabulary)
-        self.ngrams = self.matcher.ngrams if self.matcher else None
+                definition = json.loads(file["ngram_matcher"][:].tobytes())
+            self.ngrams, self.ngram_limit = definition["ngrams"], definition["limit"]
 
         self._vocabulary, self._facts = vocabulary, list(facts)
         self._paths = [file.path.absolute() for file in files]
@@ -166,8 +165,7 @@ class Corpus:
             batch.segment_lengths,
             positions,
             targets,
-            batch.is_random if self.has_pairs else None,
-            *(self.matcher.match(ids, lengths, positions) if self.matcher else ()),
+            batch.is_random,
         )
 
     def _with_negatives(self, rows: np.ndarray, row_keys: np.ndarray) -> Rows:

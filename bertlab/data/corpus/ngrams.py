@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,12 +51,6 @@ class NgramMatcher:
             if encoding.ids and tokenizer.unk_token_id not in encoding.ids
         ]
         self._build(list(ngrams), spellings, limit, Vocabulary.of(tokenizer))
-
-    @classmethod
-    def from_json(cls, definition: str, vocabulary: Vocabulary) -> Self:
-        matcher = cls.__new__(cls)
-        matcher._build(**json.loads(definition), vocabulary=vocabulary)
-        return matcher
 
     def to_json(self) -> str:
         return json.dumps({"ngrams": self.ngrams, "spellings": self._spellings, "limit": self.limit})

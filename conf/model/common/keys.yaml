@@ -8,3 +8,6 @@ num_attention_heads: null
 intermediate_size: null
 dropout: null             # replaces every dropout rate of the model
 packed: true              # false runs transformers' own padded forward
+pre_ln: false             # from random weights: normalise before each sub-layer instead of after it
+ngrams: null              # a list of n-grams, one a line, for a T-DNA n-gram encoder
+ngram_layers: 1           # of that encoder

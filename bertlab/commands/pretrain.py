@@ -1,0 +1,35 @@
+from dataclasses import replace
+from typing import Any
+
+from bertlab.commands import Command, train
+from bertlab.composition.request import Request
+from bertlab.settings import TrainSettings
+
+_CHOOSING_DATA = {"data.dir", "data.train", "data.dev", "task", "experiment", "resume"}
+
+
+def configure(request: Request) -> dict[str, Any]:
+    """With no data named at all, the run is the demonstration on the bundled corpus."""
+    if not (_CHOOSING_DATA & set(request.given) or request.config_path or request.config_name):
+        request = replace(request, arguments=("experiment=pretrain_sample", *request.arguments))
+    return train.configure(request)
+
+
+def run(settings: TrainSettings) -> None:
+    from bertlab.workflows.pretraining import pretrain
+    from bertlab.workflows.recording import run_and_report
+
+    run_and_report(pretrain, settings)
+
+
+COMMAND = Command(
+    TrainSettings,
+    run,
+    examples=[
+        "",
+        "model=bert_base data.dir=shards task.masking=word time_budget=8h",
+        "experiment=domain_adaptation model=roberta_base data.dir=shards",
+        "experiment=bert_24h data.dir=shards devices=8",
+    ],
+    configure=configure,
+)

@@ -1,0 +1,100 @@
+"""The head that a task needs, and how a stored one is matched to it."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from bertlab.errors import UserError
+from bertlab.models.families import HeadKind
+from bertlab.models.stored import HEAD_CLASSES, StoredModel
+
+_ALL_CLASSES = {**HEAD_CLASSES, "masked": "ForMaskedLM", "masked_pairs": "ForPreTraining"}
+# Other architectures have a "ForPreTraining" too, but with another objective.
+_WITH_NEXT_SENTENCE = ("bert", "ernie", "megatron-bert")
+
+
+@dataclass(frozen=True)
+class Head:
+    """The head that a task needs."""
+
+    kind: HeadKind
+    task: str
+    labels: Sequence[str] = ()  # Empty for a head that gives scores or spans.
+    find_label: Callable[[str], str | None] = lambda name: name  # The task's name for a model's label.
+
+    def order_in(self, stored_labels: Sequence[str]) -> list[int] | None:
+        """For each of the task's labels, the stored output of that name; None unless they pair off."""
+        found = [self.find_label(name) for name in stored_labels]
+        if sorted(found, key=str) != sorted(self.labels):
+            return None
+        return [found.index(label) for label in self.labels]
+
+
+def for_head(config: Any, head: Head) -> Any:
+    config = deepcopy(config)
+    if head.kind not in HEAD_CLASSES:
+        return config
+    scores = ["start", "end"] if head.kind == "span" else ["score"]
+    config.id2label = dict(enumerate(head.labels or scores))
+    config.label2id = {name: index for index, name in config.id2label.items()}
+    if head.kind == "sequence":
+        config.problem_type = "single_label_classification" if head.labels else "regression"
+    return config
+
+
+def has_head(config: Any, kind: HeadKind) -> bool:
+    if kind == "masked_pairs":
+        return config.model_type in _WITH_NEXT_SENTENCE
+    return type(config) in _auto_class(kind)._model_mapping
+
+
+def model_class(config: Any, head: Head) -> Any:
+    if not has_head(config, head.kind):
+        raise UserError(f"transformers has no {head.kind} head for {config.model_type} models.")
+    return _auto_class(head.kind)._model_mapping[type(config)]
+
+
+def _auto_class(kind: HeadKind) -> Any:
+    import transformers
+
+    return getattr(transformers, f"AutoModel{_ALL_CLASSES[kind]}")
+
+
+def why_head_differs(stored: StoredModel, head: Head) -> str | None:
+    if stored.head != head.kind:
+        return f"it is a {stored.head} head"
+    if stored.recipe and (task := stored.recipe.task["name"]) != head.task and head.kind == "sequence":
+        return f"it was tuned on another task, {task}"
+    if head.kind == "sequence":
+        fits = head.order_in(stored.labels) is not None if head.labels else len(stored.labels) == 1
+        if not fits:
+            return f"its labels are {', '.join(stored.labels)}"
+    return None
+
+
+def reset_head(model: Any) -> None:
+    for module in _head_modules(model):
+        if isinstance(module, nn.Linear):
+            nn.init.normal_(module.weight, std=getattr(model.config, "initializer_range", 0.02))
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)
+        elif isinstance(module, nn.LayerNorm):
+            module.reset_parameters()
+
+
+@torch.no_grad()
+def reorder_outputs(model: Any, order: list[int] | None) -> None:
+    if order:
+        *_, last = (module for module in _head_modules(model) if isinstance(module, nn.Linear))
+        for parameter in last.parameters():
+            parameter.copy_(parameter[order])
+
+
+def _head_modules(model: Any) -> list[nn.Module]:
+    return [
+        module for child in model.children() if child is not model.base_model for module in child.modules()
+    ]

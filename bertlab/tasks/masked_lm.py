@@ -1,0 +1,173 @@
+"""Masked language modelling, with or without next-sentence prediction."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from bertlab.data.batching import epoch_order
+from bertlab.data.corpus.dataset import Corpus, Masking
+from bertlab.data.packing import Batch, PackedBatch
+from bertlab.errors import UserError
+from bertlab.models.families import MaskedLogits
+from bertlab.models.heads import Head
+from bertlab.settings import Settings, Share
+from bertlab.tasks.base import defined
+from bertlab.training.task import Objective, Scores
+
+log = logging.getLogger(__name__)
+
+
+class MaskedLM(Settings):
+    """A batch's targets are the original ids of its predicted tokens, then any next-sentence labels."""
+
+    name: str
+    masking: Literal["stored", "token", "word", "span"] = "token"
+    mask_rate: Share = 0.15
+    next_sentence: bool | None = None  # None: where the data has labels and the model a head for them.
+    negatives: bool = False
+    bundled: bool = False
+
+    @property
+    def objective(self) -> Objective:
+        return Objective("mlm_loss", maximize=False)
+
+    @property
+    def head(self) -> Head:
+        return Head("masked_pairs" if self.next_sentence else "masked", self.name)
+
+    def fitted(self, corpora: Mapping[str, Corpus], has_head: bool) -> Self:
+        """Settle `next_sentence`, which needs labels in every split and a head in the model."""
+        unpaired = [name for name, corpus in corpora.items() if not corpus.has_pairs]
+        if self.next_sentence and unpaired:
+            raise UserError(f"task.next_sentence=true, but the {unpaired[0]} shards have no labels for it.")
+        if self.next_sentence and not has_head:
+            raise UserError("task.next_sentence=true, but this model has no next-sentence head.")
+        if self.next_sentence is None and not unpaired and not has_head:
+            log.info("The shards have next-sentence labels, but the model has no head for them.")
+        chosen = (not unpaired and has_head) if self.next_sentence is None else self.next_sentence
+        if self.negatives and not chosen and "train" in corpora:
+            raise UserError("task.negatives=true makes examples for the next-sentence loss, which is off.")
+        return self.but(next_sentence=chosen)
+
+    def training_rows(self, corpus: Corpus, limit: int | None) -> "CorpusStream":
+        masking = Masking(self.masking, self.mask_rate, self.negatives)
+        corpus.check(masking)
+        return CorpusStream(corpus, masking, bool(self.next_sentence), limit)
+
+    def scored_rows(self, corpus: Corpus, limit: int | None) -> "CorpusRows":
+        """With masks that no seed, epoch or run changes: the stored ones, where there are any."""
+        fresh = "token" if self.masking == "stored" else self.masking
+        masking = Masking("stored" if corpus.has_stored_masks else fresh, self.mask_rate)
+        stream = CorpusStream(corpus, masking, bool(self.next_sentence), limit)
+        return CorpusRows(stream, np.arange(len(stream)), seed=0, epoch=0)
+
+    def counts(self, batch: Batch) -> Mapping[str, int]:
+        counts = dict.fromkeys(["mlm", "mlm_accuracy"], len(_predicted(batch)))
+        return counts | dict.fromkeys(["nsp", "nsp_accuracy"] if self.next_sentence else [], len(batch))
+
+    def losses(self, logits: MaskedLogits, batch: Batch) -> Mapping[str, Tensor]:
+        terms: dict[str, Tensor] = {}
+        for name, (losses, hits) in _graded(logits, batch).items():
+            terms |= {name: losses.sum(), f"{name}_accuracy": hits.sum().to(losses.dtype)}
+        return terms
+
+    def per_row(self, logits: MaskedLogits, batch: Batch) -> Sequence[np.ndarray]:
+        """Not the logits, which are as wide as the vocabulary: each term's summed loss, hits and count."""
+        owners = {"mlm": np.searchsorted(np.cumsum(batch.inputs.lengths), _predicted(batch), side="right")}
+        owners["nsp"] = np.arange(len(batch))
+        sums = [
+            [np.bincount(owners[name], values, len(batch)) for values in (losses.cpu(), hits.cpu(), None)]
+            for name, (losses, hits) in _graded(logits, batch).items()
+        ]
+        return list(np.moveaxis(np.array(sums, dtype=np.float64), 2, 0))  # [rows][terms, 3]
+
+    def score(self, rows: Any, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        metrics: dict[str, float | None] = {}
+        for name, (loss, hits, count) in zip(["mlm", "nsp"], np.sum(outputs, axis=0), strict=False):
+            metrics |= {f"{name}_loss": defined(loss / count), f"{name}_accuracy": defined(hits / count)}
+        losses = [value for name, value in metrics.items() if name.endswith("loss")]
+        if None not in losses:
+            metrics |= {"perplexity": perplexity(metrics["mlm_loss"] or 0), "loss": sum(filter(None, losses))}
+        predictions = [
+            {"id": row, "targets": int(count), "correct": int(hits), "summed_loss": float(loss)}
+            for row, ((loss, hits, count), *_) in enumerate(outputs)
+        ]
+        return Scores(predictions, metrics)
+
+    def derived(self, means: Mapping[str, float]) -> Mapping[str, float]:
+        return {"perplexity": perplexity(means["mlm_loss"])} if "mlm_loss" in means else {}
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # Above that, a float overflows.
+
+
+@dataclass(frozen=True)
+class CorpusStream:
+    """A corpus, or its first `limit` rows, in the order and with the masks of any epoch."""
+
+    corpus: Corpus
+    masking: Masking
+    with_pairs: bool
+    limit: int | None
+
+    def __len__(self) -> int:
+        return min(len(self.corpus), self.limit or len(self.corpus))
+
+    def draw(self, seed: int, epoch: int, start: int, stop: int) -> "CorpusRows":
+        if len(self) < len(self.corpus):
+            return CorpusRows(self, epoch_order(len(self), seed, epoch)[start:stop], seed, epoch)
+        return CorpusRows(self, self.corpus.epoch_rows(seed, epoch, start, stop), seed, epoch)
+
+
+@dataclass(frozen=True)
+class CorpusRows:
+    stream: CorpusStream
+    numbers: np.ndarray
+    seed: int
+    epoch: int
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        corpus, masking = self.stream.corpus, self.stream.masking
+        return corpus.lengths(self.numbers, masking, self.seed, self.epoch)
+
+    def collate(self, indices: Sequence[int] | np.ndarray) -> Batch:
+        stream = self.stream
+        rows = stream.corpus.load(self.numbers[indices], stream.masking, self.seed, self.epoch)
+        inputs = replace(PackedBatch.from_arrays(rows.tokens, rows.segment_lengths), predicted=rows.positions)
+        targets = np.append(rows.targets, rows.next_sentence) if stream.with_pairs else rows.targets
+        return Batch(inputs, torch.from_numpy(targets), np.ones(len(indices), dtype=np.int64))
+
+
+def _predicted(batch: Batch) -> np.ndarray:
+    assert batch.inputs.predicted is not None
+    return batch.inputs.predicted
+
+
+def _graded(logits: MaskedLogits, batch: Batch) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each term, every item's loss and whether it was right."""
+    targets = batch.targets.to(logits.tokens.device)
+    count = len(logits.tokens)
+    parts = {"mlm": (logits.tokens, targets[:count]), "nsp": (logits.pairs, targets[count:])}
+    return {
+        name: (cross_entropy(scores, true, reduction="none"), _is_top(scores.detach(), true))
+        for name, (scores, true) in parts.items()
+        if scores is not None
+    }
+
+
+def _is_top(scores: Tensor, true: Tensor) -> Tensor:
+    """`amax` is vectorised on a CPU and `argmax` is not, which tells over a whole vocabulary."""
+    return scores.gather(1, true[:, None])[:, 0] == scores.amax(1)

@@ -1,0 +1,23 @@
+# @package _global_
+# Phase 2 of NVIDIA's BERT large with LAMB. Prepare shards with max_length=512 next_sentence=true.
+defaults:
+  - override /model: bert_large
+  - override /optim: lamb
+  - override /schedule: polynomial
+  - override /task: mlm
+
+lr: 4.0e-3
+max_steps: 1563
+batch_size: 32768
+micro_batch_size: auto
+precision: 16
+validate_every: 200
+select: last
+schedule:
+  warmup: 0.128
+  power: 0.5
+task:
+  masking: stored
+  next_sentence: true
+model:
+  pretrained: ??? # the run of phase 1

@@ -1,0 +1,3 @@
+defaults:
+  - train
+  - override task: mlm

@@ -1,0 +1,15 @@
+# @package _global_
+# Masked language modelling on the shards of `bertlab prepare`, the older tools' shards or ERNIE's file lists.
+lr: ${oc.select:model.default_lr,1e-4}
+epochs: 1
+batch_size: 256
+micro_batch_size: 32
+model:
+  pretrained: null
+task:
+  _target_: bertlab.tasks.MaskedLM
+  name: mlm
+  masking: token      # stored, or fresh each epoch by token, word or span
+  mask_rate: 0.15     # of fresh masks
+  next_sentence: null # null: where the shards have its labels and the model has its head
+  negatives: false    # make half of the pairs random, for data that has true pairs only
