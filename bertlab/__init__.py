@@ -1,21 +1,23 @@
 """Pretrain, fine-tune, decompose and compare BERT-family encoders."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bertlab.errors import UserError
 from bertlab.resources import VERSION
 
 if TYPE_CHECKING:
+    from bertlab.inference.embedding import Embedder, embed
     from bertlab.inference.predictor import load
 
 __version__ = VERSION
-__all__ = ["UserError", "load"]
+__all__ = ["Embedder", "UserError", "embed", "load"]
+
+_MODULE_OF = {"load": "predictor", "embed": "embedding", "Embedder": "embedding"}
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the command line answers before PyTorch has loaded."""
-    if name != "load":
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'bertlab' has no attribute {name!r}")
-    from bertlab.inference.predictor import load
-
-    return load
+    return getattr(import_module(f"bertlab.inference.{_MODULE_OF[name]}"), name)

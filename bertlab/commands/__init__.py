@@ -18,6 +18,9 @@ SUMMARIES = {
     "prepare": "turn raw text into HDF5 shards",
     "predict": "label new input",
     "index": "fill the passage cache of a decomposed model",
+    "embed": "write sentence and token vectors",
+    "convert": "turn a Paddle, NVIDIA or training checkpoint into a transformers folder",
+    "export": "write a model as ONNX graphs for serving",
     "compare": "put runs side by side",
     "submission": "gather GLUE test predictions into the benchmark's zip",
 }

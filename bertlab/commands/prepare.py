@@ -13,7 +13,9 @@ class PrepareSettings(CorpusSettings):
 
 
 def run(settings: PrepareSettings) -> None:
-    model = settings.model
+    from bertlab.interop.opening import with_converted_weights
+
+    model = with_converted_weights(settings.model)
     source = model.tokenizer or model.pretrained or model.config or model.base
     if source is None:
         raise UserError("Name a tokenizer: model=bert_base, or model.tokenizer=FOLDER_OR_HUB_ID.")

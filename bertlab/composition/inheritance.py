@@ -95,11 +95,11 @@ def student_config(request: Request) -> dict[str, Any]:
 
 
 def run_of(location: str) -> RunFolder | None:
-    """The training run that a path is, or whose model or snapshot it is."""
+    """The training run that a path is, or whose model, snapshot or checkpoint it is."""
     path = Path(location).expanduser().absolute()
     candidates = [RunFolder(folder) for folder in (path, *path.parents[:2])]
-    for run in candidates if path.is_dir() else []:
-        is_own = path in (run.path, run.model) or path.parent == run.snapshot(0).parent
+    for run in candidates if path.exists() else []:
+        is_own = path in (run.path, run.model) or path.parent in (run.snapshot(0).parent, run.checkpoints)
         if is_own and run.exists() and "lr" in run.read_config():
             return run
     return None

@@ -145,6 +145,29 @@ def read_texts(reading: Reading, labels: Labels | None, *, pairs: bool) -> Itera
     return reading.parse(Layout(_ALL_NAMES, plain_columns=plain_columns), parser_for)
 
 
+def read_inputs(reading: Reading) -> Iterator[TextExample]:
+    """Unlabelled texts. Each has a second text if its file has a column for one and the cell is filled."""
+    columns = reading.columns
+    plain_columns = ("text", "text_pair") if columns.text_pair else ("text",)
+
+    def parser_for(header: Header) -> Parser[TextExample]:
+        if header.is_plain_text:
+            first, *second = plain_columns
+        elif columns.text_pair or (not columns.text and _usual_pair(header)):
+            first, *second = _text_columns(header, columns, pairs=True)
+        else:
+            first = header.require((*TEXT_NAMES, "text_a"), columns.text, holds="text", key="data.text")
+            second = []
+
+        def parse(row: Row, example_id: str | int) -> TextExample:
+            pair = row.text(second[0]).strip() if second and row.value(second[0]) is not None else None
+            return TextExample(example_id, row.text(first).strip(), pair, None, row.where)
+
+        return parse
+
+    return reading.parse(Layout(_ALL_NAMES, plain_columns=plain_columns), parser_for)
+
+
 def _usual_pair(header: Header) -> tuple[str, str] | None:
     for names in _PAIR_NAMES:
         first, second = (header.find([name]) for name in names)

@@ -16,6 +16,7 @@ from bertlab.data.features import Encoded, chunked, collate
 from bertlab.data.packing import PackedBatch
 from bertlab.errors import UserError
 from bertlab.inference.passage_cache import Passage, PassageCache, StateType
+from bertlab.interop.opening import open_model
 from bertlab.models.decomposition import DecomposedNetwork, Segment, segments_of
 from bertlab.models.loading import build_network, trained_model
 from bertlab.models.stored import StoredModel
@@ -42,7 +43,7 @@ def load(
     """Load a run, a model folder or a Hub model. `index` is a passage cache to answer from."""
     if batch_size < 1:
         raise UserError(f"batch_size={batch_size} should be at least 1.")
-    stored = StoredModel.open(os.path.expanduser(checkpoint))  # noqa: PTH111 (it may be a Hub id)
+    stored = open_model(os.path.expanduser(checkpoint))  # noqa: PTH111 (it may be a Hub id)
     predictor = Predictor(
         stored, Precision.choose(str(precision), choose_device(device)), batch_size, max_length
     )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal, Self
 
 from torch import Tensor
@@ -120,25 +121,38 @@ def save_model(
     folder: Path, model: Any, weights: Mapping[str, Tensor], tokenizer: Any, recipe: Recipe
 ) -> None:
     """Write a transformers folder with `model`'s architecture and the given weights."""
+    dtype = next(weight.dtype for weight in weights.values() if weight.is_floating_point())
+    weights = {name: weight for name, weight in weights.items() if name not in model.all_tied_weights_keys}
+    with atomic.atomic_path(folder) as aside:
+        _write_description(aside, model, tokenizer, recipe, dtype)
+        write_weights(aside, weights, _variant(model.config, recipe))
+
+
+def model_files(model: Any, tokenizer: Any, recipe: Recipe) -> dict[str, str]:
+    """By name, the text of the files that make 32-bit weights a transformers folder."""
+    with TemporaryDirectory() as folder:
+        _write_description(Path(folder), model, tokenizer, recipe, "float32")
+        return {file.name: file.read_text(encoding="utf-8") for file in sorted(Path(folder).glob("*.json"))}
+
+
+def write_weights(folder: Path, weights: Mapping[str, Tensor], variant: Variant | None) -> None:
+    """Into a folder that has its config.json."""
     from safetensors.torch import save_file
 
+    file = folder / _weights_file(variant)
+    save_file({name: weight.contiguous() for name, weight in weights.items()}, file, {"format": "pt"})
+    file.chmod((folder / "config.json").stat().st_mode)  # safetensors writes it private.
+
+
+def _write_description(folder: Path, model: Any, tokenizer: Any, recipe: Recipe, dtype: Any) -> None:
     config = deepcopy(model.config)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
-    config.dtype = next(weight.dtype for weight in weights.values() if weight.is_floating_point())
+    config.dtype = dtype
     values = json.loads(config.to_json_string()) | {"bertlab": recipe.model_dump(mode="json")}
     if variant := _variant(config, recipe):
         values["model_type"] = f"bertlab-{variant}"
-    file_name = _weights_file(variant)
-    weights = {name: weight for name, weight in weights.items() if name not in model.all_tied_weights_keys}
-    with atomic.atomic_path(folder) as aside:
-        tokenizer.save_pretrained(aside)
-        atomic.write_json(aside / "config.json", values)
-        save_file(
-            {name: weight.contiguous() for name, weight in weights.items()},
-            aside / file_name,
-            metadata={"format": "pt"},
-        )
-        (aside / file_name).chmod((aside / "config.json").stat().st_mode)  # safetensors writes it private.
+    tokenizer.save_pretrained(folder)
+    atomic.write_json(folder / "config.json", values)
 
 
 def first_line(error: BaseException) -> str:

@@ -29,6 +29,7 @@ class CheckpointStore:
     run: RunFolder
     learner: Learner
     inputs: Mapping[str, str]  # Hashes of what the run reads, which must not change under it.
+    model_files: Mapping[str, str]  # The config and the tokenizer, so that a checkpoint is a model too.
     saved: tuple[int, int | None] | None = None  # The step and validated step in the last checkpoint.
 
     def save(self, best_step: int | None) -> None:
@@ -43,6 +44,7 @@ class CheckpointStore:
             "scaler": learner.scaler.state_dict(),
             "progress": asdict(progress),
             "inputs": dict(self.inputs),
+            "model_files": dict(self.model_files),
         }
 
         def write() -> None:
@@ -74,7 +76,11 @@ class CheckpointStore:
         return self._checked({name.removeprefix("model."): weight for name, weight in state.items()})
 
     def save_best(self) -> None:
-        state = {"format": CHECKPOINT_FORMAT, "state_dict": self.current_weights()}
+        state = {
+            "format": CHECKPOINT_FORMAT,
+            "state_dict": self.current_weights(),
+            "model_files": dict(self.model_files),
+        }
         self.learner.world.on_first(
             lambda: _write(self.run.best_checkpoint(self.learner.progress.step), state)
         )

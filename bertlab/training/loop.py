@@ -53,6 +53,7 @@ class Problem:
     validation: Rows
     inputs: Mapping[str, str]  # Hashes of the data, which a resume must find unchanged.
     write_model: Callable[[Path, Mapping[str, Tensor]], None]
+    model_files: Mapping[str, str]  # The config and the tokenizer, for checkpoints.
 
 
 class Training:
@@ -73,7 +74,7 @@ class Training:
         self.evaluator = Evaluator(
             problem.criterion.task, world, precision, self.micro_batch_size, settings.progress_bar
         )
-        self.store = CheckpointStore(run, self.learner, problem.inputs)
+        self.store = CheckpointStore(run, self.learner, problem.inputs, problem.model_files)
         _build_trainer(settings, world, run, [])  # Lightning checks trainer.* before anything is written.
         if settings.resume and run.last_checkpoint.is_file():
             self.store.restore()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bertlab.errors import UserError
+from bertlab.interop.opening import open_model
 from bertlab.models.loading import build_network, has_trained_pair_head, longest_input, trained_model
 from bertlab.models.network import Network
 from bertlab.models.stored import StoredModel
@@ -31,7 +32,7 @@ class _Examination(NamedTuple):
 
 
 def evaluate(settings: EvalSettings, world: World) -> RunFolder:
-    stored = StoredModel.open(settings.checkpoint)
+    stored = open_model(settings.checkpoint)
     chosen = create_task(settings.task) if settings.task else task_of(stored)
     name = Path(settings.checkpoint).name if Path(settings.checkpoint).exists() else settings.checkpoint
     label = stored.recipe.model if stored.recipe else name

@@ -3,6 +3,7 @@
 import torch
 
 from bertlab.errors import UserError
+from bertlab.interop.opening import with_converted_weights
 from bertlab.models.loading import build_network
 from bertlab.models.starting import StartingPoint
 from bertlab.models.stored import Recipe
@@ -29,7 +30,7 @@ def fine_tune(settings: TrainSettings, world: World) -> RunFolder:
         precision = Precision.choose(settings.precision, world.device)
         splits = Splits(task, settings.data)
         task = splits.fit_task("train")
-        start = StartingPoint.of(settings.model)
+        start = StartingPoint.of(with_converted_weights(settings.model))
         encoder = input_encoder(task, start.tokenizer, start.config, settings.data.max_length)
         settings = settings.but(task=task_node(task), data=settings.data.but(max_length=encoder.max_length))
 

@@ -3,6 +3,7 @@
 import torch
 
 from bertlab.errors import UserError
+from bertlab.interop.opening import with_converted_weights
 from bertlab.models.heads import has_head
 from bertlab.models.loading import build_network, longest_input
 from bertlab.models.starting import StartingPoint
@@ -29,7 +30,7 @@ def pretrain(settings: TrainSettings, world: World) -> RunFolder:
         return run
     with recording(settings, world, "pretrain", task.name, settings.model.label) as record:
         precision = Precision.choose(settings.precision, world.device)
-        start, data = StartingPoint.of(settings.model), settings.data
+        start, data = StartingPoint.of(with_converted_weights(settings.model)), settings.data
         if start.decomposition is not None:
             raise UserError(f"{settings.model.pretrained} is a decomposed model, which cannot be pretrained.")
         names = ["train", "dev", *(["test"] if data.test else [])]

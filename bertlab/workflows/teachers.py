@@ -12,6 +12,7 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from bertlab.errors import UserError
+from bertlab.interop.opening import open_model, with_converted_weights
 from bertlab.models.loading import build_network, longest_input, trained_model
 from bertlab.models.network import Network
 from bertlab.models.stored import StoredModel
@@ -82,7 +83,7 @@ class Teacher:
 
     @classmethod
     def load(cls, location: str, task: TextTask, student_tokenizer: Any, max_length: int | None) -> Self:
-        stored = StoredModel.open(location)
+        stored = open_model(location)
         if stored.decomposition is not None:
             raise UserError(f"The teacher {location} is itself decomposed. Give one with full attention.")
         if (
@@ -149,7 +150,7 @@ def _teacher_settings(student: TrainSettings) -> TrainSettings:
 
 def _weights_stamp(settings: TrainSettings) -> list[Any]:
     """Tells a local starting model from one that has since been trained anew in the same folder."""
-    start = Path(settings.model.pretrained or "")
+    start = Path(with_converted_weights(settings.model).pretrained or "")
     files = (
         sorted([*start.glob("*.safetensors"), *start.glob("model/*.safetensors")])
         if settings.model.pretrained

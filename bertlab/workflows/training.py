@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from bertlab.models.network import Network
-from bertlab.models.stored import Recipe, save_model
+from bertlab.models.stored import Recipe, model_files, save_model
+from bertlab.reports.model_card import write_training_card
 from bertlab.settings import TrainSettings
 from bertlab.training import sharding
 from bertlab.training.loop import Problem, Training
@@ -43,6 +44,15 @@ def train_and_score(
     """The first of `scored` is the split that selects the weights."""
     world, selecting = record.world, scored[0]
     inputs = {f"{split.name} data": split.digest for split in (train, selecting)} | dict(trainee.inputs)
+
+    def write_card(folder: Path, step: int, scores: Mapping[str, Any]) -> None:
+        if world.is_first and folder.is_dir():
+            write_training_card(folder, settings.model_dump(mode="json"), record.results, step, scores)
+
+    def write_snapshot(folder: Path, weights: Mapping[str, Tensor]) -> None:
+        trainee.write_model(folder, weights)
+        write_card(folder, record.steps(), {})
+
     problem = Problem(
         trainee.network,
         trainee.criterion,
@@ -50,7 +60,8 @@ def train_and_score(
         selecting.name,
         selecting.rows,
         inputs,
-        trainee.write_model,
+        write_snapshot,
+        model_files(trainee.network.model, trainee.tokenizer, trainee.recipe),
     )
     training = Training(problem, settings, record.run, world, precision)
     learner = training.learner
@@ -72,7 +83,7 @@ def train_and_score(
         candidates = {"best": progress.best(objective), "last": progress.validations[-1]}
         step = candidates[settings.select]["step"]
         weights = training.store.weights_at(step)
-        world.on_first(lambda: problem.write_model(record.run.model, weights))
+        world.on_first(lambda: trainee.write_model(record.run.model, weights))
         if step != progress.step:
             sharding.load_weights(
                 problem.network, {f"model.{name}": weight for name, weight in weights.items()}
@@ -82,6 +93,9 @@ def train_and_score(
             record.add_scores(
                 split.name, known or training.evaluator.score(problem.network, split.rows, split.name)
             )
+        write_card(record.run.model, step, record.results["metrics"])
+        for past in progress.validations:  # A snapshot is written before its step is scored.
+            write_card(record.run.snapshot(past["step"]), past["step"], {selecting.name: past["metrics"]})
     record.results |= {
         "selection": {"select": settings.select, **candidates},
         "skipped_updates": progress.skipped_updates,

@@ -1,0 +1,49 @@
+from typing import Literal
+
+from bertlab.commands import Command
+from bertlab.runs.output import new_folder
+from bertlab.settings import InferenceSettings, InputSettings, Location
+
+
+class EmbedSettings(InferenceSettings):
+    data: InputSettings
+    out: Location
+    pooling: Literal["auto", "pooler", "mean", "first"]
+    layer: int
+    normalize: bool
+    tokens: bool
+
+
+def run(settings: EmbedSettings) -> None:
+    from bertlab.data.reading import Columns, Reading
+    from bertlab.data.sources import open_files
+
+    data = settings.data
+    with new_folder(settings.out) as folder:
+        source = open_files(settings.input, split="test", encoding=data.encoding)
+
+        from bertlab.inference.embedding import Embedder
+        from bertlab.inference.embedding_files import embed_file
+        from bertlab.training.allocator import keep_freed_memory
+
+        keep_freed_memory()
+        embedder = Embedder(
+            settings.checkpoint,
+            max_length=data.max_length,
+            device=settings.accelerator,
+            **settings.model_dump(include={"pooling", "layer", "normalize", "precision", "batch_size"}),
+        )
+        reading = Reading(source, Columns(data.text, data.text_pair), labelled=False)
+        embed_file(embedder, reading, folder, tokens=settings.tokens)
+    print(settings.out)
+
+
+COMMAND = Command(
+    EmbedSettings,
+    run,
+    examples=[
+        "checkpoint=ERNIE_stable-1.0.1 input=pairs.tsv out=vectors",
+        "checkpoint=sentence-transformers/all-MiniLM-L6-v2 input=lines.txt out=vectors pooling=mean "
+        "normalize=true tokens=false",
+    ],
+)

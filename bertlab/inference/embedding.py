@@ -1,0 +1,161 @@
+"""Sentence and token vectors from any encoder."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+import torch
+
+from bertlab.data.features import chunked
+from bertlab.data.packing import PackedBatch
+from bertlab.data.tokenization import Budgets, InputEncoder, Tokens
+from bertlab.errors import UserError
+from bertlab.interop.opening import open_model
+from bertlab.models.loading import longest_input
+from bertlab.models.states import BareEncoder
+from bertlab.models.stored import StoredModel
+from bertlab.training.memory import explaining_out_of_memory
+from bertlab.training.precision import Precision
+from bertlab.training.world import choose_device
+
+log = logging.getLogger(__name__)
+
+Pooling = Literal["auto", "pooler", "mean", "first"]
+Input = str | Sequence[str | None]  # A text, or a pair whose second text may be empty.
+
+_USUAL_LENGTH = 512
+# How many batches are sorted by length together. Token vectors wait in memory until all are done.
+_BATCHES_PER_CHUNK, _BATCHES_PER_CHUNK_WITH_TOKENS = 32, 4
+
+
+class Embedding(NamedTuple):
+    vector: np.ndarray  # [hidden]
+    tokens: np.ndarray | None  # [length, hidden], special tokens included
+    truncated: bool
+
+
+def embed(checkpoint: str | os.PathLike[str], inputs: Iterable[Input], **options: Any) -> np.ndarray:
+    """One vector for each text or pair: float32, [inputs, hidden]. The options are those of `Embedder`."""
+    return Embedder(checkpoint, **options).embed(inputs)
+
+
+class Embedder:
+    """An encoder, loaded once. `layer` counts from the embeddings at 0, or from the top at -1."""
+
+    def __init__(
+        self,
+        checkpoint: str | os.PathLike[str],
+        *,
+        pooling: Pooling = "auto",
+        layer: int = -1,
+        normalize: bool = False,
+        max_length: int | None = None,
+        batch_size: int = 32,
+        device: str = "auto",
+        precision: str | int = 32,
+    ) -> None:
+        if pooling not in get_args(Pooling):
+            raise UserError(f"pooling={pooling} should be one of {', '.join(get_args(Pooling))}.")
+        if batch_size < 1:
+            raise UserError(f"batch_size={batch_size} should be at least 1.")
+        self.checkpoint = os.path.expanduser(checkpoint)  # noqa: PTH111 (it may be a Hub id)
+        stored = open_model(self.checkpoint)
+        depth = stored.config.num_hidden_layers
+        if not -depth - 1 <= layer <= depth:
+            raise UserError(f"layer={layer}, but the model has the layers 0 (its embeddings) to {depth}.")
+        self.layer, self.normalize, self._batch_size = layer % (depth + 1), normalize, batch_size
+        self._precision = Precision.choose(str(precision), choose_device(device))
+        tokenizer = stored.tokenizer()
+        self._encoder = _input_encoder(stored, tokenizer, max_length)
+        self._network = BareEncoder(stored, tokenizer, self.layer)
+        self._network.to(self._precision.device, self._precision.weights)
+        self.pooling = self._choose_pooling(pooling)
+        self.width: int = stored.config.hidden_size
+        self.max_length = self._encoder.max_length
+
+    def embed(self, inputs: Iterable[Input]) -> np.ndarray:
+        """float32, [inputs, hidden]. A lone text counts as a list of one."""
+        vectors = [embedding.vector for embedding in self.stream(inputs)]
+        return np.stack(vectors) if vectors else np.empty((0, self.width), np.float32)
+
+    def stream(self, inputs: Iterable[Input], *, tokens: bool = False) -> Iterator[Embedding]:
+        """Each input's vector and, if asked for, its token vectors: in order, and in bounded memory."""
+        texts = map(_texts_of, [inputs] if isinstance(inputs, str) else inputs)
+        batches = _BATCHES_PER_CHUNK_WITH_TOKENS if tokens else _BATCHES_PER_CHUNK
+        for chunk in chunked(texts, self._batch_size * batches):
+            firsts, seconds = (self._encoder.tokenize(side) for side in zip(*chunk, strict=True))
+            rows = [
+                self._fitted(first, second if text else None)
+                for first, second, (_, text) in zip(firsts, seconds, chunk, strict=True)
+            ]
+            order = sorted(range(len(rows)), key=lambda index: -len(rows[index][0].input_ids))
+            done = {}
+            for indices in chunked(order, self._batch_size):
+                batch = PackedBatch.of([rows[index][0]._asdict() for index in indices])
+                for index, vector, states in zip(indices, *self._compute(batch, tokens), strict=True):
+                    done[index] = Embedding(vector, states, truncated=rows[index][1])
+            yield from (done.pop(index) for index in range(len(rows)))
+
+    def _fitted(self, first: list[int], second: list[int] | None) -> tuple[Tokens, bool]:
+        """The model's input, and whether it was cut."""
+        if second is None:
+            room = self._encoder.room(pair=False)
+            return self._encoder.join(first[:room]), len(first) > room
+        kept = self._encoder.fit(len(first), len(second))
+        return self._encoder.join(first[: kept[0]], second[: kept[1]]), kept != (len(first), len(second))
+
+    def _compute(self, batch: PackedBatch, tokens: bool) -> tuple[np.ndarray, Sequence[np.ndarray | None]]:
+        first_only = self.pooling != "mean" and not tokens
+        with (
+            explaining_out_of_memory(self._batch_size, "batch_size"),
+            torch.inference_mode(),
+            self._precision.autocast(),
+        ):
+            states = self._network(batch.to(self._precision.device), first_only=first_only)
+            per_input = states.split(1 if first_only else batch.lengths.tolist())
+            if self.pooling == "mean":
+                vectors = torch.stack([one.float().mean(0) for one in per_input])
+            else:
+                vectors = torch.stack([one[0] for one in per_input])
+            if self.pooling == "pooler":
+                vectors = self._network.pool(vectors)
+            vectors = torch.nn.functional.normalize(vectors.float()) if self.normalize else vectors.float()
+        if not tokens:
+            return vectors.cpu().numpy(), [None] * len(vectors)
+        return vectors.cpu().numpy(), np.split(states.float().cpu().numpy(), np.cumsum(batch.lengths)[:-1])
+
+    def _choose_pooling(self, pooling: Pooling) -> Pooling:
+        if not self._network.has_pooler:
+            obstacle = f"{self.checkpoint} has no pooler"
+        elif not self._network.is_whole:
+            obstacle = "The pooler reads only the top layer"
+        else:
+            return "pooler" if pooling == "auto" else pooling
+        if pooling == "pooler":
+            raise UserError(f"{obstacle}. Use pooling=mean or pooling=first.")
+        if pooling == "auto":
+            log.info("%s, so each input's vector is that of its first token.", obstacle)
+        return "first" if pooling == "auto" else pooling
+
+
+def _input_encoder(stored: StoredModel, tokenizer: Any, max_length: int | None) -> InputEncoder:
+    if stored.recipe and (layout := stored.decomposition):
+        if max_length not in (None, length := stored.recipe.max_length):
+            raise UserError(f"A decomposed model keeps its layout: max_length must be {length}.")
+        return InputEncoder(tokenizer, length, Budgets(layout.first_budget, layout.second_budget))
+    limit = longest_input(stored.config)
+    if max_length and limit and max_length > limit:
+        raise UserError(f"max_length={max_length}, but this model takes at most {limit} tokens.")
+    usual = min(_USUAL_LENGTH, limit or _USUAL_LENGTH)
+    return InputEncoder(tokenizer, usual if max_length is None else max_length)
+
+
+def _texts_of(given: Input) -> tuple[str, str]:
+    match given:
+        case str(text) | [str(text), None]:
+            return text.strip(), ""
+        case [str(text), str(second)]:
+            return text.strip(), second.strip()
+    raise UserError(f"An input should be a text or a pair of texts, not {given!r:.80}.")

@@ -1,0 +1,67 @@
+"""What `bertlab export` writes: the graphs, and all else that a server needs to feed and read them."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bertlab.data.tokenization import InputEncoder
+from bertlab.errors import UserError
+from bertlab.inference.predictor import Predictor
+from bertlab.interop.onnx_export import OnnxExport
+from bertlab.models.loading import trained_model
+from bertlab.models.stored import StoredModel
+from bertlab.runs import atomic
+from bertlab.training.precision import Precision
+
+EXPORT_FORMAT = 1
+
+
+def export(stored: StoredModel, checkpoint: str, folder: Path, *, int8: bool) -> dict[str, Any]:
+    """Fill the existing `folder`, and return the content of its export.json. `checkpoint` names the model."""
+    if stored.variant == "ngrams":
+        raise UserError(
+            f"{checkpoint} has an n-gram encoder, whose matching of n-grams ONNX cannot express. "
+            "Serve it with bertlab.load."
+        )
+    predictor = Predictor(stored, Precision.choose("32", torch.device("cpu")), batch_size=1, max_length=None)
+    task, encoder = predictor._task, predictor._encoder
+    tokenizer, layout = stored.tokenizer(), stored.decomposition
+    # A second copy of the model: the predictor's has had its layers replaced by packed ones.
+    onnx = OnnxExport(trained_model(stored, task.head), predictor._network, tokenizer, encoder, layout)
+    graphs, difference = onnx.write(folder, int8=int8)
+    about: dict[str, Any] = {
+        "format": EXPORT_FORMAT,
+        "checkpoint": checkpoint,
+        "graphs": graphs,
+        "weights": "int8" if int8 else "fp32",
+        "largest_difference": difference,
+        "head": task.head_kind,
+        "labels": list(task.head.labels),
+        "max_length": encoder.max_length,
+        "task": task.model_dump(mode="json", exclude={"source", "bundled", "companions", "submission"}),
+    }
+    if layout is not None:
+        about["decomposition"] = layout.model_dump() | _segment_templates(encoder)
+        about["cache_model"] = predictor._cache_identity[0]
+    atomic.write_json(folder / "export.json", about)
+    # Some tokenizer files switch on a length of their own, which `tokenizers` alone would apply.
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    tokenizer.save_pretrained(folder)
+    return about
+
+
+def _segment_templates(encoder: InputEncoder) -> dict[str, Any]:
+    """For each segment, the special tokens before and after its text, and its type id."""
+    placeholder = -1
+    ids, types, (split, _) = encoder.join([placeholder], [placeholder])
+    templates = {}
+    for side, part in (("first", slice(split)), ("second", slice(split, None))):
+        text = ids[part].index(placeholder)
+        templates[side] = {
+            "before": ids[part][:text],
+            "after": ids[part][text + 1 :],
+            "type_id": types[part][text],
+        }
+    return templates

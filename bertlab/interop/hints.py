@@ -1,0 +1,11 @@
+"""The `model.*` keys that supply what a foreign checkpoint lacks."""
+
+from pydantic import PositiveInt
+
+from bertlab.settings import Location, Settings
+
+
+class Hints(Settings):
+    config: Location | None = None
+    tokenizer: Location | None = None
+    num_attention_heads: PositiveInt | None = None

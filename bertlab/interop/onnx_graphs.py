@@ -1,0 +1,104 @@
+"""The modules that become ONNX graphs: stock transformers layers on ordinary padded inputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bertlab.data.tokenization import Side
+from bertlab.models.decomposition import Decomposition
+from bertlab.models.families import HeadKind, family_of
+from bertlab.models.network import layer_stack
+
+
+class Graph(nn.Module):
+    """`forward` takes a dict of the inputs that `axes` lists, each with the names of its dynamic axes."""
+
+    axes: dict[str, list[str]]
+    outputs: list[str]
+
+    def __init__(self, model: Any, head: HeadKind, reads_types: bool, axes: list[str]) -> None:
+        super().__init__()
+        self.model, self.head = model, head
+        names = ["input_ids", "attention_mask", *(["token_type_ids"] if reads_types else [])]
+        self.axes = dict.fromkeys(names, axes)
+        self.outputs = ["start_logits", "end_logits"] if head == "span" else ["logits"]
+        self.eval()
+
+
+class WholeGraph(Graph):
+    def __init__(self, model: Any, head: HeadKind, reads_types: bool) -> None:
+        axes = ["batch", "options", "length"] if head == "choice" else ["batch", "length"]
+        super().__init__(model, head, reads_types, axes)
+
+    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        output = self.model(**inputs)
+        return tuple(output[name] for name in self.outputs)
+
+
+class _DecomposedGraph(Graph):
+    def __init__(self, model: Any, head: HeadKind, reads_types: bool, layout: Decomposition) -> None:
+        super().__init__(model, head, reads_types, ["batch", "length"])
+        family = family_of(model.config)
+        assert family is not None
+        self.layout, self.family = layout, family
+
+    @property
+    def _layers(self) -> list[nn.Module]:
+        return list(layer_stack(self.model))
+
+    def _lower_states(self, inputs: dict[str, Tensor], side: Side) -> Tensor:
+        """[batch, length, hidden]: one segment after the separated layers."""
+        ids, mask = inputs["input_ids"], inputs["attention_mask"]
+        start = self.family.first_position(self.model.config)
+        start += self.layout.second_position if side == "second" else 0
+        # Padding stays at the first position, so that no amount of it runs past the table.
+        positions = start + torch.arange(ids.shape[1]) * mask
+        types = {"token_type_ids": inputs["token_type_ids"]} if "token_type_ids" in inputs else {}
+        states = self.model.base_model.embeddings(input_ids=ids, position_ids=positions, **types)
+        return _through(self._layers[: self.layout.sep_layers], states, mask)
+
+
+class PassageGraph(_DecomposedGraph):
+    """The cached segment's lower layers: what `bertlab index` stores."""
+
+    def __init__(self, model: Any, head: HeadKind, reads_types: bool, layout: Decomposition) -> None:
+        super().__init__(model, head, reads_types, layout)
+        self.outputs = ["passage_states"]
+
+    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        return (self._lower_states(inputs, self.layout.cached),)
+
+
+class QuestionGraph(_DecomposedGraph):
+    """The other segment's lower layers, then both segments' upper layers, and the head."""
+
+    def __init__(self, model: Any, head: HeadKind, reads_types: bool, layout: Decomposition) -> None:
+        super().__init__(model, head, reads_types, layout)
+        self.axes |= {name: ["batch", "passage_length"] for name in ("passage_states", "passage_mask")}
+
+    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        passage_is_first = self.layout.cached == "first"
+        question = (
+            self._lower_states(inputs, "second" if passage_is_first else "first"),
+            inputs["attention_mask"],
+        )
+        passage = inputs["passage_states"], inputs["passage_mask"]
+        first, second = (passage, question) if passage_is_first else (question, passage)
+        # Positions are already in the states, so the first segment's padding may stay in the middle.
+        states, mask = (torch.cat(parts, 1) for parts in zip(first, second, strict=True))
+        states = _through(self._layers[self.layout.sep_layers :], states, mask)
+        states = self.family.final_norm(self.model, states)
+        call_head = self.family.heads[self.head]
+        if self.head == "span":
+            return call_head(self.model, states).unbind(-1)
+        return (call_head(self.model, states[:, 0]),)
+
+
+def _through(layers: list[nn.Module], states: Tensor, mask: Tensor) -> Tensor:
+    # [batch, 1, 1, length], to add to the attention scores.
+    bias = (1.0 - mask[:, None, None].to(states.dtype)) * torch.finfo(states.dtype).min
+    for layer in layers:
+        output = layer(states, attention_mask=bias)
+        states = output[0] if isinstance(output, tuple) else output
+    return states

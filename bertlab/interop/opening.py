@@ -1,0 +1,65 @@
+"""Foreign checkpoints wherever a model is named: each is converted once, into the cache."""
+
+import hashlib
+import logging
+from pathlib import Path
+
+from filelock import FileLock
+
+from bertlab import resources
+from bertlab.interop.conversion import convert
+from bertlab.interop.hints import Hints
+from bertlab.interop.sources import Checkpoint
+from bertlab.models.stored import StoredModel
+from bertlab.runs import atomic
+from bertlab.runs.folder import RunFolder
+from bertlab.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+
+def open_model(location: str) -> StoredModel:
+    """A run, a model folder, a Hub id or a foreign checkpoint."""
+    return StoredModel.open(_transformers_location(location, Hints()))
+
+
+def with_converted_weights(settings: ModelSettings) -> ModelSettings:
+    """The settings to load a starting model by. A run's config keeps the user's own."""
+    if settings.pretrained is None:
+        return settings
+    hints = Hints(**settings.model_dump(include=set(Hints.model_fields)))
+    location = _transformers_location(settings.pretrained, hints)
+    if location == settings.pretrained:
+        return settings
+    return settings.but(pretrained=location, config=None, tokenizer=None)  # The folder has taken them in.
+
+
+def _transformers_location(location: str, hints: Hints) -> str:
+    path = Path(location)
+    is_older_transformers = (path / "config.json").is_file() and any(path.glob("pytorch_model*.bin"))
+    if not path.exists() or RunFolder(path).exists() or is_older_transformers:
+        return location
+    if (checkpoint := Checkpoint.find(path.absolute())) is None:
+        return location
+    folder = resources.cache_root() / "converted" / _content_key(checkpoint, hints)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):  # The processes of a run arrive together.
+        if not folder.is_dir():
+            with atomic.atomic_path(folder) as aside:
+                aside.mkdir()
+                conversion = convert(checkpoint, aside, hints)
+            log.info("Converted the %s checkpoint %s into %s.", conversion.system, location, folder)
+    return str(folder)
+
+
+def _content_key(checkpoint: Checkpoint, hints: Hints) -> str:
+    """A hash of all that a conversion may read."""
+    given = [Path(name) for name in (hints.config, hints.tokenizer) if name and Path(name).exists()]
+    folders = {checkpoint.path, checkpoint.path.parent, *given, *(p.parent for p in given if p.is_file())}
+    patterns = ("*config.json", "vocab.txt", "tokenizer.json")
+    companions = sorted(file for folder in folders for pattern in patterns for file in folder.glob(pattern))
+    digest = hashlib.sha256(f"{resources.VERSION} {hints.model_dump_json()}".encode())
+    for file in filter(Path.is_file, [*checkpoint.files, *companions, *given]):
+        with file.open("rb") as content:
+            digest.update(ascii(file.name).encode() + hashlib.file_digest(content, "sha256").digest())
+    return digest.hexdigest()[:24]

@@ -1,0 +1,63 @@
+"""bertlab's own `.ckpt`, which carries the config and the tokenizer beside the weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from bertlab.errors import UserError
+from bertlab.interop.accounting import account_for, empty_model, stored_shapes
+from bertlab.interop.sources import is_dense
+from bertlab.models.stored import StoredModel
+from bertlab.runs.scores import describe_metrics
+
+_READABLE_FORMAT = 1
+_NETWORK, _CRITERION = "network.model.", "criterion."  # The latter holds a distillation's projections.
+
+
+def is_own(state: Any) -> bool:
+    return isinstance(state, dict) and {"format", "state_dict"} <= state.keys()
+
+
+def unpack(path: Path, state: Mapping[str, Any], folder: Path) -> tuple[StoredModel, dict[str, Tensor]]:
+    """Write the config and the tokenizer into `folder`, and return the weights that go with them."""
+    if state["format"] != _READABLE_FORMAT:
+        raise UserError(
+            f"{path} has checkpoint format {state['format']!s:.20}, and this version "
+            f"reads {_READABLE_FORMAT}."
+        )
+    files, entries = state.get("model_files"), state["state_dict"]
+    if not (
+        isinstance(files, dict)
+        and "config.json" in files
+        and all(_is_json_name(name) and isinstance(text, str) for name, text in files.items())
+        and isinstance(entries, Mapping)
+        and all(isinstance(name, str) and is_dense(tensor) for name, tensor in entries.items())
+    ):
+        raise UserError(f"{path} does not describe its model. Use the model/ folder of its run.")
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    stored = StoredModel.open(str(folder))
+    model = empty_model(stored.config)
+    weights = {
+        name.removeprefix(_NETWORK): one for name, one in entries.items() if not name.startswith(_CRITERION)
+    }
+    tensors = {name: one.float() for name, one in weights.items() if name not in model.all_tied_weights_keys}
+    account_for(path, tensors, stored_shapes(model))
+    return stored, tensors
+
+
+def history(state: Mapping[str, Any]) -> dict[str, Any]:
+    """What the checkpoint knows of its training, for the model card."""
+    match state:
+        case {"inputs": dict(inputs), "progress": {"step": int(step), "validations": list(validations)}}:
+            facts = {"updates": step} | {f"{name} (hash)": digest for name, digest in inputs.items()}
+            for last in validations[-1:]:
+                facts[f"validation after {last['step']} updates"] = describe_metrics(last["metrics"])
+            return facts
+    return {}
+
+
+def _is_json_name(name: Any) -> bool:
+    return isinstance(name, str) and Path(name).name == name and name.endswith(".json")

@@ -1,0 +1,15 @@
+checkpoint: null   # any encoder: a run, a model folder, a Hub id or a foreign checkpoint
+input: null        # a table with text_a and optional text_b, any other table of texts, or plain lines
+out: null          # the folder to write; it must be new or empty
+pooling: auto      # pooler, mean or first; auto is the pooler where there is one, else the first token
+layer: -1          # 0 is the embeddings, 1 the lowest layer, -1 the top one
+normalize: false   # scale each row of cls_emb.npy to length 1
+tokens: true       # false leaves out top_layer_emb.npy and offsets.npy
+data:
+  text: null       # column names; default: the usual ones
+  text_pair: null
+  encoding: null   # default: detected
+  max_length: null # default: 512, or as many as the model takes
+batch_size: 32
+precision: 32
+accelerator: auto
