@@ -47,21 +47,18 @@ def tiny_bert(tmp_path_factory):
 @pytest.fixture(scope="session")
 def own_task(tmp_path_factory, tiny_bert):
     """The overrides for a short run of an own-data task: 11 examples, in updates of 5, 5 and 1."""
-    from tests.tiny import examples, write_lines
+    from tests.tiny import examples, write_lines, write_shard
 
     folder = tmp_path_factory.mktemp("own_task")
+    shards = write_shard(folder / "train.hdf5", 11), write_shard(folder / "dev.hdf5", 7, seed=1)
 
     def overrides(kind="classify"):
-        train = write_lines(folder / f"{kind}_train.jsonl", examples(kind, 11))
-        dev = write_lines(folder / f"{kind}_dev.jsonl", examples(kind, 7, seed=1))
-        files = [f"data.train={train}", f"data.dev={dev}", "data.max_length=40"]
-        return [
-            f"task={kind}",
-            *files,
-            f"model.pretrained={tiny_bert}",
-            "batch_size=5",
-            "epochs=1",
-            "lr=1e-3",
-        ]
+        if kind == "mlm":
+            train, dev = shards
+        else:
+            train = write_lines(folder / f"{kind}_train.jsonl", examples(kind, 11))
+            dev = write_lines(folder / f"{kind}_dev.jsonl", examples(kind, 7, seed=1))
+        data = [f"task={kind}", f"data.train={train}", f"data.dev={dev}", "data.max_length=40"]
+        return [*data, f"model.pretrained={tiny_bert}", "batch_size=5", "epochs=1", "lr=1e-3"]
 
     return overrides

@@ -26,3 +26,16 @@ def test_bert_tiny_on_mrpc_is_level_with_the_trainer(real_data):
     results = run("train", "run", "task=mrpc", "model=bert_tiny", f"data.dir={real_data}").read_results()
     assert results["metrics"]["dev"]["accuracy"] > 0.70  # Always answering 1 gives 0.684 and 0.812.
     assert results["metrics"]["dev"]["f1"] > 0.815
+
+
+@pytest.mark.parametrize(
+    ("shards", "expected"),
+    [
+        ("no-nsp", {"mlm_loss": 2.2712, "mlm_accuracy": 0.6032}),
+        ("nsp", {"mlm_loss": 2.3632, "mlm_accuracy": 0.5781, "nsp_accuracy": 104 / 107}),
+    ],
+)
+def test_bert_base_on_the_older_tools_shards(real_data, shards, expected):
+    arguments = ["checkpoint=google-bert/bert-base-uncased", f"data.dir={real_data / 'hdf5-legacy' / shards}"]
+    scores = run("eval", "run", "task=mlm", *arguments).read_results()["metrics"]["dev"]
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=1e-3)

@@ -5,13 +5,15 @@ import json
 import random
 import string
 
+import h5py
+import numpy as np
 import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
 
 WORDS = "red green blue cat dog bird runs sleeps sings the a near under river hill house what where".split()  # noqa: SIM905
 SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 48}
-PACKED = ["bert", "roberta", "xlm-roberta", "ernie", "distilbert"]
+PACKED = ["bert", "roberta", "xlm-roberta", "ernie", "distilbert", "megatron-bert"]
 
 
 def wordpiece():
@@ -82,6 +84,24 @@ def write_table(path, rows):
 
 def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def write_shard(path, count, seed=0):
+    """Sentence pairs as the older tools store them, with one to three masked tokens in each."""
+    rng, tokenizer = random.Random(seed), wordpiece()
+    texts = [[sentence(rng) for _ in range(count)] for _ in range(2)]
+    encoded = tokenizer(*texts, padding="max_length", max_length=32, return_tensors="np")
+    ids, (positions, targets) = encoded.input_ids, np.zeros((2, count, 3), dtype=int)
+    for row in range(count):
+        words = np.flatnonzero(~np.isin(ids[row], tokenizer.all_special_ids)).tolist()
+        chosen = sorted(rng.sample(words, 1 + row % 3))
+        positions[row, : len(chosen)], targets[row, : len(chosen)] = chosen, ids[row, chosen]
+        ids[row, chosen] = tokenizer.mask_token_id
+    with h5py.File(path, "w") as file:
+        file.update(input_ids=ids, input_mask=encoded.attention_mask, segment_ids=encoded.token_type_ids)
+        file.update(masked_lm_positions=positions, masked_lm_ids=targets)
+        file["next_sentence_labels"] = np.arange(count) % 2
     return path
 
 

@@ -19,7 +19,7 @@ TEXT_NAMES = (
     *("text", "sentence", "review", "review_text", "content", "comment", "comment_text", "tweet"),
     *("message", "sms", "body", "document", "utterance", "input", "question", "query"),
 )
-_PAIR_NAMES = (
+PAIR_NAMES = (
     ("text", "text_pair"),
     ("sentence1", "sentence2"),
     ("text1", "text2"),
@@ -38,7 +38,7 @@ _CLASS_NAMES = ("gold_label", "class", "category", "sentiment", "intent", "is_du
 _SCORE_NAMES = ("score", "similarity", "similarity_score", "relatedness_score", "rating", "stars")
 _FOR_CLASSES = ("label", "labels", "target", *_CLASS_NAMES, *_SCORE_NAMES, "y")
 _FOR_SCORES = ("label", "labels", "target", *_SCORE_NAMES, "value", "y")
-_ALL_NAMES = (*TEXT_NAMES, *chain(*_PAIR_NAMES), *_FOR_CLASSES, *_FOR_SCORES)
+_ALL_NAMES = (*TEXT_NAMES, *chain(*PAIR_NAMES), *_FOR_CLASSES, *_FOR_SCORES)
 _NO_NUMBER = re.compile(r"n/?a|nan|null|none|-?inf|[-?]|#[a-z/0]+[!?]?")  # As `label_key` spells them.
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
@@ -169,7 +169,7 @@ def read_inputs(reading: Reading) -> Iterator[TextExample]:
 
 
 def _usual_pair(header: Header) -> tuple[str, str] | None:
-    for names in _PAIR_NAMES:
+    for names in PAIR_NAMES:
         first, second = (header.find([name]) for name in names)
         if first is not None and second is not None:
             return first, second
@@ -180,9 +180,9 @@ def _text_columns(header: Header, columns: Columns, pairs: bool) -> tuple[str, .
     if not pairs:
         return (header.require(TEXT_NAMES, columns.text, holds="text", key="data.text"),)
     usual = _usual_pair(header) or ()
-    firsts = [*usual[:1], *(first for first, _ in _PAIR_NAMES), *TEXT_NAMES]
+    firsts = [*usual[:1], *(first for first, _ in PAIR_NAMES), *TEXT_NAMES]
     first = header.require(firsts, columns.text, holds="first text", key="data.text")
-    partners = [second for name, second in _PAIR_NAMES if plain(name) == plain(first)] or ["text_pair"]
+    partners = [second for name, second in PAIR_NAMES if plain(name) == plain(first)] or ["text_pair"]
     second = header.require(partners, columns.text_pair, holds="second text", key="data.text_pair")
     if first == second:
         raise UserError(f"{header.path}: both texts would be {first!r}. Set data.text and data.text_pair.")

@@ -3,7 +3,7 @@
 import csv
 import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,11 +57,8 @@ def predict_file(predictor: Predictor, source: Source, columns: Mapping[str, str
 def index_file(
     predictor: Predictor, source: Source, column: str | None, out: Path, dtype: StateType | None
 ) -> None:
-    task = predictor._task
-    # The cached side's column from training, unless the user names one.
-    usual = task.columns.text if task.cached == "first" else task.columns.text_pair
-    alternatives: Sequence[str] | None = [usual] if isinstance(usual, str) else usual
-    passages = read_passages(Reading(source, Columns(text=column or alternatives), labelled=False))
+    columns = Columns(text=column or predictor._task.cached_columns())
+    passages = read_passages(Reading(source, columns, labelled=False))
     added = predictor.index(tqdm(passages, "index", unit=" passages", leave=False, disable=None), out, dtype)
     cache = predictor._cache
     assert cache is not None

@@ -64,9 +64,8 @@ class StartingPoint:
                 f"model.ngram_layers must be below the model's {self.config.num_hidden_layers} layers."
             )
         config = deepcopy(self.config)
-        config.update(
-            {"ngrams": ngrams, "ngrams_per_row": per_row, "ngram_layers": self.settings.ngram_layers}
-        )
+        config.ngrams, config.ngrams_per_row = ngrams, per_row
+        config.ngram_layers = self.settings.ngram_layers
         return replace(self, config=config)
 
     def model(self, head: Head) -> Any:

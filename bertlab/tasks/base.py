@@ -12,6 +12,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div
 
+from bertlab.data.columns import candidates
 from bertlab.data.features import Encoded, Features
 from bertlab.data.packing import Batch
 from bertlab.data.reading import Columns, Reading
@@ -86,6 +87,10 @@ class TextTask(Settings, ABC):
     def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
         """How to rank the predictions for one question and many passages."""
         raise UserError(f"A {self.name} model cannot rank passages. Use predict().")
+
+    def cached_columns(self) -> list[str]:
+        """The names under which a file may have the cached text, before the usual names of a passage."""
+        return candidates(self.columns.text if self.cached == "first" else self.columns.text_pair, ())
 
     def cached_parts(self, tokens: list[int], encoder: InputEncoder) -> list[list[int]]:
         """The pieces of a cached text that inputs are made of, with separated layers."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from bertlab.data.examples import TextExample
 from bertlab.data.features import Encoded
+from bertlab.data.texts import PAIR_NAMES
 from bertlab.data.tokenization import InputEncoder
 from bertlab.errors import UserError
 from bertlab.tasks.base import TextTask
@@ -24,6 +25,9 @@ class SequenceTask(TextTask):
     @abstractmethod
     def target_of(self, label: Any) -> int | float:
         """What the loss compares the logits with. Any value will do for an unlabelled example."""
+
+    def cached_columns(self) -> list[str]:
+        return [*super().cached_columns(), *(pair[self.cached == "second"] for pair in PAIR_NAMES)]
 
     def example_from(self, given: Any, number: int) -> TextExample:
         if isinstance(given, Mapping):

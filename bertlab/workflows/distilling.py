@@ -93,7 +93,8 @@ class Lesson:
         ):
             folder = Path(settings.teachers_dir or OUTPUTS / "teachers").expanduser().absolute()
             settings = settings.but(teachers_dir=str(folder))
-            location = shared_teacher(self.run_settings, splits, folder, world, train_teacher)
+            resolved = self.run_settings.but(precision=precision.name)
+            location = shared_teacher(resolved, splits, folder, world, train_teacher)
         if location is not None:
             teacher = Teacher.load(location, self.task, self.tokenizer, self.run_settings.data.max_length)
             teacher.network.to(world.device, precision.weights)

@@ -36,7 +36,8 @@ OPTIONS = [
 
 @pytest.mark.parametrize(("group", "option"), OPTIONS)
 def test_every_shipped_option_composes(capsys, group, option):
-    settings = validate(TrainSettings, composed(capsys, f"{group}={option}"))
+    required = ["model.pretrained=phase1"] if option == "nvidia_phase2" else []
+    settings = validate(TrainSettings, composed(capsys, f"{group}={option}", *required))
     node = create_task(settings.task).model_dump() if group == "task" else settings.model_dump()[group]
     assert option == (node if group == "experiment" else node.get("name", option))
 
@@ -107,7 +108,8 @@ def test_users_add_a_task_family_of_their_own(own_task, monkeypatch):
     )
     Path("mine/task").mkdir(parents=True)
     Path("mine/task/absolute.yaml").write_text(
-        "# @package _global_\ndefaults: [family/regression]\ntask: {_target_: my_tasks.Absolute, name: absolute}\n"
+        "# @package _global_\ndefaults: [family/regression]\n"
+        "task: {_target_: my_tasks.Absolute, name: absolute}\n"
     )
     monkeypatch.syspath_prepend(Path.cwd())
     folder = run("train", "run", *own_task("regress"), "task=absolute", "--config-dir", "mine")

@@ -23,7 +23,7 @@ def test_the_wheel_trains_the_sample_outside_the_checkout(tmp_path):
     shutil.unpack_archive(next(Path("dist").glob("*.whl")), "site", "zip")
     shutil.rmtree("source")
 
-    script = "import sys, bertlab.cli; assert 'site' in bertlab.cli.__file__; sys.exit(bertlab.cli.main(['train']))"
+    script = "import sys, bertlab.cli as cli; assert '/site/' in cli.__file__; sys.exit(cli.main(['train']))"
     status, output = finish(start("-c", script, env={"PYTHONPATH": str(tmp_path / "site")}))
     assert status == 0, output
     assert "Warning" not in output

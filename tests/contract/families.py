@@ -19,4 +19,5 @@ FAMILIES = {
     "narrow_student": Family(
         "choice", ("distill.sep_layers=0", "model.pretrained=null", "model.hidden_size=16")
     ),
+    "masked_lm": Family("mlm", command="pretrain"),
 }

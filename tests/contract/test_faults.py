@@ -16,7 +16,7 @@ from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
 from bertlab.tasks import Classification
 from bertlab.training import memory
-from bertlab.training.module import MAX_OVERFLOWS_IN_A_ROW, Learner
+from bertlab.training.module import Learner
 from bertlab.training.precision import Precision
 from tests.running import assert_same_weights, checkpoint, refusal, run
 from tests.tiny import examples, write_lines
@@ -82,8 +82,9 @@ def test_fp16_skips_a_single_overflow(own_task, monkeypatch, fp16_on_cpu):
 
 def test_persistent_fp16_overflows_stop_the_run(own_task, monkeypatch, capsys, fp16_on_cpu):
     poison(monkeypatch, "gradient", range(1, 99))
-    folder = run("train", "run", *own_task(), "max_steps=60", "precision=16", "validate_every=20", status=1)
-    assert f"at step {MAX_OVERFLOWS_IN_A_ROW}," in capsys.readouterr().err
+    limits = ["max_steps=60", "validate_every=5", "optim.loss_scale.max_overflows=7"]
+    folder = run("train", "run", *own_task(), *limits, "precision=16", status=1)
+    assert "at step 7," in capsys.readouterr().err
     assert all(weight.isfinite().all() for weight in checkpoint(folder)["state_dict"].values())
 
 

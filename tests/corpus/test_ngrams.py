@@ -3,9 +3,9 @@ from random import Random
 import numpy as np
 import pytest
 
-from bertlab.data.corpus.dataset import Masking, NgramMatcher, Vocabulary, open_corpus
+from bertlab.data.corpus.dataset import Masking, Vocabulary, open_corpus
 from bertlab.data.corpus.mining import mine_ngrams
-from bertlab.data.corpus.ngrams import read_ngrams
+from bertlab.data.corpus.ngrams import NgramMatcher, read_ngrams
 from bertlab.errors import UserError
 from tests.corpus.material import WORDS, datasets, load_all, original_ids
 
@@ -45,22 +45,22 @@ def test_shards_with_ngrams(prepared, tmp_path, either_tokenizer):
     folder = prepared(tokenizer=either_tokenizer, ngrams={"file": str(tmp_path / "list.txt")})
     corpus = open_corpus(str(folder), "train", Vocabulary.of(either_tokenizer))
     assert corpus.ngrams == NGRAMS == read_ngrams(folder / "ngrams.txt")
+    matcher = NgramMatcher(corpus.ngrams, either_tokenizer, corpus.ngram_limit)
     for mode in ("token", "word", "stored"):
         batch = load_all(corpus, Masking(mode))
         ids, predicted = original_ids(batch), set(batch.positions)
-        assert {0, 2, 3} <= set(batch.ngram_ids)
-        for number, (start, stop) in zip(batch.ngram_ids, batch.ngram_spans, strict=True):
+        found = matcher.match(batch.tokens[0], batch.segment_lengths.sum(axis=1), batch.positions)
+        assert {0, 2, 3} <= set(found.ids)
+        for number, (start, stop) in zip(found.ids, found.spans, strict=True):
             assert either_tokenizer.decode(ids[start:stop]).strip() == NGRAMS[number]
             assert predicted.isdisjoint(range(start, stop))
 
     shard = datasets(folder / "train_shard_0.hdf5")
     is_filled = shard["Ngram_attention_mask"] == 1
-    assert np.array_equal(shard["input_Ngram_ids"][is_filled], batch.ngram_ids)
+    assert np.array_equal(shard["input_Ngram_ids"][is_filled], found.ids)
     row_starts = np.cumsum([0, *batch.segment_lengths.sum(axis=1)])
     rows, _, columns = np.nonzero(shard["Ngram_position_matrix"].transpose(0, 2, 1))
-    assert np.array_equal(
-        row_starts[rows] + columns, np.concatenate([range(*it) for it in batch.ngram_spans])
-    )
+    assert np.array_equal(row_starts[rows] + columns, np.concatenate([range(*it) for it in found.spans]))
 
 
 def test_mining_finds_the_planted_phrases():

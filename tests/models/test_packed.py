@@ -203,6 +203,9 @@ def test_separated_layers_equal_stock_layers_under_a_block_diagonal_mask(model_t
         )
         for number, layer in enumerate(layers):
             states = layer(states, apart if number < 2 else None)
+            states = states[0] if isinstance(states, tuple) else states
+        if model_type == "megatron-bert":
+            states = model.base_model.encoder.ln(states)
         expected.append(model.qa_outputs(states[0]))
     expected = torch.cat(expected)
 

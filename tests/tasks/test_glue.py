@@ -16,7 +16,10 @@ from tests.hub_standin import HubStandin
 from tests.running import ROOT, finish, refusal, run, start
 
 NLI = ["entailment", "not_entailment"]
-MNLI = "index promptID pairID genre sentence1_binary_parse sentence2_binary_parse sentence1_parse sentence2_parse"
+MNLI = (
+    "index promptID pairID genre sentence1_binary_parse sentence2_binary_parse "
+    "sentence1_parse sentence2_parse"
+)
 LAYOUTS = {  # Folder, columns before the label, the label's column, labels.
     "cola": ("CoLA", None, None, ["0", "1"]),
     "sst2": ("SST-2", ["sentence"], "label", ["0", "1"]),

@@ -58,7 +58,9 @@ def weights(folder):
 
 
 def test_the_loss_is_the_weighted_sum_and_the_results_compare_both(own_task, teacher, capsys):
-    folder = run("train", "run", *own_task(), f"distill.teacher={teacher.path}", "distill.gamma=0")
+    folder = run(
+        "train", "run", *own_task(), f"distill.teacher={teacher.path}", "distill.gamma=0", "log_every=1"
+    )
     assert "alpha=1.1, beta=0.5, gamma=0.0, temperature=2.0, sep_layers=2" in capsys.readouterr().err
     with folder.metrics_file.open() as file:
         row = {key: float(value) for key, value in list(csv.DictReader(file))[-1].items()}

@@ -1,27 +1,59 @@
+from itertools import takewhile
+
 import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from bertlab.data.batching import Sharing, Updates
+from bertlab.data.batching import Batching, Sharing, Updates, epoch_order
 from bertlab.models.loading import build_network
-from bertlab.settings import OptimSettings, ScheduleSettings
-from bertlab.training.optimization import Schedule, build_optimizer
+from bertlab.settings import LossScaleSettings, OptimSettings, ScheduleSettings
+from bertlab.training.lamb import Lamb
+from bertlab.training.optimization import build_optimizer
+from bertlab.training.progress import Progress
+from bertlab.training.schedule import Horizon, Schedule
 from tests import tiny
 from tests.running import run
 
 
 @pytest.mark.parametrize(
-    ("name", "theirs"), [("linear", "linear"), ("cosine", "cosine"), ("constant", "constant_with_warmup")]
+    ("name", "theirs", "options"),
+    [
+        ("linear", "linear", {}),
+        ("cosine", "cosine", {}),
+        ("constant", "constant_with_warmup", {}),
+        ("polynomial", "polynomial", {"power": 0.5, "lr_end": 0}),
+        ("noam", "inverse_sqrt", {}),
+    ],
 )
-def test_schedules_equal_transformers(name, theirs):
+def test_schedules_equal_transformers(name, theirs, options):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.3)
-    reference = transformers.get_scheduler(theirs, optimizer, num_warmup_steps=4, num_training_steps=40)
-    schedule = Schedule(ScheduleSettings(name=name, warmup=0.1), 0.3, 40)
-    assert list(map(schedule, range(40))) == pytest.approx(
-        [0.3 * reference.lr_lambdas[0](n) for n in range(40)]
-    )
+    reference = transformers.get_scheduler(theirs, optimizer, 4, 40, options).lr_lambdas[0]
+    expected = pytest.approx([0.3 * reference(n) for n in range(40)])
+    settings = ScheduleSettings(name=name, warmup=0.1, power=options.get("power"))
+    by_steps, by_time = (Schedule(settings, 0.3, one) for one in (Horizon(steps=40), Horizon(seconds=80)))
+    assert [by_steps(Progress(step=n)) for n in range(40)] == expected
+    assert [by_time(Progress(step=7, elapsed=2 * n)) for n in range(40)] == expected
+
+
+def test_lamb_takes_adams_direction_at_a_length_set_by_the_weights():
+    torch.manual_seed(0)
+    weight = torch.randn(5, 3, dtype=torch.float64, requires_grad=True)
+    lamb = Lamb([{"params": [weight], "lr": 0.1, "weight_decay": 0.01}], (0.9, 0.99), 1e-6)
+    twin = weight.detach().clone().requires_grad_()
+    adam = torch.optim.AdamW([twin], lr=1, betas=(0.9, 0.99), eps=1e-6, weight_decay=0.01)
+    for _ in range(3):
+        before = weight.detach().clone()
+        twin.data.copy_(before)
+        weight.grad = torch.randn_like(weight)
+        twin.grad = weight.grad.clone()
+        lamb.step()
+        adam.step()
+        direction = twin.detach() - before
+        torch.testing.assert_close(
+            weight.detach() - before, 0.1 * before.norm() * direction / direction.norm()
+        )
 
 
 @pytest.mark.parametrize("model_type", ["bert", "distilbert", "modernbert"])
@@ -29,8 +61,15 @@ def test_decay_spares_biases_and_norms_and_the_rate_falls_with_depth(model_type)
     config, tokenizer = tiny.config_and_tokenizer(model_type)
     model = transformers.AutoModelForSequenceClassification.from_config(config)
     network = build_network(model, tokenizer, "sequence")
+    scale = LossScaleSettings(initial=1, growth=2, growth_interval=1, backoff=0.5, max_overflows=1)
     settings = OptimSettings(
-        name="adamw", betas=(0.9, 0.99), eps=1e-6, weight_decay=0.1, clip_norm=1, layer_decay=0.5
+        name="adamw",
+        betas=(0.9, 0.99),
+        eps=1e-6,
+        weight_decay=0.1,
+        clip_norm=1,
+        layer_decay=0.5,
+        loss_scale=scale,
     )
     optimizer = build_optimizer(network, torch.nn.Module(), settings)
     groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
@@ -84,30 +123,38 @@ def test_a_run_ends_with_the_weights_of_a_plain_transformers_loop(own_task):
 
 
 class Numbers:
-    def __init__(self, lengths):
-        self.lengths = lengths
+    """Rows whose batch is their own numbers."""
+
+    def __init__(self, numbers, lengths):
+        self.numbers, self.lengths = numbers, lengths
 
     def __len__(self):
-        return len(self.lengths)
+        return len(self.numbers)
+
+    def draw(self, seed, epoch, start, stop):
+        chosen = epoch_order(len(self), seed, epoch)[start:stop]
+        return Numbers(self.numbers[chosen], self.lengths[chosen])
 
     def collate(self, indices):
-        return list(indices)
+        return list(self.numbers[indices])
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_every_row_comes_once_an_epoch_however_updates_are_shared(seed):
+@pytest.mark.parametrize("batch_tokens", [None, 150])
+@pytest.mark.parametrize("seed", range(20))
+def test_every_row_comes_once_an_epoch_however_updates_are_shared(seed, batch_tokens):
     rng = np.random.default_rng(seed)
     count, batch_size, processes, micro = (int(rng.integers(1, most)) for most in (40, 12, 5, 5))
-    rows = Numbers(rng.integers(1, 99, count))
-    ranks = [Updates(rows, batch_size, seed, Sharing(rank, processes, micro)) for rank in range(processes)]
-    alone = Updates(rows, batch_size, seed, Sharing(0, 1, batch_size))
-    for epoch in range(2):
-        seen = []
-        for step in range(epoch * alone.per_epoch, (epoch + 1) * alone.per_epoch):
-            updates = [rank[step] for rank in ranks]
-            assert len({len(update.passes) for update in updates}) == 1
-            batches = [batch for update in updates for batch in update.batches]
-            assert max(map(len, batches)) <= micro
-            assert sorted(row for batch in batches for row in batch) == sorted(alone[step].batches[0])
-            seen += alone[step].batches[0]
-        assert sorted(seen) == list(range(count))
+    rows = Numbers(np.arange(count), rng.integers(1, 99, count))
+    ranks = [Updates(rows, seed, Sharing(rank, processes, micro)) for rank in range(processes)]
+    seen = [[], []]
+    for stretch in takewhile(lambda one: one.epoch < 2, Batching(rows, seed, batch_size, batch_tokens)):
+        resumed = Batching(rows, seed, batch_size, batch_tokens, first_row=sum(map(len, seen)))
+        assert next(iter(resumed)) == stretch
+        updates = [rank[stretch] for rank in ranks]
+        assert len({len(update.passes) for update in updates}) == 1
+        batches = [batch for update in updates for batch in update.batches]
+        assert max(map(len, batches)) <= micro
+        numbers = [row for batch in batches for row in batch]
+        assert rows.lengths[numbers].sum() <= batch_tokens if batch_tokens else len(numbers) <= batch_size
+        seen[stretch.epoch] += numbers
+    assert sorted(seen[0]) == sorted(seen[1]) == list(range(count))

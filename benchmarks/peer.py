@@ -1,0 +1,141 @@
+"""The other side of the benchmarks: stock transformers with its Trainer, as its example scripts use it.
+
+Takes a `Job` as JSON, and prints its rate and peak memory. Tokenizing is left out of the time.
+"""
+
+import csv
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import h5py
+import numpy as np
+import torch
+import transformers
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+from bertlab.training.memory import peak_memory_mb
+
+Rows = list[dict[str, Any]]
+
+
+class Job(NamedTuple):
+    data: Literal["mrpc", "squad", "mlm"]
+    file: str
+    model: str
+    padding: Literal["fixed", "dynamic", "grouped"]
+    length: int
+    batch_size: int
+    steps: int | None = None  # Updates to time. None: predict instead.
+    limit: int | None = None  # The questions to read.
+
+
+def mrpc_rows(job: Job, tokenizer: Any) -> Rows:
+    with Path(job.file).open(encoding="utf-8-sig", newline="") as file:
+        _, *lines = csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
+    return [
+        {**tokenizer(first, second, truncation=True, max_length=job.length), "labels": int(label)}
+        for label, _, _, first, second in lines
+    ]
+
+
+def squad_rows(job: Job, tokenizer: Any) -> Rows:
+    """One row for each window. Where the answer lies does not change what an update costs."""
+    articles = json.loads(Path(job.file).read_bytes())["data"]
+    paragraphs = [paragraph for article in articles for paragraph in article["paragraphs"]]
+    pairs = [(one["question"], paragraph["context"]) for paragraph in paragraphs for one in paragraph["qas"]]
+    windows = tokenizer(
+        *map(list, zip(*pairs[: job.limit], strict=True)),
+        truncation="only_second",
+        max_length=job.length,
+        stride=128,
+        return_overflowing_tokens=True,
+    )
+    targets = {"start_positions": 1, "end_positions": 2} if job.steps else {}
+    return [
+        {name: windows[name][row] for name in tokenizer.model_input_names} | targets
+        for row in range(len(windows["input_ids"]))
+    ]
+
+
+def mlm_rows(job: Job, _: Any) -> Rows:
+    """A shard's rows with their masks undone, for the collator to mask anew."""
+    with h5py.File(job.file) as file:
+        ids, positions, lengths = (
+            file["input_ids"][:],
+            file["masked_lm_positions"][:],
+            file["input_mask"][:].sum(1),
+        )
+        originals = np.where(positions > 0, file["masked_lm_ids"][:], ids[:, :1])
+    np.put_along_axis(ids, positions, originals, axis=1)
+    return [{"input_ids": row[:length].tolist()} for row, length in zip(ids, lengths, strict=True)]
+
+
+def typical_batches(job: Job, rows: Rows, steps: int) -> list[int]:
+    """The first batch of an epoch, then `steps` of its batches, evenly spread over their padded lengths.
+
+    A few batches so stand for the epoch. Its first ones would not: length grouping puts the longest first.
+    """
+    lengths = np.array([len(row["input_ids"]) for row in rows])
+    torch.manual_seed(0)
+    grouped = LengthGroupedSampler(job.batch_size, lengths=lengths.tolist())
+    order = np.array(list(grouped)) if job.padding == "grouped" else torch.randperm(len(rows)).numpy()
+    batches = order[: len(order) - len(order) % job.batch_size].reshape(-1, job.batch_size)
+    by_length = batches[np.argsort(lengths[batches].max(1))]
+    chosen = by_length[((np.arange(steps) + 0.5) / steps * len(batches)).astype(int)]
+    return [*batches[0], *chosen.ravel()]
+
+
+class Clock(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.times.append(time.perf_counter())
+
+
+def examples_per_second(job: Job, folder: str) -> float:
+    read, model_class = {
+        "mrpc": (mrpc_rows, transformers.AutoModelForSequenceClassification),
+        "squad": (squad_rows, transformers.AutoModelForQuestionAnswering),
+        "mlm": (mlm_rows, transformers.AutoModelForMaskedLM),
+    }[job.data]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
+    rows, clock = read(job, tokenizer), Clock()
+    padding = {"padding": "max_length", "max_length": job.length} if job.padding == "fixed" else {}
+    trainer = transformers.Trainer(
+        model_class.from_pretrained(job.model),
+        transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=job.batch_size,
+            per_device_eval_batch_size=job.batch_size,
+            num_train_epochs=1,
+            learning_rate=2e-5,
+            weight_decay=0.01,
+            train_sampling_strategy="sequential",
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            use_cpu=True,
+        ),
+        transformers.DataCollatorForLanguageModeling(tokenizer)
+        if job.data == "mlm"
+        else transformers.DataCollatorWithPadding(tokenizer, **padding),
+        [rows[index] for index in typical_batches(job, rows, job.steps)] if job.steps else None,
+        callbacks=[clock],
+    )
+    if job.steps:
+        trainer.train()
+        return job.steps * job.batch_size / (clock.times[-1] - clock.times[0])
+    started = time.perf_counter()
+    trainer.predict(rows)
+    return (job.limit or len(rows)) / (time.perf_counter() - started)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        rate = examples_per_second(Job(**json.loads(sys.argv[1])), scratch)
+    print(json.dumps([rate, peak_memory_mb(torch.device("cpu"))]))
