@@ -1,4 +1,4 @@
-"""What the speed benchmarks share: contestants run in turn, each in a new process, and are compared by ratio."""
+"""What the speed benchmarks share: contestants run in turn, each in a new process."""
 
 import csv
 import json
