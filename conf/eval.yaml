@@ -5,7 +5,7 @@ defaults:
   - logger: wandb
   - task: null
 
-checkpoint: null        # a run, a model folder or a Hub id; a run brings its task and data settings
+checkpoint: null        # a run, model folder, Hub id or foreign checkpoint; a run brings its task and data
 checkpoint_labels: null # the task's names for the checkpoint's outputs, in order, where its own differ
 split: dev              # dev, test, train or holdout
 batch_size: 32          # examples at a time, over all processes

@@ -1,4 +1,4 @@
-checkpoint: null   # a run, a model folder or a Hub id
+checkpoint: null   # a run, a model folder, a Hub id or a foreign checkpoint
 input: null        # a table in any format that training reads, or plain lines
 out: null          # the folder for the predictions; default: a new one under outputs/
 format: jsonl      # jsonl or csv

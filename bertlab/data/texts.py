@@ -156,7 +156,7 @@ def read_inputs(reading: Reading) -> Iterator[TextExample]:
         elif columns.text_pair or (not columns.text and _usual_pair(header)):
             first, *second = _text_columns(header, columns, pairs=True)
         else:
-            first = header.require((*TEXT_NAMES, "text_a"), columns.text, holds="text", key="data.text")
+            first = header.require(("text_a", *TEXT_NAMES), columns.text, holds="text", key="data.text")
             second = []
 
         def parse(row: Row, example_id: str | int) -> TextExample:

@@ -1,5 +1,5 @@
 # @package model
-pretrained: ${model.base} # a Hub id, model folder or earlier run; null for random weights
+pretrained: ${model.base} # a Hub id, model folder, run or foreign checkpoint; null for random weights
 config: null              # where the architecture comes from, if not from `pretrained`
 tokenizer: null           # where the tokenizer comes from, if not from `pretrained`
 num_hidden_layers: null   # fewer than `pretrained` has keeps its lowest layers

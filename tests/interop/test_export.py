@@ -1,0 +1,149 @@
+"""Exports, served with onnxruntime and tokenizers alone, against transformers or bertlab's predictions."""
+
+import hashlib
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer
+
+import bertlab
+from bertlab.cli import main
+from bertlab.interop import onnx_export
+from tests.running import ROOT, refusal
+from tests.tiny import save_model
+
+PAIRS = [("what cat", "the red cat runs under a hill"), ("where the dog sleeps", "a river"), ("a", "bird")]
+
+
+class Server:
+    def __init__(self, checkpoint, *overrides):
+        assert main(["export", f"checkpoint={checkpoint}", "out=served", *overrides]) == 0
+        self.about = json.loads(Path("served/export.json").read_bytes())
+        self.tokenizer = Tokenizer.from_file("served/tokenizer.json")
+
+    def run(self, graph, **inputs):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        session = onnxruntime.InferenceSession(f"served/{graph}", options)
+        return session.run(None, {one.name: inputs[one.name] for one in session.get_inputs()})
+
+    def padded(self, pairs):
+        self.tokenizer.enable_padding()
+        encoded = self.tokenizer.encode_batch(pairs)
+        fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+        return {name: np.array([getattr(one, field) for one in encoded]) for name, field in fields.items()}
+
+    def segment(self, text, side):
+        template = self.about["decomposition"][side]
+        tokens = self.tokenizer.encode(text, add_special_tokens=False).ids
+        ids = np.array([template["before"] + tokens + template["after"]])
+        types = np.full_like(ids, template["type_id"])
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": types}
+
+
+def stock(folder, auto_class, inputs):
+    with torch.no_grad():
+        return auto_class.from_pretrained(folder)(**{name: torch.tensor(one) for name, one in inputs.items()})
+
+
+@pytest.mark.parametrize(("name", "head"), [("choice", "ForMultipleChoice"), ("qa", "ForQuestionAnswering")])
+def test_choice_and_span_graphs(trained, name, head):
+    server = Server(trained(name).path)
+    inputs = {key: one[None] if name == "choice" else one for key, one in server.padded(PAIRS).items()}
+    expected = stock(trained(name).model, getattr(transformers, f"AutoModel{head}"), inputs)
+    np.testing.assert_allclose(server.run("model.onnx", **inputs), expected.to_tuple(), atol=1e-4)
+    assert str(ROOT).encode() not in Path("served/model.onnx").read_bytes()
+
+
+def test_int8_classifier_with_its_labels_and_card(trained):
+    folder = trained("classify")
+    server = Server(folder.path, "int8=true")
+    inputs = server.padded(PAIRS)
+    expected = stock(folder.model, transformers.AutoModelForSequenceClassification, inputs).logits
+    np.testing.assert_allclose(server.run("model.onnx", **inputs)[0], expected, atol=0.15)
+    operations = [node.op_type for node in onnx.load("served/model.onnx").graph.node]
+    assert operations.count("MatMulInteger") >= 18  # Six in each layer.
+    assert server.about.items() >= {"format": 1, "weights": "int8", "labels": ["maybe", "no", "yes"]}.items()
+    card = Path("served/README.md").read_text()
+    assert card.startswith((folder.model / "README.md").read_text())
+    assert "int8" in card
+
+
+def test_an_architecture_on_the_plain_path():
+    auto_class = transformers.AutoModelForSequenceClassification
+    folder = save_model(Path("model"), "electra", auto_class, num_hidden_layers=1)
+    server = Server(folder)
+    inputs = server.padded(PAIRS)
+    np.testing.assert_allclose(
+        server.run("model.onnx", **inputs)[0], stock(folder, auto_class, inputs).logits, atol=1e-4
+    )
+
+
+def test_the_passage_cache_is_served_without_pytorch(trained):
+    predictor, server = bertlab.load(trained("qa_apart").path, device="cpu"), Server(trained("qa_apart").path)
+    question, text = PAIRS[0]
+    predictor.index([text], "cache")
+    passage = server.segment(text, "second")
+    key = hashlib.sha256(passage["input_ids"].tobytes() + passage["token_type_ids"].tobytes()).digest()
+    with closing(sqlite3.connect("cache/passages.sqlite")) as cache:
+        (stored,) = cache.execute("SELECT states FROM segments WHERE digest = ?", [key]).fetchone()
+        (about,) = cache.execute("SELECT settings FROM about").fetchone()
+    assert json.loads(about)["model"] == server.about["cache_model"]
+    states = np.frombuffer(stored, "<f4").reshape(1, -1, 32)
+    np.testing.assert_allclose(server.run("passage.onnx", **passage)[0], states, atol=1e-4)
+
+    asked = server.segment(question, "first")
+    starts, ends = server.run(
+        "question.onnx", **asked, passage_states=states, passage_mask=passage["attention_mask"]
+    )
+    words = slice(asked["input_ids"].shape[1], -1)  # Each word is one token.
+    scores = starts[0, words, None] + ends[0, None, words]
+    start, end = np.unravel_index(
+        np.where(np.triu(np.ones_like(scores)), scores, -np.inf).argmax(), scores.shape
+    )
+    assert " ".join(text.split()[start : end + 1]) == predictor.predict([PAIRS[0]])[0]["prediction"]
+
+
+def test_a_decomposed_pre_ln_choice_model(trained):
+    path = trained("choice_apart").path
+    server, context, options = Server(path), "the red cat runs", ["a dog", "the hill sings"]
+    passage = server.segment(context, "first")
+    (states,) = server.run("passage.onnx", **passage)
+    known = {"passage_states": states, "passage_mask": passage["attention_mask"]}
+    logits = [
+        server.run("question.onnx", **server.segment(f"what {one}", "second"), **known)[0] for one in options
+    ]
+    (prediction,) = bertlab.load(path).predict({"context": context, "question": "what", "options": options})
+    odds = np.exp(np.ravel(logits))
+    np.testing.assert_allclose(odds / odds.sum(), list(prediction["scores"].values()), atol=1e-5)
+
+
+def test_a_wrong_graph_is_never_reported_done(capsys, monkeypatch):
+    folder = save_model(
+        Path("model"), "distilbert", transformers.AutoModelForSequenceClassification, n_layers=1
+    )
+    write_graph = onnx_export.write_graph
+
+    def write_changed(graph, *arguments):
+        graph.model.classifier.bias.data += 0.01
+        write_graph(graph, *arguments)
+
+    monkeypatch.setattr(onnx_export, "write_graph", write_changed)
+    assert main(["export", f"checkpoint={folder}", "out=served"]) == 1
+    assert "differ from PyTorch's by up to 0.01," in capsys.readouterr().err
+    assert [path.name for path in Path().iterdir()] == ["model"]
+
+
+def test_what_cannot_be_exported(trained, tiny_bert, capsys, monkeypatch):
+    assert "n-gram encoder" in refusal(capsys, "export", f"checkpoint={trained('ngrams').path}", "out=served")
+    assert "no task head" in refusal(capsys, "export", f"checkpoint={tiny_bert}", "out=served")
+    monkeypatch.setattr("bertlab.commands.export.find_spec", lambda name: None)
+    assert "bertlab[export]" in refusal(capsys, "export", f"checkpoint={tiny_bert}", "out=served")
