@@ -54,7 +54,7 @@ class Launching:
     def __init__(self, request: Request, overrides: Sequence[Override]) -> None:
         with (
             warnings.catch_warnings(action="ignore"),
-            initialize_config_dir(str(resources.CONF), None, "1.3"),
+            initialize_config_dir(str(resources.CONF), version_base="1.3"),
         ):
             # Kept apart from the global instance, which composing a job's config needs for itself.
             self._hydra: Any = GlobalHydra.instance().hydra

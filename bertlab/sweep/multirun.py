@@ -40,8 +40,8 @@ def multirun(request: Request, configure: Configure) -> int:
         log.info("The sweep was interrupted. %s", _how_to_continue(request, plan.folder))
         return 128 + leash.signals[0]
 
-    for error in errors:
-        log.error("A worker of the sweep failed. %s", error)
+    for cause in errors:
+        log.error("A worker of the sweep failed. %s", cause)
     _report(plan.folder)
     outcome = plan.outcome()
     print(outcome.summary, flush=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import optuna
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from bertlab.composition.overrides import Override
@@ -23,7 +24,7 @@ from bertlab.sweep.settings import SearchSettings
 from bertlab.sweep.space import Space
 from bertlab.sweep.study import SharedStudy, open_storage
 from bertlab.sweep.template import Template, identity, is_placement
-from bertlab.sweep.worker import Worker, job_name
+from bertlab.sweep.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +46,7 @@ class Search:
             raise UserError(
                 f"bertlab {template.request.command} trains nothing to tune. Sweep a grid instead."
             )
-        if template.config_at(next(space.probes()))["data"]["holdout"] is None:
-            if _HOLDOUT.key in template.request.given:
-                raise UserError("A search is scored on data.holdout, so give it a share such as 0.1.")
-            template = template.with_fixed(_HOLDOUT)
+        template = _with_holdout(template, space)
         config, *_ = (template.config_at(point) for point in space.probes())
         if flatten(config).get("distill.teacher"):
             log.warning("If the teacher was trained on all of train, it has seen the held-out examples.")
@@ -88,7 +86,7 @@ class Search:
             point, metric = self.space.point(best.params), shared.study.user_attrs["metric"]
             command = ["bertlab", request.command, *request.flags, *request.arguments, *map(str, point)]
             lines += [
-                f"Best: {job_name(best)}, {metric} {format_score(metric, best.value)} on the held-out examples",
+                f"Best: {shared.job_name(best)}, with {metric} {format_score(metric, best.value)}",
                 *(f"  {one}" for one in point),
                 f"Repeat it with:\n  {shlex.join(command)}",
             ]
@@ -109,8 +107,18 @@ class Search:
             raise UserError(
                 f"The storage has lost the study of {self.folder.path}. Choose another out=FOLDER."
             )
-        goal = "maximize" if direction.is_maximized(task) else "minimize"
+        goal = StudyDirection.MAXIMIZE if direction.is_maximized(task) else StudyDirection.MINIMIZE
         return optuna.create_study(study_name=self.name, storage=storage, direction=goal, load_if_exists=True)
+
+
+def _with_holdout(template: Template, space: Space) -> Template:
+    if template.request.command == "pretrain":  # Its dev shards are already a share cut from the corpus.
+        return template
+    if template.config_at(next(space.probes()))["data"]["holdout"] is not None:
+        return template
+    if _HOLDOUT.key in template.request.given:
+        raise UserError("A search is scored on data.holdout, so give it a share such as 0.1.")
+    return template.with_fixed(_HOLDOUT)
 
 
 def _check_same(before: Mapping[str, Any], now: Mapping[str, Any], holder: str, way_out: str) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import optuna
 from hydra.core.override_parser.types import IntervalSweep, RangeSweep
@@ -83,9 +83,10 @@ def _distribution(override: Override, request: Request) -> Distribution:
     is_log = "log" in getattr(sweep, "tags", ())
     try:
         if isinstance(sweep, IntervalSweep):
-            if isinstance(sweep.start, int) and isinstance(sweep.end, int):
-                return IntDistribution(sweep.start, sweep.end, log=is_log)
-            return FloatDistribution(sweep.start, sweep.end, log=is_log)
+            low, high = cast(tuple[float, float], (sweep.start, sweep.end))
+            if isinstance(low, int) and isinstance(high, int):
+                return IntDistribution(low, high, log=is_log)
+            return FloatDistribution(low, high, log=is_log)
         if is_log:
             raise ValueError("only an interval(...) can have the tag log")
         if isinstance(sweep, RangeSweep) and isinstance(steps := sweep.range(), range):
@@ -108,7 +109,8 @@ def _start_value(key: str, value: Any, spread: Distribution | None) -> Any:
             if Override("", key, str(choice)).value == value:
                 return choice
     elif isinstance(value, int | float) and spread.low <= value <= spread.high:
-        if isinstance(spread, FloatDistribution) or (value - spread.low) % spread.step == 0:
+        is_on_a_step = isinstance(spread, FloatDistribution) or (value - spread.low) % spread.step == 0
+        if is_on_a_step:
             return value
     raise UserError(f"search.start.{key}={value} lies outside the values that the search tries.")
 

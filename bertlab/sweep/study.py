@@ -1,7 +1,7 @@
 """An Optuna study that workers share: one budget, and no trial lost with the worker that ran it.
 
 A trial that was cut short is failed and queued again. The repeat carries the number of the first
-attempt as its `origin`, which names the job's folder and is what the budget counts.
+attempt as its `origin`, so that the two share one folder and one place in the budget.
 """
 
 import time
@@ -70,6 +70,13 @@ class SharedStudy:
     @property
     def is_over(self) -> bool:
         return not self.trials(TrialState.RUNNING) and not self.has_trial_to_start
+
+    def index(self, trial: optuna.Trial | FrozenTrial) -> int:
+        """Its place in the search. Unlike Optuna's number, an interruption does not move it."""
+        return sum(origin(other) == other.number < origin(trial) for other in self.trials())
+
+    def job_name(self, trial: optuna.Trial | FrozenTrial) -> str:
+        return f"trial_{self.index(trial):03d}"
 
     def ask(self) -> optuna.Trial | None:
         if not self.has_trial_to_start:

@@ -23,7 +23,7 @@ from bertlab.sweep.liveness import Dropped, Leash
 from bertlab.sweep.outcome import Failure
 from bertlab.sweep.settings import SearchSettings
 from bertlab.sweep.space import Space
-from bertlab.sweep.study import SharedStudy, beat, origin, silence_of
+from bertlab.sweep.study import SharedStudy, beat, silence_of
 from bertlab.sweep.template import Template, label
 
 log = logging.getLogger(__name__)
@@ -31,10 +31,6 @@ log = logging.getLogger(__name__)
 _FAILURES_TO_GIVE_UP = 3
 _BEATS_PER_GRACE = 4
 _IDLE_SECONDS = 0.5
-
-
-def job_name(trial: optuna.Trial | FrozenTrial) -> str:
-    return f"trial_{origin(trial):03d}"
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,8 @@ class Worker:
             except Dropped:
                 self.shared.hand_back(trial)
             except UpdateFinishedTrialError:
-                log.warning("[%s] This worker fell silent, and the trial was queued again.", job_name(trial))
+                name = self.shared.job_name(trial)
+                log.warning("[%s] This worker fell silent, and the trial was queued again.", name)
 
     @property
     def _place(self) -> str:
@@ -72,25 +69,27 @@ class Worker:
 
     def _is_alive(self, trial: FrozenTrial) -> bool:
         if trial.user_attrs.get("place") == self._place:
-            return self.folder.is_claimed(job_name(trial))
+            return self.folder.is_claimed(self.shared.job_name(trial))
         return silence_of(trial) < self.settings.grace
 
-    def _sampler(self, number: int) -> BaseSampler:
+    def _sampler(self, index: int) -> BaseSampler:
         # A seed for each trial: with one for all, every worker and restart would repeat the same draws.
-        seed = int(digest([self.settings.seed, number])[:8], 16)
+        seed = int(digest([self.settings.seed, index])[:8], 16)
         sampler = TPESampler(n_startup_trials=self.settings.random_trials, seed=seed, constant_liar=True)
-        return PartialFixedSampler(self.space.start, sampler) if number == 0 else sampler
+        return PartialFixedSampler(self.space.start, sampler) if index == 0 else sampler
 
     def _run(self, trial: optuna.Trial) -> None:
-        study, name = self.shared.study, job_name(trial)
+        study, name = self.shared.study, self.shared.job_name(trial)
         with self.folder.claim(name, self.leash) as claim:
             trial.set_user_attr("place", self._place)
-            study.sampler = self._sampler(origin(trial))
+            study.sampler = self._sampler(self.shared.index(trial))
             self.space.suggest(trial)
             point = self.space.point(trial.params)
             log.info("[%s] %s", name, label(point))
             if twin := self._finished_twin(trial):
-                log.info("[%s] The same settings as %s, whose score it takes.", name, job_name(twin))
+                log.info(
+                    "[%s] The same settings as %s, whose score it takes.", name, self.shared.job_name(twin)
+                )
                 study.tell(trial, twin.value)
                 return
             try:
@@ -128,7 +127,8 @@ class Worker:
     def _tell(self, trial: optuna.Trial, run: RunFolder) -> None:
         status = run.status()
         if status == "finished" and (objective := run.read_results().get("objective")) is not None:
-            self.shared.study.set_user_attr("metric", run.read_results()["objective_metric"]["name"])
+            metric = run.read_results()["objective_metric"]
+            self.shared.study.set_user_attr("metric", f"{metric['split']}/{metric['name']}")
             self.shared.study.tell(trial, objective)
         elif status == "finished":
             self._fail(trial, Failure(run.path.name, "Its objective is undefined.", is_mistake=False))

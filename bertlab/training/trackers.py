@@ -129,6 +129,7 @@ class WandbTracker(Tracker):
         except Exception as error:
             log.warning("W&B failed to %s (%s). metrics.csv has all the numbers.", action, error)
             self._run = None
+            _abandon_wandb()
 
 
 def open_tracker(run: RunFolder, settings: LoggerSettings, config: Mapping[str, Any], job: str) -> Tracker:
@@ -158,6 +159,19 @@ def _start_wandb(mode: str, options: Mapping[str, Any]) -> Any:
     if mode == "online":
         log.info("W&B run: %s", run.url)
     return run
+
+
+def _abandon_wandb() -> None:
+    """W&B's helper process retries for days. It would keep the run's id in use and block Python's exit."""
+    import psutil
+
+    with suppress(Exception, SystemExit):  # W&B passes the helper's exit status on.
+        for child in psutil.Process().children():
+            if child.name() == "wandb-core":
+                child.kill()
+        import wandb
+
+        wandb.teardown()
 
 
 def _logged_in() -> bool:

@@ -1,7 +1,7 @@
 """bertlab's command line, with training replaced by a few lines that write a real run folder.
 
 The score peaks at lr=0.5. The seed picks a behaviour, and a job whose seed is WAITS goes on only
-once the file `go` is in the working directory.
+once the file `go` is in the working directory. Every start of a job adds a line to `starts.jsonl`.
 """
 
 import json
@@ -20,14 +20,16 @@ from bertlab.training.signals import Signals
 from bertlab.training.trackers import Tracker
 
 REFUSED, KILLED, CRASHES, WAITS, LINGERS_IF_BAD = 901, 902, 903, 904, 905
+PATIENCE = 900  # Seconds, so that a job that nobody stops fails its test and does not hang it.
 MAXIMIZE = "STAND_IN_MINIMIZES" not in os.environ
 
 
 def pretend_to_train(settings):
     run = RunFolder(Path(settings.resume or settings.out))
     start = {"job": run.path.name, "resumed": bool(settings.resume), "pid": os.getpid()}
+    urls = [text for text in (*sys.argv, *os.environ.values()) if "redis://" in text]
     with Path("starts.jsonl").open("a") as file:
-        print(json.dumps(start | {"argv": sys.argv, "environment": list(os.environ.values())}), file=file)
+        print(json.dumps(start | {"storage_urls": urls}), file=file)
     if settings.seed == REFUSED:
         raise UserError("There is no such data.\nGive another file.")
     run.write_config(settings.model_dump(mode="json") | {"out": None, "resume": None})
@@ -39,6 +41,7 @@ def pretend_to_train(settings):
     distance = abs(settings.lr - 0.5)
     split, name = "holdout" if settings.data.holdout else "dev", "accuracy" if MAXIMIZE else "loss"
     score = 1 - distance if MAXIMIZE else distance
+    signal.alarm(PATIENCE)
     try:
         with Signals().handled():
             tracker = Tracker(run)
@@ -47,7 +50,7 @@ def pretend_to_train(settings):
             while (settings.seed == WAITS and not Path("go").exists()) or (
                 settings.seed == LINGERS_IF_BAD and distance > 0
             ):
-                time.sleep(0.02)
+                time.sleep(0.05)
     except Interrupted:
         run.write_results({"status": "interrupted", "steps": 1})
         raise
