@@ -1,8 +1,6 @@
 """The same as `bertlab eval`. See `python eval.py --help`."""
 
-import sys
-
-from bertlab.cli import main
+from bertlab.entry import run
 
 if __name__ == "__main__":
-    sys.exit(main(["eval", *sys.argv[1:]]))
+    run("eval")

@@ -1,8 +1,6 @@
 """The same as `bertlab train`. See `python train.py --help`."""
 
-import sys
-
-from bertlab.cli import main
+from bertlab.entry import run
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    run("train")

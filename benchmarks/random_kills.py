@@ -51,7 +51,7 @@ if __name__ == "__main__":
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--runs", type=int, default=20)
     options = parser.parse_args()
-    for module in ("bertlab.workflows.fine_tuning", "transformers.models.bert.modeling_bert"):
+    for module in ("bertlab.workflows.training", "transformers.models.bert.modeling_bert"):
         import_module(module)  # Once, for all the forks.
 
     chance, same, killed = random.Random(0), 0, 0
@@ -73,9 +73,8 @@ if __name__ == "__main__":
             saved = run.last_checkpoint.is_file() and torch.load(run.last_checkpoint)["global_step"]
             is_same = finish(started(run, [f"resume={run.path}"]), run) == expected
             killed, same = killed + 1, same + is_same
-            print(
-                f"killed after {delay:5.2f} s, resumed from step {saved:2d}: {'same' if is_same else 'DIFFERENT'}"
-            )
+            verdict = "same" if is_same else "DIFFERENT"
+            print(f"killed after {delay:5.2f} s, resumed from step {saved:2d}: {verdict}")
             run.clear()
     print(f"{same} of {killed} runs ended with the unbroken run's weights, bit for bit.")
     sys.exit(same != killed)

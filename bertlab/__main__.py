@@ -1,6 +1,4 @@
-import sys
-
-from bertlab.cli import main
+from bertlab.entry import run
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run()

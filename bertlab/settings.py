@@ -130,8 +130,9 @@ class ModelSettings(Settings):
 
     @property
     def label(self) -> str:
-        """How results name the model: by its preset, unless other weights replace the preset's."""
-        return self.name if self.pretrained in (self.base, None) else self.pretrained or self.name
+        """How results name the model: by its preset, unless other weights or another config replace it."""
+        origin = self.pretrained or self.config
+        return origin if origin and origin != self.base else self.name
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -183,7 +184,7 @@ class LossScaleSettings(Settings):
 
 
 class OptimSettings(Settings):
-    name: Literal["adamw", "lamb"]
+    name: Literal["adamw", "lamb", "novograd"]
     betas: tuple[Probability, Probability]
     eps: PositiveFloat
     weight_decay: NonNegativeFloat
@@ -195,6 +196,7 @@ class OptimSettings(Settings):
 class ScheduleSettings(Settings):
     name: Literal["linear", "polynomial", "cosine", "noam", "constant"]
     power: PositiveFloat | None = None
+    floor: NonNegativeFloat = 0
     warmup: Annotated[NonNegativeInt, Field(strict=True)] | Annotated[float, Field(ge=0, le=1)]
 
 
@@ -263,6 +265,7 @@ class TrainSettings(RunSettings):
     micro_batch_size: PositiveInt | Literal["auto"] | None
     strategy: Literal["ddp", "fsdp"]
     gradient_checkpointing: bool
+    compile: bool
     freeze_layers: NonNegativeInt | None
     select: Literal["best", "last"]
     validate_every: CountOrShare | None
@@ -282,6 +285,15 @@ class TrainSettings(RunSettings):
         for key in trainer.keys() & _DECIDED_BY.keys():
             raise ValueError(f"bertlab decides trainer.{key} itself. Use {_DECIDED_BY[key]}.")
         return trainer
+
+
+class BenchmarkSettings(TrainSettings):
+    mode: Literal["train", "eval"]
+    steps: PositiveInt
+    warmup_steps: NonNegativeInt
+    synthetic: bool
+    scored_examples: PositiveInt
+    profile: Literal["torch", "python"] | None
 
 
 class EvalSettings(RunSettings):

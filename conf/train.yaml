@@ -2,8 +2,8 @@ defaults:
   - run
   - _self_
   - model: bert_base
-  - optim: adamw
   - schedule: linear
+  - optim: adamw
   - distill: none
   - logger: wandb
   - task: sample
@@ -23,6 +23,7 @@ patience: null         # stop after this many validations without a better score
 log_every: 10          # updates
 strategy: ddp          # ddp, or fsdp to shard the weights and the optimizer
 gradient_checkpointing: false
+compile: false         # run the layers through torch.compile
 freeze_layers: null    # freeze the embeddings and this many lower layers
 checkpoints:
   every: null          # updates; default: at each validation

@@ -47,12 +47,19 @@ def tiny_bert(tmp_path_factory):
 @pytest.fixture(scope="session")
 def own_task(tmp_path_factory, tiny_bert):
     """The overrides for a short run of an own-data task: 11 examples, in updates of 5, 5 and 1."""
-    from tests.tiny import examples, write_lines, write_shard
+    from tests.tiny import JASPER, examples, write_lines, write_recordings, write_shard
 
     folder = tmp_path_factory.mktemp("own_task")
     shards = write_shard(folder / "train.hdf5", 11), write_shard(folder / "dev.hdf5", 7, seed=1)
 
     def overrides(kind="classify"):
+        if kind == "asr":
+            train, dev = folder / "asr_train.jsonl", folder / "asr_dev.jsonl"
+            if not train.exists():
+                write_recordings(train, 11), write_recordings(dev, 7, seed=1)
+                (folder / "jasper.toml").write_text(JASPER)
+            data = ["task=asr", f"data.train={train}", f"data.dev={dev}"]
+            return [*data, f"model.config={folder / 'jasper.toml'}", "batch_size=5", "epochs=1"]
         if kind == "mlm":
             train, dev = shards
         else:

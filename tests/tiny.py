@@ -105,6 +105,37 @@ def write_shard(path, count, seed=0):
     return path
 
 
+JASPER = """
+input = {features = 16, dither = 1e-3, speed_perturbation = true, cutout_x_regions = 1, cutout_x_width = 2, max_duration = 1}
+labels.labels = [" ", "a", "b", "c"]
+jasper = [
+  {filters = 8, repeat = 1, kernel = [5], stride = [2], dilation = [1], dropout = 0.1, residual = false},
+  {filters = 8, repeat = 2, kernel = [3], stride = [1], dilation = [1], dropout = 0.1, residual = true, residual_dense = true},
+  {filters = 12, repeat = 2, kernel = [5], stride = [1], dilation = [1], dropout = 0.1, residual = true, residual_dense = true},
+  {filters = 16, repeat = 1, kernel = [3], stride = [1], dilation = [2], dropout = 0.1, residual = false},
+]
+"""  # noqa: E501
+
+
+def write_recordings(manifest, count, seed=0):
+    """Clips in which each letter is a tone of its own, and a manifest that lists them."""
+    import soundfile
+
+    rng, rows = random.Random(seed), []
+    for number in range(count):
+        text = "".join(rng.sample("abc", rng.randint(1, 3)))
+        tones = [np.sin(np.arange(rng.randint(2000, 4000)) * 0.3 * (1 + "abc".index(one))) for one in text]
+        name = f"{manifest.stem}_{number}.wav"
+        sound = np.concatenate([np.zeros(900), *tones])
+        soundfile.write(
+            manifest.with_name(name),
+            sound / 2 + np.random.default_rng(number).normal(0, 0.01, len(sound)),
+            16000,
+        )
+        rows.append({"audio_filepath": name, "text": text})
+    return write_lines(manifest, rows)
+
+
 def read_lines(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
 

@@ -21,9 +21,10 @@ def run(settings: IndexSettings) -> None:
 
     source = open_files(settings.input, encoding=settings.data.encoding)
 
-    from bertlab.inference.files import index_file, load_for_command
+    from bertlab.inference.files import index_file, load_for_command, text_model
 
-    index_file(load_for_command(settings), source, settings.data.text, Path(settings.out), settings.dtype)
+    predictor = text_model(load_for_command(settings))
+    index_file(predictor, source, settings.data.text, Path(settings.out), settings.dtype)
 
 
 COMMAND = Command(

@@ -16,21 +16,19 @@ class PredictSettings(InferenceSettings):
 
 
 def run(settings: PredictSettings) -> None:
-    from bertlab.data.sources import open_files
+    from bertlab.data.sources import check_present
 
     name = f"predictions.{settings.format}"
     if settings.out and (Path(settings.out).expanduser() / name).exists() and not settings.overwrite:
         raise UserError(f"{settings.out} already has a {name}. Choose another out=, or add overwrite=true.")
-    source = open_files(settings.input, split="test", encoding=settings.data.encoding)
+    check_present(settings.input)
 
-    from bertlab.inference.files import load_for_command, predict_file
+    from bertlab.inference.files import load_for_command, predict_files
 
     predictor = load_for_command(settings, max_length=settings.data.max_length, index=settings.index)
     folder = RunFolder(Path(settings.out).expanduser()) if settings.out else RunFolder.new("predict")
     try:
-        predict_file(
-            predictor, source, settings.data.model_dump(include={"text", "text_pair"}), folder.path / name
-        )
+        predict_files(predictor, settings.input, settings.data, folder.path / name)
     finally:
         if not settings.out:
             folder.remove_if_empty()

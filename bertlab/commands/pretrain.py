@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from bertlab.commands import Command, train
@@ -16,10 +17,10 @@ def configure(request: Request) -> dict[str, Any]:
 
 
 def run(settings: TrainSettings) -> None:
-    from bertlab.workflows.pretraining import pretrain
+    from bertlab.workflows import training
     from bertlab.workflows.recording import run_and_report
 
-    run_and_report(pretrain, settings)
+    run_and_report(partial(training.train, command="pretrain"), settings)
 
 
 COMMAND = Command(

@@ -12,10 +12,10 @@ def configure(request: Request) -> dict[str, Any]:
 
 
 def run(settings: TrainSettings) -> None:
-    from bertlab.workflows.fine_tuning import fine_tune
     from bertlab.workflows.recording import run_and_report
+    from bertlab.workflows.training import train
 
-    run_and_report(fine_tune, settings)
+    run_and_report(train, settings)
 
 
 COMMAND = Command(

@@ -15,7 +15,7 @@ from bertlab.settings import flatten, validate
 # The data itself is compared by content.
 _MAY_CHANGE = (
     *("resume", "devices", "nodes", "accelerator", "strategy", "micro_batch_size", "gradient_checkpointing"),
-    *("logger", "log_every", "progress_bar", "checkpoints", "trainer"),
+    *("compile", "logger", "log_every", "progress_bar", "checkpoints", "trainer"),
     *("data.workers", "data.dir", "data.train", "data.dev", "data.test", "distill.teachers_dir"),
 )
 

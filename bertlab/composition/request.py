@@ -16,7 +16,7 @@ from yaml import YAMLError
 from bertlab import resources
 from bertlab.composition.overrides import Override, quoted, read_override
 from bertlab.errors import UserError, did_you_mean
-from bertlab.settings import Settings, TrainSettings, flatten
+from bertlab.settings import RunSettings, Settings, TrainSettings, flatten
 
 _SWEEP_KEYS = ("hydra", "search")
 
@@ -99,8 +99,10 @@ class Request:
     def describe(self) -> str:
         """The groups and the commented root config, for --help."""
         groups = "".join(f"  {group}: {', '.join(options)}\n" for group, options in self.groups.items())
-        files = ["train" if self.schema is TrainSettings else self.command]
-        files += ["run"] if "devices" in self.schema.model_fields else []
+        bases = {"train": TrainSettings, "run": RunSettings}
+        files = dict.fromkeys(
+            [self.command, *(n for n, base in bases.items() if issubclass(self.schema, base))]
+        )
         texts = [(resources.CONF / f"{name}.yaml").read_text(encoding="utf-8") for name in files]
         blocks = [block for text in texts for block in text.split("\n\n") if "defaults:" not in block]
         keys = "\n".join(f"  {line}" for block in blocks for line in block.splitlines())

@@ -119,6 +119,9 @@ class Features:
     def truncated_share(self) -> float:
         return float(self._examples.column("truncated")[self._example_indices].mean())
 
+    def describe(self) -> dict[str, float]:
+        return {"truncated_share": self.truncated_share}
+
     def select(self, examples: np.ndarray) -> Self:
         chosen = self._example_indices[examples]
         all_counts = self._examples.column("rows")

@@ -78,20 +78,26 @@ def starts_of(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum(lengths) - lengths
 
 
-def pad(packed: Tensor, lengths: np.ndarray, value: float) -> Tensor:
-    """[sum of lengths, ...] to [runs, longest, ...]."""
-    padded = packed.new_full((len(lengths) * int(lengths.max()), *packed.shape[1:]), value)
-    return padded.index_copy(0, _real_slots(lengths, packed.device), packed).unflatten(0, (len(lengths), -1))
+def counts_per_run(indices: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """How many of the ascending `indices` fall into each run."""
+    return np.diff(np.searchsorted(indices, np.cumsum(lengths)), prepend=0)
+
+
+def pad(packed: Tensor, lengths: np.ndarray, value: float, width: int = 0) -> Tensor:
+    """[sum of lengths, ...] to [runs, the longest or `width`, ...]."""
+    width = max(width, int(lengths.max()))
+    padded = packed.new_full((len(lengths) * width, *packed.shape[1:]), value)
+    return padded.index_copy_(0, _real_slots(lengths, width, packed.device), packed).unflatten(0, (-1, width))
 
 
 def unpad(padded: Tensor, lengths: np.ndarray) -> Tensor:
     """The inverse of `pad`."""
-    return padded.flatten(0, 1).index_select(0, _real_slots(lengths, padded.device))
+    return padded.flatten(0, 1).index_select(0, _real_slots(lengths, padded.shape[1], padded.device))
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
-def _real_slots(lengths: np.ndarray, device: torch.device) -> Tensor:
-    return to_device(np.flatnonzero(np.arange(lengths.max()) < lengths[:, None]), device)
+def _real_slots(lengths: np.ndarray, width: int, device: torch.device) -> Tensor:
+    return to_device(np.flatnonzero(np.arange(width) < lengths[:, None]), device)

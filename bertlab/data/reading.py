@@ -61,12 +61,8 @@ class Reading:
                     parser = parser or parser_for(header)
                     example = parser(row, _example_id(row, id_column, number - 1))
                 except BrokenRow as problem:
-                    message = f"{row.where}: {problem}."
-                    if not self.skip_broken:
-                        skip = ", or skip such rows with data.skip_broken=true" if self.labelled else ""
-                        raise UserError(f"{message} Fix the row{skip}.") from None
-                    self.notes["skipped_rows"] += 1
-                    first_problem = first_problem or message
+                    self.report(row.where, problem)
+                    first_problem = first_problem or f"{row.where}: {problem}."
                 else:
                     parsed += 1
                     yield example
@@ -76,6 +72,13 @@ class Reading:
             if header.names:
                 parser_for(header)  # A lone line may be an example rather than a header; this says so.
             raise UserError(f"{self.source.description} has no examples. Check the export that made it.")
+
+    def report(self, where: str, problem: BrokenRow) -> None:
+        """Stop at a broken row, or count it if the user chose to skip such rows."""
+        if not self.skip_broken:
+            skip = ", or skip such rows with data.skip_broken=true" if self.labelled else ""
+            raise UserError(f"{where}: {problem}. Fix the row{skip}.") from None
+        self.notes["skipped_rows"] += 1
 
     def table(self, path: Path, layout: Layout) -> tuple[Header, Iterator[Row]]:
         """A file's columns and rows. Its content decides the format wherever its name could mislead."""

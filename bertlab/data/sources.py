@@ -134,6 +134,14 @@ def open_files(
     return Source(tuple(files), description, encoding, header=benchmark.header if benchmark else None)
 
 
+def check_present(given: str | Sequence[str]) -> None:
+    """Refuse a mistyped path before a model is loaded, whatever kind of file it should be."""
+    for name in [given] if isinstance(given, str) else given:
+        path = Path(name).expanduser()
+        if not (path.exists() or glob.glob(str(path), recursive=True)):  # noqa: PTH207
+            _resolve(name, "test")
+
+
 def hub_sibling(given: str | Sequence[str], split: str, *, encoding: str | None = None) -> Source | None:
     """The dev or test split of the Hub data set that `given` names, if it has one."""
     names = [given] if isinstance(given, str | os.PathLike) else list(given)
@@ -176,7 +184,7 @@ def _resolve(name: str, split: str) -> list[Path]:
         raise UserError(
             f"Cannot read {name}. Download the file, or name a data set as {_HUB_PREFIX}OWNER/NAME."
         )
-    matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=_natural_order)  # noqa: PTH207
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=natural_order)  # noqa: PTH207
     if not name or not matches:
         raise UserError(f"No file matches {name!r} (looked for {path.absolute()}).")
     return [file for match in matches for file in _files_in(match)]
@@ -232,14 +240,14 @@ def _files_in(path: Path) -> list[Path]:
             f"The folder {path} holds several splits ({', '.join(sorted(splits))}), which must not be read "
             "as one. Name the files of each with data.train, data.dev and data.test."
         )
-    return sorted(files, key=_natural_order)
+    return sorted(files, key=natural_order)
 
 
 def _first_word(file: Path, folder: Path) -> str:
     return re.split("[^a-z]", str(file.relative_to(folder)).lower())[0]
 
 
-def _natural_order(path: Path) -> list[str | int]:
+def natural_order(path: Path) -> list[str | int]:
     """Sorts 2.txt before 10.txt."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(path))]
 

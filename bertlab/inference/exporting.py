@@ -12,6 +12,8 @@ from bertlab.interop.onnx_export import OnnxExport
 from bertlab.models.loading import trained_model
 from bertlab.models.stored import StoredModel
 from bertlab.runs import atomic
+from bertlab.tasks import TextTask
+from bertlab.tasks.building import task_of
 from bertlab.training.precision import Precision
 
 EXPORT_FORMAT = 1
@@ -24,7 +26,11 @@ def export(stored: StoredModel, checkpoint: str, folder: Path, *, int8: bool) ->
             f"{checkpoint} has an n-gram encoder, whose matching of n-grams ONNX cannot express. "
             "Serve it with bertlab.load."
         )
-    predictor = Predictor(stored, Precision.choose("32", torch.device("cpu")), batch_size=1, max_length=None)
+    if not isinstance(text_task := task_of(stored), TextTask):
+        raise UserError(f"{stored.location} is a speech model, and only text models can be exported.")
+    predictor = Predictor(
+        stored, text_task, Precision.choose("32", torch.device("cpu")), batch_size=1, max_length=None
+    )
     task, encoder = predictor._task, predictor._encoder
     tokenizer, layout = stored.tokenizer(), stored.decomposition
     # A second copy of the model: the predictor's has had its layers replaced by packed ones.

@@ -11,19 +11,21 @@ from tqdm import tqdm
 
 from bertlab.data.questions import read_passages
 from bertlab.data.reading import Columns, Reading
-from bertlab.data.sources import Source
+from bertlab.data.sources import Source, open_files
+from bertlab.errors import UserError
 from bertlab.inference.passage_cache import StateType
 from bertlab.inference.predictor import Predictor, load
+from bertlab.inference.transcriber import Transcriber
 from bertlab.runs import atomic
 from bertlab.runs.spreadsheet import as_text
-from bertlab.settings import InferenceSettings
+from bertlab.settings import InferenceSettings, InputSettings, paths_of
 from bertlab.tasks.splits import with_columns
 from bertlab.training.allocator import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
 
-def load_for_command(settings: InferenceSettings, **options: Any) -> Predictor:
+def load_for_command(settings: InferenceSettings, **options: Any) -> Predictor | Transcriber:
     keep_freed_memory()
     return load(
         settings.checkpoint,
@@ -34,15 +36,28 @@ def load_for_command(settings: InferenceSettings, **options: Any) -> Predictor:
     )
 
 
-def predict_file(predictor: Predictor, source: Source, columns: Mapping[str, str | None], out: Path) -> None:
+def text_model(model: Predictor | Transcriber) -> Predictor:
+    if isinstance(model, Transcriber):
+        raise UserError("This command is for text models, and the checkpoint is a speech model.")
+    return model
+
+
+def predict_files(
+    model: Predictor | Transcriber, files: str | list[str], data: InputSettings, out: Path
+) -> None:
     """Write `out` in the format of its suffix, whole or not at all."""
-    task = with_columns(predictor._task, **columns)
+    if isinstance(model, Transcriber):
+        count = _write(model._stream(list(map(str, paths_of(files))), data.text, data.encoding), out)
+        log.info("Transcribed %s recordings.", f"{count:,}")
+    else:
+        _predict_texts(model, open_files(files, split="test", encoding=data.encoding), data, out)
+
+
+def _predict_texts(predictor: Predictor, source: Source, data: InputSettings, out: Path) -> None:
+    task = with_columns(predictor._task, text=data.text, text_pair=data.text_pair)
     reading = Reading(source, task.columns, labelled=False)
     predictor._task = task = task.fitted(reading)
-    predictions = tqdm(
-        predictor._stream(task.read(reading)), "predict", unit=" inputs", leave=False, disable=None
-    )
-    count = _write(predictions, out)
+    count = _write(predictor._stream(task.read(reading)), out)
     log.info(
         "Predicted %s inputs, of which %.1f%% were truncated.",
         f"{count:,}",
@@ -77,7 +92,9 @@ def _write(predictions: Iterable[Mapping[str, Any]], out: Path) -> int:
         aside.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
     ):
         table = csv.writer(file)
-        for count, prediction in enumerate(predictions, 1):
+        for count, prediction in enumerate(
+            tqdm(predictions, "predict", unit=" inputs", leave=False, disable=None), 1
+        ):
             if out.suffix != ".csv":
                 file.write(json.dumps(prediction, ensure_ascii=False) + "\n")
                 continue

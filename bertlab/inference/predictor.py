@@ -16,10 +16,12 @@ from bertlab.data.features import Encoded, chunked, collate
 from bertlab.data.packing import PackedBatch
 from bertlab.errors import UserError
 from bertlab.inference.passage_cache import Passage, PassageCache, StateType
+from bertlab.inference.transcriber import Transcriber
 from bertlab.interop.opening import open_model
 from bertlab.models.decomposition import DecomposedNetwork, Segment, segments_of
 from bertlab.models.loading import build_network, trained_model
 from bertlab.models.stored import StoredModel
+from bertlab.tasks import Speech, TextTask
 from bertlab.tasks.building import stored_input_encoder, task_of
 from bertlab.training.memory import explaining_out_of_memory
 from bertlab.training.precision import Precision
@@ -39,14 +41,17 @@ def load(
     precision: str | int = 32,
     batch_size: int = 32,
     max_length: int | None = None,
-) -> "Predictor":
+) -> "Predictor | Transcriber":
     """Load a run, a model folder or a Hub model. `index` is a passage cache to answer from."""
     if batch_size < 1:
         raise UserError(f"batch_size={batch_size} should be at least 1.")
     stored = open_model(os.path.expanduser(checkpoint))  # noqa: PTH111 (it may be a Hub id)
-    predictor = Predictor(
-        stored, Precision.choose(str(precision), choose_device(device)), batch_size, max_length
-    )
+    task, number_format = task_of(stored), Precision.choose(str(precision), choose_device(device))
+    if isinstance(task, Speech):
+        if index is not None or max_length is not None:
+            raise UserError(f"{checkpoint} is a speech model, which has no passage cache and no max_length.")
+        return Transcriber(stored, task, number_format, batch_size)
+    predictor = Predictor(stored, task, number_format, batch_size, max_length)
     if index is not None:
         predictor._use(PassageCache(Path(index).expanduser(), *predictor._cache_identity))
     return predictor
@@ -56,10 +61,15 @@ class Predictor:
     """Made by `bertlab.load`. Its public methods are `predict`, `index` and `ask`."""
 
     def __init__(
-        self, stored: StoredModel, precision: Precision, batch_size: int, max_length: int | None
+        self,
+        stored: StoredModel,
+        task: TextTask,
+        precision: Precision,
+        batch_size: int,
+        max_length: int | None,
     ) -> None:
         self._stored, self._precision, self._batch_size = stored, precision, batch_size
-        self._task = task = task_of(stored).for_model(stored)
+        self._task = task = task.for_model(stored)
         tokenizer = stored.tokenizer()
         self._encoder = stored_input_encoder(task, stored, tokenizer, max_length)
         self._network = build_network(

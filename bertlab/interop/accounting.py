@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bertlab.errors import UserError
+from bertlab.models.jasper import JasperForCTC
 from bertlab.models.loading import listed
 from bertlab.models.ngrams import attach_ngram_encoder
 
@@ -17,7 +18,7 @@ def empty_model(config: Any) -> Any:
     import transformers
 
     name = str((config.architectures or [None])[0])
-    architecture = getattr(transformers, name, None)
+    architecture = JasperForCTC if name == JasperForCTC.__name__ else getattr(transformers, name, None)
     if not (isinstance(architecture, type) and issubclass(architecture, transformers.PreTrainedModel)):
         raise UserError(f"transformers has no model class {name!r:.100}.")
     with torch.device("meta"):

@@ -13,6 +13,7 @@ from bertlab.interop import own_checkpoint
 from bertlab.interop.architecture import assemble
 from bertlab.interop.companions import read_config, read_tokenizer
 from bertlab.interop.hints import Hints
+from bertlab.interop.jasper import is_jasper, jasper_weights
 from bertlab.interop.sources import Checkpoint, Weights, paddle_weights, pytorch_weights, read_torch
 from bertlab.models.stored import Variant, write_weights
 
@@ -32,6 +33,12 @@ def convert(checkpoint: Checkpoint, folder: Path, hints: Hints, ignore: Sequence
     if checkpoint.format != "pytorch":
         return _convert_foreign(checkpoint, paddle_weights(checkpoint, ignore), folder, hints)
     state = read_torch(path)
+    if is_jasper(state):
+        jasper_config, weights = jasper_weights(path, state, hints, ignore)
+        jasper_config.save_pretrained(folder)
+        return Conversion(
+            weights.system, _finish(folder, weights.tensors), len(weights.tensors), weights.left_out, {}
+        )
     if not own_checkpoint.is_own(state):
         return _convert_foreign(checkpoint, pytorch_weights(path, state, ignore), folder, hints)
     if ignore or hints.config or hints.tokenizer:

@@ -101,7 +101,7 @@ def pytorch_weights(path: Path, state: Any, ignore: Sequence[str]) -> Weights:
         return pytorch_target(name) if is_dense(state[name]) else None
 
     system: System = "NVIDIA" if any(".dense_act." in name for name in state) else "PyTorch"
-    return _renamed(path, system, state, lambda name: state[name].float(), target, str, ignore)
+    return renamed(path, system, state, lambda name: state[name].float(), target, str, ignore)
 
 
 def paddle_weights(checkpoint: Checkpoint, ignore: Sequence[str]) -> Weights:
@@ -115,7 +115,7 @@ def paddle_weights(checkpoint: Checkpoint, ignore: Sequence[str]) -> Weights:
         with np.errstate(all="ignore"):  # What is not finite is reported later, by name.
             return torch.from_numpy(array.astype(np.float32))
 
-    return _renamed(path, "Paddle", names, read, naming.target, naming.original, ignore)
+    return renamed(path, "Paddle", names, read, naming.target, naming.original, ignore)
 
 
 def is_dense(value: Any) -> bool:
@@ -128,7 +128,7 @@ def is_dense(value: Any) -> bool:
     )
 
 
-def _renamed(
+def renamed(
     path: Path,
     system: System,
     names: Collection[str],

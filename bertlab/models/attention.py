@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from bertlab.data.packing import starts_of, to_device
+from bertlab.data.packing import counts_per_run, starts_of, to_device
 from bertlab.models.dropout import dropout
 
 
@@ -88,9 +88,7 @@ class Attention:
         self, lengths: np.ndarray, heads: int, device: torch.device, queries: np.ndarray | None = None
     ) -> None:
         on_cpu = device.type == "cpu"
-        query_counts = (
-            lengths if queries is None else np.diff(np.searchsorted(queries, np.cumsum(lengths)), prepend=0)
-        )
+        query_counts = lengths if queries is None else counts_per_run(queries, lengths)
         groups = group_by_length(lengths, query_counts, CPU_GROUPING if on_cpu else ACCELERATOR_GROUPING)
         self._keys = _Grids(lengths, groups, heads, device)
         self._queries = self._keys if queries is None else _Grids(query_counts, groups, heads, device)
@@ -101,6 +99,7 @@ class Attention:
         """The rows of `states` that the layer computes an output for."""
         return states if self._query_rows is None else states.index_select(0, self._query_rows)
 
+    @torch.compiler.disable  # Its groups differ from batch to batch.
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout_rate: float) -> Tensor:
         """[queries, hidden], [tokens, hidden], [tokens, hidden] to [queries, hidden]."""
         # PyTorch's fused CPU kernel has no dropout, and its fallback draws the slow kind.

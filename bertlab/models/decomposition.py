@@ -87,3 +87,11 @@ class DecomposedNetwork(PackedNetwork):
         live = segment_lengths[:, 1 if self.layout.cached == "first" else 0] if cached else segment_lengths
         separated = self.layout.sep_layers
         return separated * self._layer_flops(live, live) + self._flops_from(separated, segment_lengths.sum(1))
+
+    def forward_flops(self, batch: PackedBatch) -> float:
+        """With a store, as if it had every segment of the cached side."""
+        stored_side = self.layout.cached if self.store is not None else None
+        live = np.array([one.array.shape[1] for one in set(segments_of(batch)) if one.side != stored_side])
+        separated = self.layout.sep_layers
+        upper = self._flops_from(separated, batch.lengths) + self._head_flops(batch)
+        return separated * self._layer_flops(live, live) + upper

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bertlab.models.layers import PackedBertLayer, PackedDistilBertLayer, PackedLayer, PackedPreNormLayer
 
-HeadKind = Literal["sequence", "choice", "span", "masked", "masked_pairs"]
+HeadKind = Literal["sequence", "choice", "span", "masked", "masked_pairs", "frames"]
 # From a transformers model and the rows that its head reads, [rows, hidden], to logits.
 HeadCall = Callable[[Any, Tensor], Tensor]
 

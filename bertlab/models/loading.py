@@ -99,20 +99,7 @@ def longest_input(config: Any) -> int | None:
 
 def load_weights(stored: StoredModel, config: Any, head: Head, *, shortened: bool) -> tuple[Any, set[str]]:
     """The model, and the names of those weights of its head that were not stored."""
-    try:
-        with _quiet_transformers():
-            model, report = model_class(config, head).from_pretrained(
-                stored.location,
-                config=config,
-                variant=stored.variant,
-                dtype=torch.float32,
-                weights_only=True,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-    except (OSError, SafetensorError, pickle.UnpicklingError) as error:
-        raise UserError(f"Cannot load the weights of {stored.location}: {first_line(error)}") from error
-
+    model, report = read_weights(model_class(config, head), stored, config)
     if getattr(stored.config, "ngrams", None):
         attach_ngram_encoder(model, stored.ngram_weights(NGRAM_MODULE))
 
@@ -136,6 +123,23 @@ def load_weights(stored: StoredModel, config: Any, head: Head, *, shortened: boo
             "Check the file and the model.* sizes, or train from random weights with model.pretrained=null."
         )
     return model, set(report["missing_keys"]) | misshapen
+
+
+def read_weights(architecture: Any, stored: StoredModel, config: Any) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report of the weights that did not fit."""
+    try:
+        with _quiet_transformers():
+            return architecture.from_pretrained(
+                stored.location,
+                config=config,
+                variant=stored.variant,
+                dtype=torch.float32,
+                weights_only=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+    except (OSError, SafetensorError, pickle.UnpicklingError) as error:
+        raise UserError(f"Cannot load the weights of {stored.location}: {first_line(error)}") from error
 
 
 @contextmanager

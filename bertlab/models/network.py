@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from bertlab.data.packing import PackedBatch, pad, starts_of, to_device, unpad
+from bertlab.data.packing import PackedBatch, counts_per_run, pad, starts_of, to_device, unpad
 from bertlab.errors import UserError
 from bertlab.models.attention import Attention
 from bertlab.models.dropout import use_fast_dropout
@@ -53,6 +53,11 @@ class Network(nn.Module):
     def enable_gradient_checkpointing(self) -> None:
         raise NotImplementedError
 
+    def enable_compilation(self) -> None:
+        """Layer by layer, so that they share one compiled graph for any number of tokens."""
+        for layer in self.layers:
+            layer.compile(dynamic=True)
+
     def parameters_by_depth(self) -> list[list[nn.Parameter]]:
         """The embeddings' parameters, then each layer's, then those above the last layer."""
         layer_of = {
@@ -84,6 +89,21 @@ class Network(nn.Module):
         lengths = segment_lengths.sum(1)
         return self.model.config.num_hidden_layers * self._layer_flops(lengths, lengths)
 
+    def forward_flops(self, batch: Any) -> float:
+        """As `flops`, for one batch and with the head."""
+        return self.flops(batch.segment_lengths) + self._head_flops(batch)
+
+    def _head_flops(self, batch: PackedBatch) -> float:
+        rows = batch.token_count if self.head == "span" else len(batch.lengths)
+        flops = 0.0
+        for name, module in self.model.named_modules():
+            reads_first_tokens = "pooler" in name or "seq_relationship" in name
+            is_in_encoder = name.startswith(f"{self.model.base_model_prefix}.")
+            if isinstance(module, nn.Linear) and (reads_first_tokens or not is_in_encoder):
+                count = rows if reads_first_tokens or batch.predicted is None else len(batch.predicted)
+                flops += 2.0 * count * module.weight.numel()
+        return flops
+
     def _layer_flops(self, keys: np.ndarray, queries: np.ndarray) -> float:
         config = self.model.config
         hidden = config.hidden_size
@@ -113,8 +133,16 @@ class PackedNetwork(Network):
     def flops(self, segment_lengths: np.ndarray) -> float:
         return self._flops_from(0, segment_lengths.sum(1))
 
-    def _flops_from(self, first_layer: int, lengths: np.ndarray) -> float:
-        last_queries = lengths if self.head == "span" else np.ones_like(lengths)
+    def forward_flops(self, batch: PackedBatch) -> float:
+        read = self._rows_read(batch)
+        last_queries = None if read is None else counts_per_run(read, batch.lengths)
+        return self._flops_from(0, batch.lengths, last_queries) + self._head_flops(batch)
+
+    def _flops_from(
+        self, first_layer: int, lengths: np.ndarray, last_queries: np.ndarray | None = None
+    ) -> float:
+        if last_queries is None:
+            last_queries = lengths if self.head == "span" else np.ones_like(lengths)
         full_layers = len(self.layers) - first_layer - 1
         return full_layers * self._layer_flops(lengths, lengths) + self._layer_flops(lengths, last_queries)
 

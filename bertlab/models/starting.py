@@ -32,7 +32,7 @@ class StartingPoint:
         stored = StoredModel.open(settings.pretrained) if settings.pretrained else None
         source = settings.config or settings.pretrained or settings.base
         if source is None:
-            raise UserError("With model.pretrained=null, give model.config=FOLDER_OR_HUB_ID.")
+            raise UserError(f"model={settings.name} names no text model. Give model.config=FOLDER_OR_HUB_ID.")
         architecture = stored if stored and not settings.config else StoredModel.open(source)
         tokenizer = (
             load_tokenizer(settings.tokenizer) if settings.tokenizer else (stored or architecture).tokenizer()

@@ -51,6 +51,8 @@ class StoredModel:
     def open(cls, location: str) -> Self:
         from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+        from bertlab.models.jasper import JasperConfig
+
         location = _model_folder(location)
         try:
             values, _ = PreTrainedConfig.get_config_dict(location)
@@ -62,6 +64,8 @@ class StoredModel:
         recipe = _read_recipe(values.pop("bertlab", None), location)
         if recipe is not None:
             values["model_type"] = recipe.model_type
+        if values.get("model_type") == JasperConfig.model_type:
+            return cls(location, JasperConfig.from_dict(values), recipe)
         if values.get("model_type") not in CONFIG_MAPPING:
             raise UserError(
                 f"{location} has no config.json with a model_type that transformers knows "
@@ -95,7 +99,13 @@ class StoredModel:
             names = [name for name in file.keys() if f".{module}." in name]  # noqa: SIM118
             return {name.partition(f".{module}.")[2]: file.get_tensor(name) for name in names}
 
+    @property
+    def is_for_speech(self) -> bool:
+        return self.config.model_type == "jasper"
+
     def tokenizer(self) -> Any:
+        if self.is_for_speech:
+            raise UserError(f"{self.location} is a speech model, and this needs one for text.")
         return load_tokenizer(self.location, self.config)
 
 
@@ -151,7 +161,8 @@ def _write_description(folder: Path, model: Any, tokenizer: Any, recipe: Recipe,
     values = json.loads(config.to_json_string()) | {"bertlab": recipe.model_dump(mode="json")}
     if variant := _variant(config, recipe):
         values["model_type"] = f"bertlab-{variant}"
-    tokenizer.save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
     atomic.write_json(folder / "config.json", values)
 
 

@@ -14,7 +14,7 @@ _MOST_CLASSES = 20
 def summarise(results: Mapping[str, Any], folder: Path) -> str:
     shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     rows = [*_score_rows(results), *_cost_rows(results), ("run folder", str(shown))]
-    if results["command"] != "eval":
+    if results["command"].endswith("train"):
         rows.append(("evaluate", f"bertlab eval {shlex.quote(f'checkpoint={shown}')}"))
     rows += [("warning", warning) for warning in results["warnings"]]
     width = max(len(title) for title, _ in rows)
@@ -58,10 +58,25 @@ def _distillation_rows(distillation: Mapping[str, Any], objective: str) -> Itera
 
 
 def _cost_rows(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    speed = results["throughput"]
-    yield (
-        "throughput",
-        f"{speed['examples_per_second']:,.1f} examples/s, {speed['tokens_per_second']:,.0f} tokens/s",
-    )
+    units = {name.removesuffix("_per_second"): rate for name, rate in results["throughput"].items()}
+    yield "throughput", ", ".join(f"{rate:,.1f} {unit.replace('_', ' ')}/s" for unit, rate in units.items())
+    if figures := results.get("benchmark"):
+        yield from _benchmark_rows(figures)
     if results["peak_memory_mb"]:
         yield "peak memory", f"{results['peak_memory_mb']:,.0f} MB"
+
+
+def _benchmark_rows(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    def latencies(of: Mapping[str, Any]) -> str:
+        return ", ".join(f"{name} {1000 * seconds:,.1f}" for name, seconds in of["step_seconds"].items())
+
+    yield "step, ms", f"{latencies(figures)}, over {figures['steps']} steps of mode={figures['mode']}"
+    yield "waiting for data", f"{figures['data_wait_share']:.1%} of the time"
+    counted = f"PyTorch counts {figures['counted_flops_ratio']:.1%} of that"
+    yield "forward pass", f"{figures['flops_per_example'] / 1e9:.3g} GFLOPs an example; {counted}"
+    best = figures["matrix_product_flops_per_second"] / 1e9
+    yield "utilisation", f"{figures['utilisation']:.1%} of a matrix product's {best:,.0f} GFLOP/s"
+    if cached := figures.get("cached"):
+        cost = f"{cached['flops_per_example'] / 1e9:.3g} GFLOPs an example"
+        yield "with the cache", f"{cached['examples_per_second']:,.1f} examples/s, {cost}"
+        yield "  step, ms", latencies(cached)

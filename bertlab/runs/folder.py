@@ -16,6 +16,7 @@ from bertlab.runs import atomic
 
 RESULTS_FORMAT = 1
 OUTPUTS = Path("outputs")
+PROFILES = {"torch": "trace.json", "python": "profile.txt"}
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,8 @@ class RunFolder:
     def contents(self) -> list[Path]:
         """What is here of a run's files. The results come first, so that clearing withdraws them first."""
         files = [self.results_file, self.checkpoints, self.model, self.predictions, self.metrics_file]
-        folders = [self.path / name for name in ("snapshots", "wandb", "tensorboard")]
-        return [path for path in (*files, *folders, self.log_file, self.config_file) if path.exists()]
+        others = [self.path / name for name in ("snapshots", "wandb", "tensorboard", *PROFILES.values())]
+        return [path for path in (*files, *others, self.log_file, self.config_file) if path.exists()]
 
     def clear(self, keep: Collection[Path] = ()) -> None:
         """Delete the run's files, and nothing else in the folder."""

@@ -6,5 +6,8 @@ from bertlab.tasks.classification import Classification
 from bertlab.tasks.masked_lm import MaskedLM
 from bertlab.tasks.regression import Regression
 from bertlab.tasks.span import Span
+from bertlab.tasks.speech import Speech
 
-__all__ = ["Choice", "Classification", "MaskedLM", "Regression", "Span", "TextTask"]
+__all__ = ["Choice", "Classification", "MaskedLM", "Regression", "Span", "Speech", "TextTask"]
+
+AnyTask = TextTask | MaskedLM | Speech

@@ -84,6 +84,10 @@ class TextTask(Settings, ABC):
     @abstractmethod
     def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores: ...
 
+    def synthetic_record(self, number: int, words: Callable[[int], str], room: int) -> dict[str, Any]:
+        """A line of a data file that fills the `room` for a pair of texts. `words(n)` has n tokens."""
+        raise UserError(f"task={self.name} has no synthetic examples. Leave out synthetic=true.")
+
     def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
         """How to rank the predictions for one question and many passages."""
         raise UserError(f"A {self.name} model cannot rank passages. Use predict().")

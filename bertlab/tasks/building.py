@@ -10,10 +10,10 @@ from bertlab.models.decomposition import Decomposition
 from bertlab.models.loading import longest_input
 from bertlab.models.stored import StoredModel
 from bertlab.settings import validate
-from bertlab.tasks import Choice, Classification, MaskedLM, Regression, Span, TextTask
+from bertlab.tasks import AnyTask, Choice, Classification, Regression, Span, Speech, TextTask
 
 
-def create_task(node: Mapping[str, Any]) -> TextTask | MaskedLM:
+def create_task(node: Mapping[str, Any]) -> AnyTask:
     values = dict(node)
     target = str(values.pop("_target_", ""))
     module, _, name = target.rpartition(".")
@@ -22,12 +22,12 @@ def create_task(node: Mapping[str, Any]) -> TextTask | MaskedLM:
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"Cannot import task._target_={target}: {error}") from error
     # A model's files name its task, so a target is checked before it is called.
-    if not (isinstance(family, type) and issubclass(family, TextTask | MaskedLM)):
+    if not (isinstance(family, type) and issubclass(family, AnyTask)):
         raise UserError(f"task._target_={target} is not a subclass of bertlab.tasks.TextTask.")
     return validate(family, values, prefix="task.")
 
 
-def task_node(task: TextTask | MaskedLM) -> dict[str, Any]:
+def task_node(task: AnyTask) -> dict[str, Any]:
     """The inverse of `create_task`."""
     family = type(task)
     is_own = family.__module__.startswith("bertlab.tasks.")
@@ -35,10 +35,12 @@ def task_node(task: TextTask | MaskedLM) -> dict[str, Any]:
     return {"_target_": target, **task.model_dump(mode="json")}
 
 
-def task_of(stored: StoredModel) -> TextTask:
+def task_of(stored: StoredModel) -> TextTask | Speech:
     """The task that a model was trained on or, for a model from elsewhere, the one that its head implies."""
-    if stored.recipe is not None and isinstance(task := create_task(stored.recipe.task), TextTask):
+    if stored.recipe is not None and isinstance(task := create_task(stored.recipe.task), TextTask | Speech):
         return task
+    if stored.is_for_speech:
+        return Speech(name="asr")
     if stored.head == "span":
         return Span(name="qa")
     if stored.head == "choice":

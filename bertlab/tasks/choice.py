@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from string import ascii_uppercase
 from typing import Any
@@ -56,6 +56,15 @@ class Choice(TextTask):
             raise UserError(f"Input {number} should be a dict with context, question and a list of options.")
         names = tuple(ascii_uppercase[: len(options)])
         return ChoiceExample(number, context, question, tuple(options), names, None, None, f"input {number}")
+
+    def synthetic_record(self, number: int, words: Callable[[int], str], room: int) -> dict[str, Any]:
+        options = [f"{words(min(self.query_length, room // 2) - 2)} {letter}" for letter in "abcd"]
+        return {
+            "context": words(room),
+            "question": words(1),
+            "options": options,
+            "answer": "ABCD"[number % 4],
+        }
 
     def encode(self, examples: Sequence[ChoiceExample], encoder: InputEncoder) -> list[Encoded]:
         passages = encoder.tokenize([example.context or example.question for example in examples])

@@ -10,6 +10,7 @@ from bertlab.data.corpus.dataset import Corpus, Vocabulary, open_corpus
 from bertlab.errors import UserError
 from bertlab.settings import DataSettings
 from bertlab.tasks.masked_lm import CorpusRows, CorpusStream, MaskedLM
+from bertlab.tasks.partition import evenly_spaced
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,10 @@ class CorpusSplit:
 
     def describe(self) -> dict[str, Any]:
         return {}
+
+    def sample(self, count: int) -> CorpusRows:
+        stream = self.rows.stream if isinstance(self.rows, CorpusRows) else self.rows
+        return CorpusRows(stream, evenly_spaced(len(stream), count), seed=0, epoch=0)
 
 
 def open_split(task: MaskedLM, data: DataSettings, split: str, tokenizer: Any, longest: int | None) -> Corpus:

@@ -1,7 +1,7 @@
 """What classification and regression share: one text or a pair in, one row of logits out."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bertlab.data.examples import TextExample
@@ -25,6 +25,11 @@ class SequenceTask(TextTask):
     @abstractmethod
     def target_of(self, label: Any) -> int | float:
         """What the loss compares the logits with. Any value will do for an unlabelled example."""
+
+    def synthetic_record(self, number: int, words: Callable[[int], str], room: int) -> dict[str, Any]:
+        labels = getattr(self, "labels", None) or [0, 1]
+        pair = {} if self.pairs is False else {"text_pair": words(room)}
+        return {"text": words(room + 2), **pair, "label": labels[number % len(labels)]}
 
     def cached_columns(self) -> list[str]:
         return [*super().cached_columns(), *(pair[self.cached == "second"] for pair in PAIR_NAMES)]

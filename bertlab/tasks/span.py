@@ -61,6 +61,11 @@ class Span(TextTask):
             )
         return SpanExample(number, texts[0].strip(), texts[1], None, f"input {number}")
 
+    def synthetic_record(self, number: int, words: Callable[[int], str], room: int) -> dict[str, Any]:
+        asked = min(self.query_length, room // 2)
+        context = words(room - asked)
+        return {"question": words(asked), "context": context, "answer": context[0], "answer_start": 0}
+
     def encode(self, examples: Sequence[SpanExample], encoder: InputEncoder) -> list[Encoded]:
         questions = encoder.tokenize([example.question for example in examples])
         contexts = encoder.tokenize_with_offsets([example.context for example in examples])

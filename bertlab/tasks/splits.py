@@ -1,43 +1,25 @@
 """A task's splits for one run: found, read, tokenized, and held out of train where need be."""
 
-import hashlib
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from bertlab import resources
-from bertlab.data.features import Features, cached_features, chunked
+from bertlab.data.features import cached_features, chunked
 from bertlab.data.reading import Reading
-from bertlab.data.sampling import grouped, stratified
 from bertlab.data.sources import Source, SplitNotFound, find_split, hub_sibling, open_files
 from bertlab.data.tokenization import InputEncoder
 from bertlab.errors import UserError
 from bertlab.settings import DataSettings
 from bertlab.tasks.base import TextTask
 from bertlab.tasks.building import task_node
+from bertlab.tasks.partition import Split, is_holdout, part_of_train
 
 log = logging.getLogger(__name__)
 
 _CHUNK = 2048  # Examples tokenized at a time.
-
-
-@dataclass(frozen=True)
-class Split:
-    name: str
-    rows: Features
-    digest: str  # Of the files' content, and of how the examples were drawn from them.
-
-    @property
-    def example_count(self) -> int:
-        return self.rows.example_count
-
-    def describe(self) -> dict[str, Any]:
-        return {"truncated_share": self.rows.truncated_share, **self.rows.notes}
 
 
 def with_columns(task: TextTask, **given: str | None) -> TextTask:
@@ -104,7 +86,7 @@ class Splits:
         facts = [f"{rows.example_count:,} examples"]
         facts += [f"in {len(rows):,} windows"] if len(rows) != rows.example_count else []
         facts += [f"{rows.truncated_share:.1%} truncated"]
-        facts += [f"{count:,} {note.replace('_', ' ')}" for note, count in rows.notes.items()]
+        facts += [f"{count:,} {note.replace('_', ' ')}" for note, count in split.notes.items()]
         origin = (
             f"held out of train with data.seed={self.data.seed}"
             if self._is_held_out(name)
@@ -114,35 +96,12 @@ class Splits:
         return split
 
     def _is_held_out(self, split: str) -> bool:
-        if split == "holdout":
-            if not self.data.holdout:
-                raise UserError("There is no holdout split unless data.holdout gives its share of train.")
-            return True
-        return split == "dev" and bool(self.data.train) and isinstance(self._find("dev"), SplitNotFound)
+        lacks_file = split == "dev" and bool(self.data.train) and isinstance(self._find("dev"), SplitNotFound)
+        return is_holdout(split, self.data) or lacks_file
 
     def _part_of_train(self, name: str, encoder: InputEncoder) -> Split:
-        """Train loses dev, if there is no file for it, then the holdout; `train_size` draws from the rest."""
-        rest, data = self._read("train", encoder), self.data
-        shares = {"dev": data.dev_share if self._is_held_out("dev") else None, "holdout": data.holdout}
-        for held_name, share in shares.items():
-            if share is not None:
-                if rest.rows.example_count < 2:
-                    raise UserError(f"One example is too few to hold a {held_name} split out of train.")
-                count = min(max(1, round(share * rest.rows.example_count)), rest.rows.example_count - 1)
-                choose = grouped if self.task.splits_by_passage else stratified
-                held = choose(rest.rows.keys, count, np.random.default_rng(data.seed))
-                if name == held_name:
-                    chosen = _subset(rest, held, name)
-                    return replace(chosen, rows=replace(chosen.rows, notes={}))  # They count under train.
-                rest = _subset(rest, ~held, "train")
-        if (size := data.train_size) is not None:
-            available = rest.rows.example_count
-            count = size if isinstance(size, int) else max(1, round(size * available))
-            if count > available:
-                raise UserError(f"data.train_size={size}, but train has {available} examples.")
-            classes = np.zeros(available) if self.task.splits_by_passage else rest.rows.keys
-            rest = _subset(rest, stratified(classes, count, np.random.default_rng(data.seed)), "train")
-        return rest
+        whole, has_dev = self._read("train", encoder), not self._is_held_out("dev")
+        return part_of_train(whole, name, self.data, has_dev=has_dev, by_group=self.task.splits_by_passage)
 
     def _read(self, split: str, encoder: InputEncoder) -> Split:
         task, limit, reading = self.task, self.data.limit, self._reading(split)
@@ -163,7 +122,7 @@ class Splits:
             ),
             reading.notes,
         )
-        return Split(split, rows, digest)
+        return Split(split, rows, digest, rows.notes)
 
     def _reading(self, split: str) -> Reading:
         is_scored = split == "train" or split.startswith("dev")
@@ -202,8 +161,3 @@ class Splits:
             raise SplitNotFound(f"task={task.name} has no {split} data. {advice}")
         directory = data.dir or (str(resources.SAMPLES) if task.bundled else None)
         return find_split(task.source, split, directory, encoding=data.encoding)
-
-
-def _subset(split: Split, chosen: np.ndarray, name: str) -> Split:
-    digest = hashlib.sha256(split.digest.encode() + chosen.tobytes()).hexdigest()
-    return Split(name, split.rows.select(np.flatnonzero(chosen)), digest)

@@ -67,11 +67,11 @@ class Reporting(pl.Callback):
         learner, progress = self._learner, self._learner.progress
         values = {
             **means,
-            **learner.criterion.task.derived(means),
             "lr": learner.learning_rate,
             "examples_per_second": progress.examples / progress.seconds,
             "tokens_per_second": progress.tokens / progress.seconds,
         }
+        values |= learner.criterion.task.derived(values)
         row = {f"train/{name}": value for name, value in values.items()}
         tracker.log(progress.step, {"epoch": progress.examples / self._rows_per_epoch, **row})
         if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:

@@ -10,6 +10,7 @@ from bertlab.data.batching import Rows, Sharing, load_pass
 from bertlab.models.network import Network
 from bertlab.training.memory import explaining_out_of_memory
 from bertlab.training.precision import Precision
+from bertlab.training.stopwatch import Stopwatch
 from bertlab.training.task import Scores, Task
 from bertlab.training.world import World
 
@@ -34,8 +35,11 @@ class Evaluator:
         scores.metrics = self.world.on_first(lambda: scores.metrics)
         return scores
 
-    def outputs(self, network: Network, rows: Rows, title: str = "") -> list[np.ndarray]:
+    def outputs(
+        self, network: Network, rows: Rows, title: str = "", stopwatch: Stopwatch | None = None
+    ) -> list[np.ndarray]:
         """The logits of each row, in the order of `rows`."""
+        self._share_running_statistics(network)
         sharing = Sharing(self.world.rank, self.world.size, self.micro_batch_size)
         lengths = rows.lengths
         windows = np.array_split(np.arange(len(rows)), -(-len(rows) // _SORTING_WINDOW))
@@ -48,6 +52,8 @@ class Evaluator:
             for indices in tqdm(passes, title, unit="batch", leave=False, disable=hidden):
                 self.world.stop_if_signalled()
                 _, batch, is_filler = load_pass(rows, indices)
+                if stopwatch:
+                    stopwatch.data_arrived()
                 with (
                     explaining_out_of_memory(self.micro_batch_size),
                     torch.no_grad(),
@@ -56,7 +62,18 @@ class Evaluator:
                     logits = network(batch.to(self.world.device).inputs).logits
                 if not is_filler:
                     own.update(zip(indices.tolist(), self.task.per_row(logits, batch), strict=True))
+                if stopwatch:
+                    stopwatch.step_ended([] if is_filler else [batch])
         finally:
             network.train(was_training)
         gathered = {index: output for part in self.world.exchange(own) for index, output in part.items()}
         return [gathered[index] for index in range(len(rows))]
+
+    def _share_running_statistics(self, network: Network) -> None:
+        """Each process's batch norms have seen its own examples. The first's are the ones that are saved."""
+        buffers = [buffer for name, buffer in network.named_buffers() if ".running_" in name]
+        if buffers and self.world.size > 1:
+            for own, first in zip(
+                buffers, self.world.on_first(lambda: [one.cpu() for one in buffers]), strict=True
+            ):
+                own.copy_(first)

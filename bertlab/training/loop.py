@@ -52,7 +52,6 @@ class Problem:
     validation_split: str
     validation: Rows
     inputs: Mapping[str, str]  # Hashes of the data, which a resume must find unchanged.
-    write_model: Callable[[Path, Mapping[str, Tensor]], None]
     model_files: Mapping[str, str]  # The config and the tokenizer, for checkpoints.
 
 
@@ -67,6 +66,8 @@ class Training:
             problem.network.freeze(settings.freeze_layers)
         if settings.gradient_checkpointing:
             problem.network.enable_gradient_checkpointing()
+        if settings.compile:
+            problem.network.enable_compilation()
         self.batching = Batching(problem.train, settings.seed, settings.batch_size, settings.batch_tokens)
         horizon = Horizon.of(settings, len(problem.train))
         self.learner = Learner(problem.network, problem.criterion, settings, horizon, world, precision)
@@ -80,7 +81,9 @@ class Training:
             self.store.restore()
             log.info("Resuming after step %d.", self.learner.progress.step)
 
-    def fit(self, tracker: Tracker | None) -> Validation:
+    def fit(
+        self, tracker: Tracker | None, write_model: Callable[[Path, Mapping[str, Tensor]], None]
+    ) -> Validation:
         """Train to the last step, or until patience runs out. Only the first process has a tracker."""
         problem, learner = self.problem, self.learner
         every = self.settings.validate_every or 1.0
@@ -89,22 +92,13 @@ class Training:
             self.store, self.evaluator, problem.validation_split, problem.validation, every, tracker
         )
         saving = Saving(self.store, validation, tracker)
-        callbacks = [
-            Reporting(learner, tracker, len(problem.train)),
-            Snapshots(self.store, problem.write_model),
-            validation,
-            saving,
-            Stopping(),
-        ]
-        trainer = _build_trainer(self.settings, self.world, self.store.run, callbacks)
         if tracker is not None:
             tracker.rewind(learner.progress.step)
         try:
             self.world.stop_if_signalled()
             validation.run_if_due()  # A signal may have cut it short.
             if not (learner.is_done or validation.out_of_patience):
-                trainer.fit(learner, self._loader())
-                learner.to(self.world.device)  # Lightning ends by moving it to the host.
+                self.make_updates(tracker, Snapshots(self.store, write_model), validation, saving)
             if validation.out_of_patience:
                 log.info("Stopping early: no better score in %d validations.", self.settings.patience)
             validation.run()
@@ -113,6 +107,12 @@ class Training:
             raise
         saving.save()
         return validation
+
+    def make_updates(self, tracker: Tracker | None, *between_updates: pl.Callback) -> None:
+        """Up to the horizon, unless a callback stops it sooner."""
+        callbacks = [Reporting(self.learner, tracker, len(self.problem.train)), *between_updates, Stopping()]
+        _build_trainer(self.settings, self.world, self.store.run, callbacks).fit(self.learner, self._loader())
+        self.learner.to(self.world.device)  # Lightning ends by moving it to the host.
 
     def _loader(self) -> DataLoader:
         settings, world = self.settings, self.world
@@ -140,7 +140,9 @@ class Training:
             batch = rows.collate(longest_first[:count]).to(self.world.device)
             return torch.stack(list(self.learner(batch).values())).sum()
 
+        statistics = {name: buffer.clone() for name, buffer in self.learner.named_buffers()}
         size = min(self.world.exchange(find_micro_batch_size(self.learner, loss_of_longest, most)))
+        self.learner.load_state_dict(statistics, strict=False)  # The trials are not part of the run.
         log.info("micro_batch_size=auto chose %d.", size)
         return size
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from bertlab.models.network import Network
 from bertlab.settings import OptimSettings
-from bertlab.training.lamb import Lamb
+from bertlab.training.layerwise import Lamb, NovoGrad
 
 
 def build_optimizer(network: Network, criterion: nn.Module, settings: OptimSettings) -> torch.optim.Optimizer:
@@ -19,17 +19,15 @@ def build_optimizer(network: Network, criterion: nn.Module, settings: OptimSetti
     groups = defaultdict(list)
     for parameter in (*network.parameters(), *criterion.parameters()):
         if parameter.requires_grad:
-            is_bias_or_norm = parameter.ndim < 2
-            groups[scales.get(parameter, 1.0), 0.0 if is_bias_or_norm else settings.weight_decay].append(
-                parameter
-            )
+            decays = parameter.ndim >= 2 or settings.name == "novograd"  # Else it is a bias or a norm.
+            groups[scales.get(parameter, 1.0), settings.weight_decay if decays else 0.0].append(parameter)
     options = [
         {"params": members, "lr_scale": scale, "weight_decay": decay}
         for (scale, decay), members in groups.items()
     ]
-    if settings.name == "lamb":
-        return Lamb(options, settings.betas, settings.eps)
-    return torch.optim.AdamW(options, betas=settings.betas, eps=settings.eps, fused=True)
+    if settings.name == "adamw":
+        return torch.optim.AdamW(options, betas=settings.betas, eps=settings.eps, fused=True)
+    return {"lamb": Lamb, "novograd": NovoGrad}[settings.name](options, settings.betas, settings.eps)
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:

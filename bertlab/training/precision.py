@@ -37,11 +37,11 @@ class Precision:
 
     @property
     def weights(self) -> torch.dtype:
-        return self._dtype if self.name.endswith("-true") else torch.float32
+        return self.products if self.name.endswith("-true") else torch.float32
 
     def autocast(self) -> AbstractContextManager[Any]:
         return (
-            torch.autocast(self.device.type, self._dtype) if self.name.endswith("-mixed") else nullcontext()
+            torch.autocast(self.device.type, self.products) if self.name.endswith("-mixed") else nullcontext()
         )
 
     def scaler(self, settings: LossScaleSettings) -> torch.amp.GradScaler:
@@ -55,12 +55,13 @@ class Precision:
         )
 
     @property
-    def _dtype(self) -> torch.dtype:
+    def products(self) -> torch.dtype:
+        """The format of matrix products."""
         return _DTYPES.get(self.name.partition("-")[0], torch.float32)
 
     def _is_native(self) -> bool:
-        if self.name == "tf32" or self._dtype == torch.bfloat16:
+        if self.name == "tf32" or self.products == torch.bfloat16:
             if self.device.type == "cuda":
                 return torch.cuda.get_device_capability(self.device) >= (8, 0)
             return self.name != "tf32" and self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-        return self._dtype != torch.float16 or self.device.type != "cpu"
+        return self.products != torch.float16 or self.device.type != "cpu"

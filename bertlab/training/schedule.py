@@ -68,4 +68,4 @@ class Schedule:
             "cosine": (1 - math.cos(math.pi * remaining)) / 2,
             "constant": 1.0,
         }
-        return self._peak * factors[settings.name]
+        return max(self._peak * factors[settings.name], min(settings.floor, self._peak))

@@ -43,7 +43,7 @@ class Task(Protocol):
         """
 
     def derived(self, means: Mapping[str, float]) -> Mapping[str, float]:
-        """Further values for the training curve, such as a perplexity from its loss."""
+        """Further values from those of the curve or the throughput, such as a perplexity from its loss."""
 
     def per_row(self, logits: Any, batch: Any) -> Sequence[np.ndarray]:
         """Each row's own logits, on the host."""

@@ -1,7 +1,6 @@
 """Setting up a distillation: what the `distill` keys resolve to, the student's start, and the comparison."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -13,11 +12,12 @@ from bertlab.errors import UserError
 from bertlab.models.decomposition import DecomposedNetwork, Decomposition
 from bertlab.models.network import Network
 from bertlab.models.starting import StartingPoint
-from bertlab.runs.folder import OUTPUTS, RunFolder
+from bertlab.runs.folder import OUTPUTS
 from bertlab.settings import DistillSettings, TrainSettings
 from bertlab.tasks.base import TextTask
 from bertlab.tasks.building import decomposition_for
-from bertlab.tasks.splits import Split, Splits
+from bertlab.tasks.partition import Split
+from bertlab.tasks.splits import Splits
 from bertlab.training.distillation import Distillation, LossWeights, can_start_from, start_from
 from bertlab.training.precision import Precision
 from bertlab.training.world import World
@@ -77,14 +77,7 @@ class Lesson:
         resolved = resolved.but(sep_layers=sep_layers, positions=positions)
         return cls(settings, resolved, weights, layout, task, start.tokenizer)
 
-    def prepare(
-        self,
-        student: Network,
-        splits: Splits,
-        world: World,
-        precision: Precision,
-        train_teacher: Callable[[TrainSettings, World], RunFolder],
-    ) -> Distillation:
+    def prepare(self, student: Network, splits: Splits, world: World, precision: Precision) -> Distillation:
         """Find or train the teacher, give the student its starting weights, and return the loss."""
         settings, teacher = self.settings, None
         location = settings.teacher
@@ -94,7 +87,7 @@ class Lesson:
             folder = Path(settings.teachers_dir or OUTPUTS / "teachers").expanduser().absolute()
             settings = settings.but(teachers_dir=str(folder))
             resolved = self.run_settings.but(precision=precision.name)
-            location = shared_teacher(resolved, splits, folder, world, train_teacher)
+            location = shared_teacher(resolved, splits, folder, world)
         if location is not None:
             teacher = Teacher.load(location, self.task, self.tokenizer, self.run_settings.data.max_length)
             teacher.network.to(world.device, precision.weights)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,25 +20,14 @@ from bertlab.settings import RunSettings, TrainSettings
 from bertlab.training.allocator import keep_freed_memory
 from bertlab.training.memory import peak_memory_mb
 from bertlab.training.precision import Precision
-from bertlab.training.task import Objective, Scores
+from bertlab.training.task import Scores, Task
 from bertlab.training.trackers import Tracker, open_tracker
 from bertlab.training.world import World, launch
+from bertlab.workflows.setups.job import NamedSplit
 
 log = logging.getLogger(__name__)
 
 SettingsT = TypeVar("SettingsT", bound=RunSettings)
-
-
-class NamedSplit(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def rows(self) -> Any: ...
-    @property
-    def digest(self) -> str: ...
-    @property
-    def example_count(self) -> int: ...
-    def describe(self) -> dict[str, Any]: ...
 
 
 def run_and_report(workflow: Callable[[SettingsT, World], RunFolder], settings: SettingsT) -> None:
@@ -110,11 +99,12 @@ class Recording:
                 picture = self.run.predictions / f"{split}_confusion.png"
                 draw_confusion_matrix(scores.classes, f"{self.results['task']}, {split}", picture)
 
-    def conclude(self, split: str, objective: Objective, examples: int, tokens: int, seconds: float) -> None:
+    def conclude(self, split: str, task: Task, examples: int, tokens: int, seconds: float) -> None:
+        rates = {"examples_per_second": examples / seconds, "tokens_per_second": tokens / seconds}
         self.results |= {
-            "objective": self.results["metrics"][split].get(objective.name),
-            "objective_metric": {"split": split, **objective._asdict()},
-            "throughput": {"examples_per_second": examples / seconds, "tokens_per_second": tokens / seconds},
+            "objective": self.results["metrics"][split].get(task.objective.name),
+            "objective_metric": {"split": split, **task.objective._asdict()},
+            "throughput": {**rates, **task.derived(rates)},
             "seconds": seconds,
             "peak_memory_mb": max(self.world.exchange(peak_memory_mb(self.world.device) or 0)) or None,
         }
@@ -149,7 +139,7 @@ def recording(
         "environment": {"data": {}},
     }
     with ExitStack() as stack:
-        name = f"{task}_{Path(model).name}" + ("_eval" if command == "eval" else "")
+        name = f"{task}_{Path(model).name}" + ("" if command.endswith("train") else f"_{command}")
         run, is_new = world.on_first(lambda: _claim(settings, name, stack))
         record = Recording(run, world, results)
         if not world.is_first:

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -20,7 +19,8 @@ from bertlab.runs.folder import RunFolder
 from bertlab.settings import DistillSettings, LoggerSettings, TrainSettings
 from bertlab.tasks.base import TextTask
 from bertlab.tasks.building import input_encoder, task_node
-from bertlab.tasks.splits import Split, Splits
+from bertlab.tasks.partition import Split
+from bertlab.tasks.splits import Splits
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.precision import Precision
 from bertlab.training.world import World
@@ -36,14 +36,10 @@ _IDENTITY = {
 }
 
 
-def shared_teacher(
-    student: TrainSettings,
-    splits: Splits,
-    folder: Path,
-    world: World,
-    train: Callable[[TrainSettings, World], RunFolder],
-) -> str:
+def shared_teacher(student: TrainSettings, splits: Splits, folder: Path, world: World) -> str:
     """The finished run of this student's teacher, trained now unless another run has done or is doing it."""
+    from bertlab.workflows.training import train  # A teacher's run is a run within a run.
+
     settings = _teacher_settings(student)
     identity: Any = _IDENTITY
     described = [
@@ -138,7 +134,8 @@ class Teacher:
 def _teacher_settings(student: TrainSettings) -> TrainSettings:
     """The student's run without distillation, and with the pretrained model at its full size."""
     full_size = dict.fromkeys(student.model.sizes) if student.model.pretrained else {}
-    return student.but(
+    own_keys = {key: getattr(student, key) for key in TrainSettings.model_fields}
+    return TrainSettings.model_construct(**own_keys).but(
         model=student.model.but(**full_size),
         distill=DistillSettings.model_validate(dict.fromkeys(DistillSettings.model_fields)),
         data=student.data.but(test=None),

@@ -7,6 +7,7 @@ class Family(NamedTuple):
     data: str  # What the `own_task` fixture is asked for.
     overrides: tuple[str, ...] = ()
     command: str = "train"
+    batch_norm: bool = False  # With it, gradients depend on which examples share a pass.
 
 
 FAMILIES = {
@@ -20,4 +21,5 @@ FAMILIES = {
         "choice", ("distill.sep_layers=0", "model.pretrained=null", "model.hidden_size=16")
     ),
     "masked_lm": Family("mlm", command="pretrain"),
+    "speech": Family("asr", batch_norm=True),
 }

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -93,7 +94,10 @@ def assert_same_gradients(folder, expected):
 def assert_same_scores(folder, expected, count):
     results = folder.read_results()
     assert results["examples"]["dev"] == count
-    assert results["metrics"]["dev"] == pytest.approx(expected.read_results()["metrics"]["dev"], abs=1e-5)
+    # The relative bound is for a perplexity, where it equals the absolute one on its loss.
+    assert results["metrics"]["dev"] == pytest.approx(
+        expected.read_results()["metrics"]["dev"], abs=1e-5, rel=1e-5
+    )
     lines = [read_lines(one.predictions_file("dev")) for one in (folder, expected)]
     assert len(lines[0]) == count
     for line, expected_line in zip(*lines, strict=True):
@@ -111,14 +115,18 @@ def curve(folder):
 @pytest.mark.parametrize("micro_batch_size", [1, 2])
 def test_gradients_do_not_depend_on_the_micro_batch_size(suite, name, micro_batch_size):
     split = suite.train(name, f"micro_{micro_batch_size}", *GRADIENTS, f"micro_batch_size={micro_batch_size}")
-    assert_same_gradients(split, suite.train(name, "whole", *GRADIENTS))
+    with pytest.raises(AssertionError) if FAMILIES[name].batch_norm else nullcontext():
+        assert_same_gradients(split, suite.train(name, "whole", *GRADIENTS))
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_gradients_do_not_depend_on_the_process_count(suite, two_processes, name, strategy):
     shared, alone = two_processes[f"{name}_{strategy}"], suite.train(name, "whole", *GRADIENTS)
     assert shared.read_results()["environment"]["processes"] == 2
-    assert_same_gradients(shared, alone)
+    if FAMILIES[name].batch_norm:  # All processes must still score with the statistics that are saved.
+        alone = suite.once(f"{name}_{strategy}_again", "eval", f"checkpoint={shared.path}")
+    else:
+        assert_same_gradients(shared, alone)
     assert_same_scores(shared, alone, 7)
 
 
@@ -191,7 +199,8 @@ def test_intervals_count_updates_and_only_validation_leaves_training_mode(suite,
 
     monkeypatch.setattr(Evaluator, "outputs", outputs)
     intervals = ["max_steps=5", "validate_every=2", "log_every=1", "checkpoints.snapshot_every=3"]
-    folder = suite.train(name, "intervals", *intervals, "micro_batch_size=2", "schedule.warmup=1", "lr=0.004")
+    schedule = ["schedule=linear", "schedule.warmup=1", "lr=0.004"]
+    folder = suite.train(name, "intervals", *intervals, "micro_batch_size=2", *schedule)
     rows = curve(folder)
     assert [float(row["train/lr"]) for row in rows] == pytest.approx([0, 0.004, 0.003, 0.002, 0.001])
     assert [int(row["step"]) for row in rows if row["dev/loss"]] == [2, 4, 5]

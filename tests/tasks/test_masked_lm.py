@@ -163,7 +163,7 @@ def test_an_ngram_reaches_only_the_texts_that_have_it(own_task):
 @pytest.mark.parametrize(
     ("command", "kind", "override", "message"),
     [
-        ("train", "mlm", "seed=1", "bertlab pretrain"),
+        ("train", "mlm", "seed=1", "`bertlab pretrain`"),
         ("pretrain", "classify", "seed=1", "bertlab train"),
         ("pretrain", "mlm", "distill.alpha=1", "applies to fine-tuning"),
         ("pretrain", "mlm", "data.train_size=3", "does not apply to shards"),

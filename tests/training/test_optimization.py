@@ -1,3 +1,4 @@
+import csv
 from itertools import takewhile
 
 import numpy as np
@@ -9,7 +10,7 @@ from safetensors.torch import load_file
 from bertlab.data.batching import Batching, Sharing, Updates, epoch_order
 from bertlab.models.loading import build_network
 from bertlab.settings import LossScaleSettings, OptimSettings, ScheduleSettings
-from bertlab.training.lamb import Lamb
+from bertlab.training.layerwise import Lamb, NovoGrad
 from bertlab.training.optimization import build_optimizer
 from bertlab.training.progress import Progress
 from bertlab.training.schedule import Horizon, Schedule
@@ -54,6 +55,23 @@ def test_lamb_takes_adams_direction_at_a_length_set_by_the_weights():
         torch.testing.assert_close(
             weight.detach() - before, 0.1 * before.norm() * direction / direction.norm()
         )
+
+
+def test_novograd_follows_its_formula():
+    weight = torch.tensor([1.0, 2.0], dtype=torch.float64, requires_grad=True)
+    optimizer = NovoGrad([{"params": [weight], "lr": 0.1, "weight_decay": 0.5}], (0.9, 0.75), 0)
+    # Squared norms of 25 and 325 give v = 25, then 0.75 x 25 + 0.25 x 325 = 100.
+    for gradient, expected in [([3, 4], [0.89, 1.82]), ([10, -15], [0.6465, 1.717])]:
+        weight.grad = torch.tensor(gradient, dtype=torch.float64)
+        optimizer.step()
+        assert weight.tolist() == pytest.approx(expected)
+
+
+def test_novograd_brings_its_quadratic_decay_to_any_task(own_task):
+    folder = run("train", "run", *own_task(), "optim=novograd", "max_steps=4", "log_every=1", "lr=1e-4")
+    with folder.metrics_file.open() as file:
+        rates = [float(row["train/lr"]) for row in csv.DictReader(file)]
+    assert rates == pytest.approx([1e-4, 0.5625e-4, 0.25e-4, 1e-5])  # The last is the floor.
 
 
 @pytest.mark.parametrize("model_type", ["bert", "distilbert", "modernbert"])

@@ -1,0 +1,22 @@
+from bertlab.commands import Command, train
+from bertlab.settings import BenchmarkSettings
+
+
+def run(settings: BenchmarkSettings) -> None:
+    from bertlab.workflows.benchmarking import benchmark
+    from bertlab.workflows.recording import run_and_report
+
+    run_and_report(benchmark, settings)
+
+
+COMMAND = Command(
+    BenchmarkSettings,
+    run,
+    examples=[
+        "task=squad model=bert_base mode=train",
+        "task=squad mode=eval distill.sep_layers=9",
+        "task=librispeech synthetic=true trainer.benchmark=true",
+        "-m task=mrpc precision=32,16 batch_size=16,32 devices=1,2",
+    ],
+    configure=train.configure,
+)

@@ -1,0 +1,129 @@
+"""Lists of recordings: LibriSpeech's folders, NVIDIA's manifests, tables, or the sound files alone."""
+
+import glob
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from bertlab.data.columns import Header
+from bertlab.data.decoding import TextFile
+from bertlab.data.reading import Layout, Parser, Reading
+from bertlab.data.rows import BrokenRow, Row, as_number
+from bertlab.data.sources import Source, natural_order
+from bertlab.data.speech.audio import SUFFIXES
+from bertlab.errors import UserError
+
+T = TypeVar("T")
+
+_AUDIO_NAMES = ("audio_filepath", "audio", "path", "file", "file_name", "wav_filename", "fname", "files")
+_TEXT_NAMES = ("transcript", "text", "transcription", "sentence", "text_filepath")
+_LAYOUT = Layout((*_AUDIO_NAMES, *_TEXT_NAMES), plain_columns=("audio",))
+_LIBRISPEECH_SUFFIX = ".trans.txt"
+
+
+class Clip(NamedTuple):
+    id: str | int
+    path: Path
+    text: str | None
+    where: str
+
+
+def read_clips(
+    locations: Sequence[str], reading: Reading, root: Path | None, accept: Callable[[Clip], T]
+) -> Iterator[T]:
+    """Every clip, through `accept`, which may find it a `BrokenRow`.
+
+    `reading` says how, and its source is not used. A manifest's files lie beside it, or else under `root`.
+    """
+    for file in (file for location in locations for file in _files(location, bool(reading.labelled))):
+        if file.suffix.lower() in SUFFIXES or file.name.endswith(_LIBRISPEECH_SUFFIX):
+            for clip in _listed_by_name(file, reading):
+                try:
+                    yield accept(clip)
+                except BrokenRow as problem:
+                    reading.report(clip.where, problem)
+        else:
+            source = Source((file,), str(file), reading.source.encoding)
+            yield from _manifest(
+                replace(reading, source=source), [file.parent, *filter(None, [root])], accept
+            )
+
+
+def _files(location: str, labelled: bool) -> list[Path]:
+    path = Path(location).expanduser()
+    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    files = []
+    for match in matches:
+        inside = (
+            [file for file in match.rglob("*") if not file.name.startswith(".")] if match.is_dir() else []
+        )
+        lists = [file for file in inside if file.name.endswith(_LIBRISPEECH_SUFFIX)]
+        sounds = [] if labelled else [file for file in inside if file.suffix.lower() in SUFFIXES]
+        files += (lists or sounds) if match.is_dir() else [match]
+    if not files:
+        wanted = f"manifest, and no folder with *{_LIBRISPEECH_SUFFIX} files" if labelled else "recording"
+        raise UserError(f"{location!r} matches no {wanted} (looked in {path.absolute()}).")
+    return sorted(files, key=natural_order)
+
+
+def _listed_by_name(file: Path, reading: Reading) -> Iterator[Clip]:
+    if file.suffix.lower() in SUFFIXES:
+        if reading.labelled:
+            raise UserError(f"{file} has no transcript. Give a manifest that lists it with one.")
+        yield Clip(str(file), file, None, str(file))
+        return
+    for number, line in TextFile(file, reading.source.encoding).lines():
+        if line.strip():
+            name, *text = line.split(maxsplit=1)
+            sounds = [file.parent / f"{name}{suffix}" for suffix in SUFFIXES]
+            yield Clip(
+                name, next(filter(Path.is_file, sounds), sounds[0]), "".join(text), f"{file}, line {number}"
+            )
+
+
+def _manifest(reading: Reading, roots: Sequence[Path], accept: Callable[[Clip], T]) -> Iterator[T]:
+    def parser_for(header: Header) -> Parser[T]:
+        given = None if header.is_plain_text else reading.columns.text
+        audio = header.require(_AUDIO_NAMES, given, holds="sound file", key="data.text")
+        text = header.find(_TEXT_NAMES, reading.columns.label) if reading.labelled is not False else None
+        if reading.labelled:
+            text = header.require(_TEXT_NAMES, reading.columns.label, holds="transcript", key="data.label")
+
+        def parse(row: Row, _: str | int) -> T:
+            name = (
+                _at_normal_speed(row, audio)
+                if isinstance(row.value(audio), list)
+                else row.text(audio).strip()
+            )
+            words = None if text is None else _transcript(row, text, roots)
+            return accept(Clip(name, _under(roots, name), words, row.where))
+
+        return parse
+
+    return reading.parse(_LAYOUT, parser_for)
+
+
+def _under(roots: Sequence[Path], name: str) -> Path:
+    paths = [root / Path(name).expanduser() for root in roots]
+    return next(filter(Path.is_file, paths), paths[0])
+
+
+def _at_normal_speed(row: Row, column: str) -> str:
+    """NVIDIA's manifests list a copy for each speed. bertlab changes the speed as it reads."""
+    for copy in row.value(column):
+        if (
+            isinstance(copy, dict)
+            and as_number(copy.get("speed", 1)) == 1
+            and isinstance(copy.get("fname"), str)
+        ):
+            return copy["fname"]
+    raise BrokenRow(f"{column!r} has no entry with an fname at speed 1")
+
+
+def _transcript(row: Row, column: str, roots: Sequence[Path]) -> str:
+    if column != "text_filepath":
+        return row.text(column)
+    if not (file := _under(roots, row.text(column))).is_file():
+        raise BrokenRow(f"its transcript {file} does not exist")
+    return " ".join(line for _, line in TextFile(file).lines())

@@ -1,0 +1,87 @@
+"""Log-mel features and their augmentation. The settings are the `[input]` table of NVIDIA's model files."""
+
+import math
+from functools import cache
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from bertlab.settings import Settings
+
+_PRE_EMPHASIS = 0.97
+
+
+class Hearing(Settings):
+    """What decides the features. A trained model needs it unchanged."""
+
+    sample_rate: PositiveInt = 16000
+    window_size: PositiveFloat = 0.02  # Seconds, as is the stride.
+    window_stride: PositiveFloat = 0.01
+    window: Literal["hann"] = "hann"
+    n_fft: PositiveInt = 512
+    features: PositiveInt = 64
+    feat_type: Literal["logfbank"] = "logfbank"
+    frame_splicing: Literal[1] = 1
+    normalize: Literal["per_feature", "all_features"] = "per_feature"
+
+    @property
+    def hop(self) -> int:
+        return round(self.window_stride * self.sample_rate)
+
+    def frames_in(self, seconds: float) -> int:
+        return math.ceil(max(round(seconds * self.sample_rate), self.n_fft) / self.hop)
+
+
+class Input(Hearing):
+    """The features, and how training varies them. In the names, x is frequency and y is time."""
+
+    dither: NonNegativeFloat = 0
+    max_duration: PositiveFloat = 16.7
+    speed_perturbation: bool = False
+    cutout_x_regions: NonNegativeInt = 0
+    cutout_x_width: NonNegativeInt = 10
+    cutout_y_regions: NonNegativeInt = 0
+    cutout_y_width: NonNegativeInt = 10
+    cutout_rect_regions: NonNegativeInt = 0
+    cutout_rect_freq: NonNegativeInt = 20
+    cutout_rect_time: NonNegativeInt = 5
+
+
+def log_mel(samples: np.ndarray, hearing: Hearing) -> Tensor:
+    """[frames, bands] of one utterance alone, so that nothing in its batch can change them."""
+    sound = torch.from_numpy(np.pad(samples, (0, max(0, hearing.n_fft - len(samples))))).float()
+    sound = torch.cat([sound[:1], sound[1:] - _PRE_EMPHASIS * sound[:-1]])
+    window = torch.hann_window(round(hearing.window_size * hearing.sample_rate), periodic=False)
+    spectrum = torch.stft(sound, hearing.n_fft, hearing.hop, len(window), window, return_complex=True)
+    power = (spectrum.real.square() + spectrum.imag.square()).T[: math.ceil(len(sound) / hearing.hop)]
+    features = (power @ _mel_filters(hearing.sample_rate, hearing.n_fft, hearing.features) + 1e-20).log()
+    deviation, mean = torch.std_mean(features, 0 if hearing.normalize == "per_feature" else None)
+    return (features - mean) / (deviation + 1e-5)
+
+
+def cut_out(features: Tensor, settings: Input, chance: np.random.Generator) -> Tensor:
+    """SpecAugment, in place: zeros over stripes of bands, stripes of time, and rectangles."""
+    frames, bands = features.shape
+
+    def stretch(size: int, width: int) -> slice:
+        start = int(chance.integers(max(size - width, 0) + 1))
+        return slice(start, start + width)
+
+    for _ in range(settings.cutout_x_regions):
+        features[:, stretch(bands, settings.cutout_x_width)] = 0
+    for _ in range(settings.cutout_y_regions):
+        features[stretch(frames, settings.cutout_y_width)] = 0
+    for _ in range(settings.cutout_rect_regions):
+        features[stretch(frames, settings.cutout_rect_time), stretch(bands, settings.cutout_rect_freq)] = 0
+    return features
+
+
+@cache
+def _mel_filters(rate: int, n_fft: int, bands: int) -> Tensor:
+    from transformers.audio_utils import mel_filter_bank
+
+    filters = mel_filter_bank(n_fft // 2 + 1, bands, 0, rate / 2, rate, norm="slaney", mel_scale="slaney")
+    return torch.from_numpy(filters).float()

@@ -1,0 +1,51 @@
+"""A trained speech model, ready for new recordings."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from bertlab.data.features import chunked
+from bertlab.data.reading import Columns, Reading
+from bertlab.data.sources import Source
+from bertlab.data.speech.audio import duration
+from bertlab.data.speech.clips import read_clips
+from bertlab.data.speech.utterances import Utterance, Utterances
+from bertlab.errors import UserError
+from bertlab.models.jasper import JasperNetwork
+from bertlab.models.jasper_loading import stored_blueprint, stored_jasper
+from bertlab.models.stored import StoredModel
+from bertlab.tasks import Speech
+from bertlab.training.evaluation import Evaluator
+from bertlab.training.precision import Precision
+from bertlab.training.world import World
+
+_BATCHES_PER_CHUNK = 16
+
+
+class Transcriber:
+    """Made by `bertlab.load`. Its public method is `predict`."""
+
+    def __init__(self, stored: StoredModel, task: Speech, precision: Precision, batch_size: int) -> None:
+        self._task, self._blueprint = task, stored_blueprint(stored)
+        self._network = JasperNetwork(stored_jasper(stored, self._blueprint))
+        self._network.to(precision.device, precision.weights)
+        self._evaluator = Evaluator(task, World(precision.device), precision, batch_size)
+
+    def predict(self, inputs: str | Path | Iterable[str | Path]) -> list[dict[str, Any]]:
+        """A transcript for each recording in these sound files, folders or manifests, in order."""
+        paths = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+        if not all(isinstance(path, str | os.PathLike) for path in paths):
+            raise UserError("A speech model takes the paths of sound files.")
+        return list(self._stream(list(map(str, paths))))
+
+    def _stream(
+        self, locations: Sequence[str], column: str | None = None, encoding: str | None = None
+    ) -> Iterator[dict[str, Any]]:
+        reading = Reading(Source((), "the input", encoding), Columns(text=column), labelled=False)
+        members = read_clips(
+            locations, reading, None, lambda clip: Utterance(clip._replace(text=None), duration(clip.path))
+        )
+        for chunk in chunked(members, self._evaluator.micro_batch_size * _BATCHES_PER_CHUNK):
+            rows = Utterances(chunk, self._blueprint.input, self._blueprint.alphabet)
+            yield from self._task.decode(rows, self._evaluator.outputs(self._network, rows))

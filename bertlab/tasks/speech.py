@@ -1,0 +1,99 @@
+"""Speech recognition: a CTC loss over letters, greedy decoding, and the word error rate."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor
+
+from bertlab.data.packing import pad
+from bertlab.data.speech.utterances import TOKENS_PER_SECOND, Frames, SpeechBatch, Utterances
+from bertlab.models.jasper_blueprint import Blueprint
+from bertlab.settings import Settings
+from bertlab.tasks.base import defined
+from bertlab.training.task import Objective, Scores
+
+
+class Speech(Settings):
+    name: str
+    folders: dict[str, str] = {}  # For each split of a named corpus, a glob under the data root.
+    min_duration: float = Field(default=0.1, ge=0.05)  # Seconds. Batch norm needs a few frames.
+    max_duration: PositiveFloat | None = None  # None: the model file's.
+    speed_perturbation: bool | None = None  # None: the model file's.
+    augment: bool = True
+    pad_to_max: bool = False
+
+    @property
+    def objective(self) -> Objective:
+        return Objective("wer", maximize=False)
+
+    @property
+    def longest(self) -> float:
+        assert self.max_duration is not None, "fitted() comes first"
+        return self.max_duration
+
+    def fitted(self, blueprint: Blueprint) -> Self:
+        unset = {key for key in ("max_duration", "speed_perturbation") if getattr(self, key) is None}
+        return self.but(**blueprint.input.model_dump(include=unset))
+
+    def counts(self, batch: SpeechBatch) -> Mapping[str, int]:
+        return {"label": len(batch)}
+
+    def losses(self, logits: Frames, batch: SpeechBatch) -> Mapping[str, Tensor]:
+        return {"label": _ctc_losses(logits, batch).sum()}
+
+    def derived(self, means: Mapping[str, float]) -> Mapping[str, float]:
+        return {"audio_seconds_per_second": means["tokens_per_second"] / TOKENS_PER_SECOND}
+
+    def per_row(self, logits: Frames, batch: SpeechBatch) -> Sequence[np.ndarray]:
+        """Not the logits, which would fill the memory: the loss, then the letters that were heard."""
+        best = np.split(logits.values.argmax(1).cpu().numpy(), np.cumsum(logits.lengths)[:-1])
+        blank = logits.values.shape[1] - 1
+        heard = [labels[(np.diff(labels, prepend=blank) != 0) & (labels != blank)] for labels in best]
+        return list(map(np.append, _ctc_losses(logits, batch).tolist(), heard))
+
+    def decode(self, rows: Utterances, outputs: Sequence[np.ndarray]) -> list[dict[str, Any]]:
+        texts = ("".join(rows.alphabet[int(label)] for label in output[1:]) for output in outputs)
+        return [
+            {"id": member.clip.id, "prediction": " ".join(text.split())}
+            for member, text in zip(rows.members, texts, strict=True)
+        ]
+
+    def score(self, rows: Utterances, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        from torchmetrics.functional.text import word_error_rate
+
+        scores = Scores(self.decode(rows, outputs))
+        heard, said, losses = [], [], []
+        for prediction, (clip, *_), (loss, *_) in zip(scores.predictions, rows.members, outputs, strict=True):
+            if clip.text is None:
+                continue
+            prediction["label"] = clip.text
+            heard.append(prediction["prediction"])
+            said.append(clip.text)
+            if np.isfinite(loss):
+                losses.append(loss)
+            else:
+                scores.warnings.append(f"{clip.where} has no finite loss, and counts only in the WER.")
+        if said:
+            loss = defined(fmean(losses)) if losses else None
+            scores.metrics = {"wer": defined(word_error_rate(heard, said)), "loss": loss}
+        if any(said) and not any(heard):
+            scores.warnings.append(
+                f"Collapsed: the model hears nothing in any {split} clip. Try more updates."
+            )
+        return scores
+
+
+def _ctc_losses(logits: Frames, batch: SpeechBatch) -> Tensor:
+    """Of each utterance as a whole, not divided by its length."""
+    return torch.nn.functional.ctc_loss(
+        pad(logits.values.log_softmax(1), logits.lengths, 0).transpose(0, 1),  # [frames, utterances, labels]
+        batch.targets.to(logits.values.device),
+        torch.from_numpy(logits.lengths),
+        torch.from_numpy(batch.target_lengths),
+        blank=logits.values.shape[1] - 1,
+        reduction="none",
+    )

@@ -1,0 +1,175 @@
+"""Timing a few steps of the real training or evaluation loop."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+
+from bertlab.data.batching import Rows
+from bertlab.data.features import chunked
+from bertlab.errors import UserError
+from bertlab.inference.passage_cache import PassageCache
+from bertlab.models.decomposition import DecomposedNetwork, segments_of
+from bertlab.runs.folder import RunFolder
+from bertlab.settings import BenchmarkSettings
+from bertlab.tasks import AnyTask
+from bertlab.tasks.building import create_task
+from bertlab.training.loop import Training
+from bertlab.training.precision import Precision
+from bertlab.training.stopwatch import Step, Stopwatch, counted_flops, matrix_product_rate
+from bertlab.training.world import World
+from bertlab.workflows.profiling import profiled
+from bertlab.workflows.recording import Recording, finished_run, recording
+from bertlab.workflows.setups import setup_of
+from bertlab.workflows.setups.job import Job
+
+log = logging.getLogger(__name__)
+
+_MOST_SYNTHETIC_EXAMPLES = 4096
+_PASSES_IN_TRAINING = 3  # The backward pass has two products for each one of the forward pass.
+
+
+def benchmark(settings: BenchmarkSettings, world: World) -> RunFolder:
+    if run := finished_run(settings):
+        return run
+    task = create_task(settings.task)
+    with (
+        recording(settings, world, "benchmark", task.name, settings.model.label) as record,
+        ExitStack() as stack,
+    ):
+        precision = Precision.choose(settings.precision, world.device)
+        short = _shortened(settings)
+        if settings.synthetic:
+            short = stack.enter_context(_with_synthetic_data(task, short))
+        job = setup_of(task).for_training(task, short, world, precision)
+        training = Training(job.problem, job.settings, record.run, world, precision)
+        stack.enter_context(world.signals.deferred())
+        record.begin(settings, precision)
+        log.info("Timing %d steps after %d, in %s", settings.steps, settings.warmup_steps, record.run.path)
+        _measure(job, training, settings, record, precision)
+    return record.run
+
+
+def _measure(
+    job: Job, training: Training, settings: BenchmarkSettings, record: Recording, precision: Precision
+) -> None:
+    world, network, dev = record.world, job.network, job.scored[0]
+    record.steps = lambda: training.learner.progress.step
+    with ExitStack() as stack:
+
+        def when_warm() -> None:
+            if settings.profile and world.is_first:
+                stack.enter_context(profiled(settings.profile, record.run))
+
+        if settings.mode == "train":
+            stopwatch = Stopwatch(network, world.device, settings.warmup_steps, when_warm)
+            training.make_updates(record.tracker, stopwatch)
+            steps = stopwatch.steps
+        else:
+            steps = _time_evaluation(job, training, settings, when_warm)
+    passes = _PASSES_IN_TRAINING if settings.mode == "train" else 1
+    rate = sum(world.exchange(matrix_product_rate(precision)))
+    totals, figures = _summarised(world.exchange(steps), passes, rate)
+
+    for split in (job.train, dev):
+        rows: Any = split.sample(settings.scored_examples)
+        record.add_split(split)
+        record.results["examples"][split.name] = getattr(rows, "example_count", len(rows))
+        scores = training.evaluator.score(network, rows, split.name)
+        scores.warnings.clear()  # Nobody expects a few steps to have taught it anything.
+        record.add_scores(split.name, scores)
+    record.conclude(dev.name, job.criterion.task, totals.examples, totals.tokens, totals.seconds)
+    inputs = rows.collate(np.arange(min(len(rows), training.micro_batch_size))).to(world.device).inputs
+    figures["counted_flops_ratio"] = counted_flops(network, inputs) / network.forward_flops(inputs)
+
+    if settings.mode == "eval" and isinstance(network, DecomposedNetwork):
+        with _passages_cached(network, _timed_rows(job, settings), training.micro_batch_size, record.run):
+            totals, cached = _summarised(world.exchange(_time_evaluation(job, training, settings)), 1, rate)
+        figures["cached"] = cached | {"examples_per_second": totals.examples / totals.seconds}
+    record.results["benchmark"] = {"mode": settings.mode, "matrix_product_flops_per_second": rate, **figures}
+    if settings.profile:
+        record.results["warnings"].append("The profiler was on, so the steps were slower than they are.")
+
+
+def _shortened(settings: BenchmarkSettings) -> BenchmarkSettings:
+    """A run of just these steps. So is a teacher's, whose weights do not change what a step costs."""
+    distill = settings.distill
+    if settings.mode == "eval" and distill.requested and not distill.teacher:
+        distill = distill.but(alpha=0.0, beta=0.0, gamma=1.0)
+    schedule = settings.schedule
+    return settings.but(
+        max_steps=settings.warmup_steps + settings.steps,
+        time_budget=None,
+        schedule=schedule.but(warmup=settings.warmup_steps) if isinstance(schedule.warmup, int) else schedule,
+        distill=distill,
+    )
+
+
+@contextmanager
+def _with_synthetic_data(task: AnyTask, settings: BenchmarkSettings) -> Iterator[BenchmarkSettings]:
+    data = settings.data
+    if given := [
+        key for key in ("dir", "train", "dev", "test", "text", "text_pair", "label") if getattr(data, key)
+    ]:
+        raise UserError(f"synthetic=true makes its own data. Leave out data.{given[0]}.")
+    whole_batches = max(2, min(settings.steps, _MOST_SYNTHETIC_EXAMPLES // settings.batch_size))
+    with TemporaryDirectory() as folder:
+        file = str(
+            setup_of(task).write_synthetic(task, settings, whole_batches * settings.batch_size, Path(folder))
+        )
+        yield settings.but(data=data.but(train=file, dev=file))
+
+
+def _timed_rows(job: Job, settings: BenchmarkSettings) -> Rows:
+    return job.scored[0].sample(settings.steps * settings.batch_size)
+
+
+def _time_evaluation(
+    job: Job, training: Training, settings: BenchmarkSettings, when_warm: Callable[[], None] = lambda: None
+) -> list[Step]:
+    """The warm-up is a run of its own, because an evaluation takes its longest inputs first."""
+    if settings.warmup_steps:
+        training.evaluator.outputs(
+            job.network, job.scored[0].sample(settings.warmup_steps * settings.batch_size)
+        )
+    rows = _timed_rows(job, settings)
+    stopwatch = Stopwatch(job.network, training.world.device, 0, when_warm)
+    stopwatch.start()
+    training.evaluator.outputs(job.network, rows, "benchmark", stopwatch)
+    return stopwatch.steps
+
+
+@contextmanager
+def _passages_cached(
+    network: DecomposedNetwork, rows: Rows, batch_size: int, run: RunFolder
+) -> Iterator[None]:
+    with TemporaryDirectory(dir=run.path, prefix=".") as folder:
+        cache = PassageCache.create_or_open(Path(folder), "", network.model.config.hidden_size, "", None)
+        for indices in chunked(range(len(rows)), batch_size):
+            segments = {
+                one for one in segments_of(rows.collate(indices).inputs) if one.side == network.layout.cached
+            }
+            with torch.no_grad():
+                cache.add([], dict(zip(segments, network.eval().encode(list(segments)), strict=True)))
+        network.store = cache
+        yield
+
+
+def _summarised(processes: Sequence[Sequence[Step]], passes: int, rate: float) -> tuple[Step, dict[str, Any]]:
+    """The sums over all steps and processes, and the figures that follow from them."""
+    seconds, waiting, examples, tokens, flops = np.moveaxis(np.array(processes), 2, 0)  # [processes, steps]
+    latencies = seconds.max(0)
+    totals = Step(latencies.sum(), waiting.mean(0).sum(), int(examples.sum()), int(tokens.sum()), flops.sum())
+    percentiles = {f"p{share}": np.percentile(latencies, share) for share in (50, 90, 95, 99)}
+    return totals, {
+        "steps": len(latencies),
+        "step_seconds": {"mean": latencies.mean(), **percentiles},
+        "data_wait_share": totals.waiting / totals.seconds,
+        "flops_per_example": totals.flops / totals.examples,
+        "utilisation": passes * totals.flops / totals.seconds / rate,
+    }

@@ -1,0 +1,83 @@
+"""What a setup hands to the shared steps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from bertlab.data.batching import Rows
+from bertlab.models.decomposition import Decomposition
+from bertlab.models.network import Network
+from bertlab.models.stored import Recipe, model_files, save_model
+from bertlab.settings import DataSettings, TrainSettings
+from bertlab.tasks import AnyTask
+from bertlab.training.loop import Problem
+from bertlab.training.task import Criterion
+
+
+class NamedSplit(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def rows(self) -> Any: ...
+    @property
+    def digest(self) -> str: ...
+    @property
+    def example_count(self) -> int: ...
+    def describe(self) -> dict[str, Any]: ...
+    def sample(self, count: int) -> Rows:
+        """Up to `count` examples from all over the split, ready to score."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A network, what it minimises, and its data."""
+
+    settings: TrainSettings  # With all that follows from the data and the model filled in.
+    network: Network
+    criterion: Criterion
+    train: NamedSplit
+    scored: Sequence[NamedSplit]  # The first selects the weights.
+    max_length: int
+    tokenizer: Any = None
+    layout: Decomposition | None = None
+    inputs: Mapping[str, str] = field(default_factory=dict)  # Hashes of what it reads beside the splits.
+    further_results: Callable[[float | None], dict[str, Any]] = lambda objective: {}
+
+    @property
+    def problem(self) -> Problem:
+        selecting = self.scored[0]
+        digests = {f"{split.name} data": split.digest for split in (self.train, selecting)}
+        return Problem(
+            self.network,
+            self.criterion,
+            self.train.rows,
+            selecting.name,
+            selecting.rows,
+            digests | dict(self.inputs),
+            model_files(self.network.model, self.tokenizer, self._recipe),
+        )
+
+    def write_model(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
+        save_model(folder, self.network.model, weights, self.tokenizer, self._recipe)
+
+    @property
+    def _recipe(self) -> Recipe:
+        return Recipe(
+            model=self.settings.model.label,
+            model_type=self.network.model.config.model_type,
+            task=self.settings.task,
+            max_length=self.max_length,
+            decomposition=self.layout,
+        )
+
+
+class Examination(NamedTuple):
+    """A trained network and what to score it on, with the task and data settings that follow from both."""
+
+    task: AnyTask
+    network: Network
+    splits: Sequence[NamedSplit]
+    data: DataSettings

@@ -1,0 +1,87 @@
+"""Fine-tuning on labelled texts, with or without a teacher."""
+
+import json
+import string
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+import torch
+
+from bertlab.errors import UserError
+from bertlab.interop.opening import with_converted_weights
+from bertlab.models.loading import build_network, trained_model
+from bertlab.models.starting import StartingPoint
+from bertlab.models.stored import StoredModel
+from bertlab.runs import atomic
+from bertlab.settings import EvalSettings, TrainSettings
+from bertlab.tasks import TextTask
+from bertlab.tasks.building import input_encoder, stored_input_encoder, task_node
+from bertlab.tasks.splits import Splits
+from bertlab.training.precision import Precision
+from bertlab.training.task import Criterion
+from bertlab.training.world import World
+from bertlab.workflows.distilling import Lesson
+from bertlab.workflows.setups.job import Examination, Job
+
+COMMAND = "train"
+
+
+def for_training(task: TextTask, settings: TrainSettings, world: World, precision: Precision) -> Job:
+    splits = Splits(task, settings.data)
+    task = splits.fit_task("train")
+    start = StartingPoint.of(with_converted_weights(settings.model))
+    encoder = input_encoder(task, start.tokenizer, start.config, settings.data.max_length)
+    max_length = encoder.max_length
+    settings = settings.but(task=task_node(task), data=settings.data.but(max_length=max_length))
+
+    lesson = Lesson.plan(settings, task, start, encoder) if settings.distill.requested else None
+    layout = lesson.layout if lesson else None
+    if start.decomposition is not None and layout is None:
+        raise UserError(
+            f"{settings.model.pretrained} is a decomposed model, whose weights do not work as an ordinary "
+            f"one's. To train it further, add distill.sep_layers={start.decomposition.sep_layers}."
+        )
+    encoder = input_encoder(task, start.tokenizer, start.config, max_length, layout)
+    train = splits.load("train", encoder)
+    scored = [splits.load(name, encoder) for name in splits.scored_in_training()]
+    settings = settings.but(data=splits.anchored().but(max_length=max_length))
+
+    torch.manual_seed(settings.seed)
+    model, inputs = start.model(task.head), {"tokenizer": encoder.fingerprint}
+    network = build_network(model, start.tokenizer, task.head_kind, layout, settings.model.packed)
+    job = Job(settings, network, Criterion(task), train, scored, max_length, start.tokenizer, layout, inputs)
+    if lesson is None:
+        return job
+    criterion = lesson.prepare(network, splits, world, precision)
+    return replace(
+        job,
+        settings=settings.but(distill=lesson.settings),
+        criterion=criterion,
+        inputs=inputs | lesson.inputs,
+        further_results=lambda objective: {"distillation": lesson.compare(network, scored[0], objective)},
+    )
+
+
+def for_scoring(task: TextTask, stored: StoredModel, settings: EvalSettings) -> Examination:
+    splits = Splits(task.for_model(stored, settings.checkpoint_labels), settings.data)
+    task = splits.fit_task(settings.split)
+    tokenizer = stored.tokenizer()
+    model = trained_model(stored, task.head, settings.checkpoint_labels)
+    network = build_network(model, tokenizer, task.head_kind, stored.decomposition)
+    encoder = stored_input_encoder(task, stored, tokenizer, settings.data.max_length)
+    scored = [splits.load(name, encoder) for name in splits.with_companions(settings.split)]
+    return Examination(task, network, scored, splits.anchored().but(max_length=encoder.max_length))
+
+
+def write_synthetic(task: TextTask, settings: TrainSettings, count: int, folder: Path) -> Path:
+    start = StartingPoint.of(with_converted_weights(settings.model))
+    room = input_encoder(task, start.tokenizer, start.config, settings.data.max_length).room(pair=True)
+    chance = Random(0)
+
+    def words(tokens: int) -> str:  # A lone letter is one token in any vocabulary.
+        return " ".join(chance.choices(string.ascii_lowercase, k=tokens))
+
+    records = (task.synthetic_record(number, words, room) for number in range(count))
+    atomic.write_lines(folder / "synthetic.jsonl", map(json.dumps, records))
+    return folder / "synthetic.jsonl"
