@@ -103,14 +103,7 @@ def _against_setting(rows: Sequence[Row], label: str, metric: str) -> Chart:
     numbers = [float(value) for value in values if not isinstance(value, str | bool | None)]
     if len(numbers) == len(values):
         _scatter(axes, numbers, rows, metric)
-        if min(numbers) > 0 and max(numbers) / min(numbers) > 25:
-            axes.set_xscale("log")
-            if max(numbers) / min(numbers) < 1000:
-                axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-            axes.xaxis.set_minor_locator(NullLocator())
-        if len(set(numbers)) <= _MAX_TICKS:
-            axes.set_xticks(sorted(set(numbers)))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
+        _mark_numbers(axes, sorted(set(numbers)))
     else:
         places = {value: place for place, value in enumerate(dict.fromkeys(values))}
         _scatter(axes, [places[value] for value in values], rows, metric)
@@ -122,6 +115,20 @@ def _against_setting(rows: Sequence[Row], label: str, metric: str) -> Chart:
             axes.set_xticklabels(names, rotation=30, ha="right", fontsize=7)
             axes.figure.subplots_adjust(left=0.22, bottom=0.38)
     return _finish(axes, metric, label)
+
+
+def _mark_numbers(axes: Axes, values: Sequence[float]) -> None:
+    """A grid's few values are the ticks. A search's can lie too close together for their labels."""
+    places = np.array(values)
+    if values[0] > 0 and (span := values[-1] / values[0]) >= 10:
+        places = np.log(places)
+        axes.set_xscale("log")
+        if span < 1000:
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.xaxis.set_minor_locator(NullLocator())
+    if all(np.diff(places) > np.ptp(places) / _MAX_TICKS):
+        axes.set_xticks(values)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
 
 
 def _against_speed(rows: Sequence[Row], metric: str) -> Chart:
