@@ -54,6 +54,9 @@ class Job:
         run = self.folder
         if leash.is_dropped or run.status() in ("finished", "pruned"):
             return
+        if run.exists() and is_hopeless():
+            self._prune()
+            return
         log.info("[%s] %s", self.name, "Continuing" if run.exists() else "Starting")
         for stale in (run.results_file, run.prune_request):
             atomic.remove(stale)
@@ -65,8 +68,7 @@ class Job:
             output.relay()
         status = run.status()
         if run.prune_request.exists() and status != "finished":
-            self._record("pruned")
-            atomic.remove(run.checkpoints)
+            self._prune()
         elif status in (None, "failed") and not leash.is_dropped:
             cause = (status and run.read_results().get("error")) or output.cause(process.returncode)
             self._record("failed", error=cause, exit_status=process.returncode)
@@ -90,6 +92,11 @@ class Job:
             output.relay()
             output.is_muted = is_stopping  # The job's advice on how to resume it is not the sweep's.
             time.sleep(POLL_SECONDS)
+
+    def _prune(self) -> None:
+        self._record("pruned")
+        for unneeded in (self.folder.checkpoints, self.folder.prune_request):
+            atomic.remove(unneeded)
 
     def _record(self, status: str, **details: Any) -> None:
         """A job that was refused or killed has left no results, and perhaps no folder."""

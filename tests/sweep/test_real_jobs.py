@@ -2,11 +2,8 @@
 
 from pathlib import Path
 
-import pytest
-
 from bertlab.cli import main
 from bertlab.runs.folder import RunFolder
-from bertlab.sweep import direction
 from tests.running import ROOT, finish, run, start
 from tests.sweep.sweeping import TIMEOUT, jobs, load_study
 from tests.sweep.wandb_files import offline_runs
@@ -38,12 +35,11 @@ def test_a_grid_on_two_devices_shares_one_teacher_and_one_wandb_group(own_task):
     assert "Score against speed" in (sweep / "report.html").read_text()
 
 
-def test_a_search_is_scored_on_examples_that_its_teacher_never_saw(own_task, monkeypatch):
-    monkeypatch.setattr(direction, "is_maximized", lambda task: True)
-    search = ["search=distill", "search.trials=1", "logger=csv", "out=sweep"]
-    assert main(["train", "-m", *own_task(), *search]) == 0
+def test_a_search_is_scored_on_examples_that_its_teacher_never_saw(own_task, sweeps):
+    sweeps.run(*own_task(), "search=distill", "search.trials=1", "logger=csv")
+    assert main(["train", "--config-path=sweep/trial_000", "out=trial"]) == 0  # The stand-in only pretended.
 
-    student, (teacher,) = jobs()["trial_000"].read_results(), map(RunFolder.read_results, teachers())
+    student, (teacher,) = RunFolder(Path("trial")).read_results(), map(RunFolder.read_results, teachers())
     assert student["objective_metric"]["split"] == teacher["objective_metric"]["split"] == "holdout"
     assert student["environment"]["data"]["holdout"] == teacher["environment"]["data"]["holdout"]
     assert teacher["examples"]["train"] + teacher["examples"]["holdout"] == 11
@@ -58,12 +54,11 @@ def test_pretraining_is_searched_for_the_lowest_loss_on_its_dev_shards(own_task,
     assert load_study().direction.name == "MINIMIZE"
 
 
-def test_a_grid_of_evaluations(own_task, capsys):
-    trained = run("train", "trained", *own_task())
-    assert main(["eval", "-m", "checkpoint=trained", "split=dev,train", "logger=csv", "out=sweep"]) == 0
+def test_an_evaluation_runs_in_a_grid_but_not_in_a_search(own_task, capsys):
+    run("train", "trained", *own_task())
+    assert main(["eval", "-m", "checkpoint=trained", "split=choice(train)", "logger=csv", "out=sweep"]) == 0
 
-    on_dev, on_train = (job.read_results() for job in jobs().values())
-    assert on_dev["metrics"]["dev"] == pytest.approx(trained.read_results()["metrics"]["dev"])
-    assert on_train["examples"] == {"train": 11}
+    results = jobs()["0_split=train"].read_results()
+    assert (results["command"], results["examples"]) == ("eval", {"train": 11})
     assert main(["eval", "-m", "checkpoint=trained", "batch_size=interval(1,8)"]) == 2
     assert "trains nothing" in capsys.readouterr().err

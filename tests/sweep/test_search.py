@@ -24,6 +24,25 @@ def test_a_trial_behind_the_others_is_pruned_in_the_direction_of_the_metric(swee
     assert f"Best: trial_000, with holdout/{metric}" in output
 
 
+def test_an_interrupted_trial_that_is_behind_is_pruned_without_being_started_again(sweeps):
+    search = [
+        LR,
+        "search.start.lr=0.5",
+        "search.random_trials=1",
+        "search.trials=2",
+        f"seed={LINGERS_IF_BAD}",
+    ]
+    process = sweeps.start(*search, "search.prune=false", until="trial_001")
+    process.terminate()
+    finish(process, TIMEOUT)
+    assert statuses() == ["finished", "interrupted"]
+
+    sweeps.run(*search)
+    assert statuses() == ["finished", "pruned"]
+    assert starts() == ["trial_000", "trial_001"]
+    assert jobs()["trial_001"].read_results()["steps"] == 1
+
+
 def test_a_repeat_adds_to_the_study_and_the_printed_command_repeats_the_best(sweeps):
     search = [LR, "search.start.lr=0.0", "search.random_trials=1", "search.prune=false"]
     sweeps.minimize()
