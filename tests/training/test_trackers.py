@@ -1,0 +1,177 @@
+import csv
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import wandb
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from bertlab.cli import main
+from bertlab.errors import Interrupted, RunError
+from bertlab.runs.folder import RunFolder
+from bertlab.settings import LoggerSettings
+from bertlab.training.callbacks import Snapshots
+from bertlab.training.trackers import open_tracker
+from tests.running import refusal, run
+from tests.sweep.wandb_files import NO_PROBES, offline_runs
+from tests.sweep.wandb_server import wandb_server
+
+WANDB = ["logger=wandb", "log_every=1"]
+
+
+@pytest.fixture(autouse=True)
+def _own_wandb(monkeypatch, tmp_path):
+    """W&B reads its variables once, and keeps them until it is torn down."""
+    homes = dict.fromkeys(["WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"], str(tmp_path / "home"))
+    for name, value in {**NO_PROBES, **homes, "NETRC": str(tmp_path / "netrc")}.items():
+        monkeypatch.setenv(name, value)
+    for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
+        monkeypatch.delenv(name, raising=False)
+    wandb.teardown()
+    yield
+    wandb.teardown()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Logged in to a stand-in, which is also the proxy, so that no request can leave this machine."""
+    with wandb_server() as server:
+        monkeypatch.delenv("WANDB_MODE")
+        for name in ("WANDB_BASE_URL", "http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
+            monkeypatch.setenv(name, server.url)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, "127.0.0.1")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        yield server
+
+
+@pytest.fixture
+def after_step_2(monkeypatch):
+    def arrange(action):
+        def hook(_callback, _trainer, learner, *_):
+            if learner.progress.step == 2:
+                action()
+
+        monkeypatch.setattr(Snapshots, "on_train_batch_end", hook)
+
+    return arrange
+
+
+def raising(error):
+    def action():
+        raise error
+
+    return action
+
+
+def curve(folder, key="train/loss"):
+    with folder.metrics_file.open(newline="") as file:
+        return {int(row["step"]): float(row[key]) for row in csv.DictReader(file) if row[key]}
+
+
+def losses(logged):
+    return {row["step"]: row["train/loss"] for row in logged.history if "train/loss" in row}
+
+
+def test_wandb_holds_the_flat_config_the_curve_and_the_summary(own_task):
+    folder = run("train", "first", *own_task(), *WANDB, "logger.group=mine")
+
+    (logged,), results = offline_runs("first"), folder.read_results()
+    assert (logged.name, logged.group, logged.job_type, logged.exit_code) == ("first", "mine", "train", 0)
+    assert (logged.config["lr"], logged.config["data.max_length"]) == (1e-3, 40)
+    assert losses(logged) == curve(folder)
+    assert list(losses(logged)) == [1, 2, 3]
+    expected = {
+        **{key: results[key] for key in ("status", "steps", "objective", "peak_memory_mb")},
+        **{f"dev/{name}": value for name, value in results["metrics"]["dev"].items()},
+        **results["throughput"],
+    }
+    assert expected.items() <= logged.summary.items()
+
+
+def test_a_failed_run_is_closed_and_the_next_is_its_own(own_task, after_step_2):
+    after_step_2(raising(RunError("It broke.")))
+    run("train", "failed", *own_task(), *WANDB, status=1)
+    run("train", "next", *own_task(), *WANDB, "max_steps=1")
+
+    (failed,), (following,) = offline_runs("failed"), offline_runs("next")
+    assert (failed.exit_code, failed.summary["status"], list(losses(failed))) == (1, "failed", [1, 2])
+    assert (following.exit_code, list(losses(following))) == (0, [1])
+    assert failed.id != following.id
+
+
+def test_a_resumed_run_continues_its_wandb_run(own_task, after_step_2):
+    after_step_2(raising(Interrupted(signal.SIGTERM)))
+    folder = run("train", "run", *own_task(), *WANDB, "checkpoints.every=2", status=128 + signal.SIGTERM)
+    assert main(["train", "resume=run"]) == 0
+
+    before, after = offline_runs("run")
+    assert before.id == after.id
+    assert (before.summary["status"], after.summary["status"]) == ("interrupted", "finished")
+    assert (list(losses(before)), list(losses(after))) == ([1, 2], [3])
+    assert losses(before) | losses(after) == curve(folder)
+
+
+def test_a_pruned_trial_is_no_failure_in_wandb():
+    folder = RunFolder(Path("trial"))
+    tracker = open_tracker(folder, LoggerSettings(name="wandb"), {}, "train")
+    folder.prune_request.touch()
+    tracker.close({"status": "interrupted"})
+
+    (logged,) = offline_runs("trial")
+    assert (logged.summary["status"], logged.exit_code) == ("pruned", 0)
+
+
+@pytest.mark.parametrize("mode", ["", "online"])
+def test_without_a_login_wandb_is_offline(own_task, server, monkeypatch, mode):
+    monkeypatch.delenv("WANDB_API_KEY")
+    if mode:
+        monkeypatch.setenv("WANDB_MODE", mode)
+    run("train", "run", *own_task(), *WANDB)
+
+    assert [logged.exit_code for logged in offline_runs("run")] == [0]
+    assert server.requests == []
+
+
+def test_an_outage_at_the_start_keeps_the_run_offline(own_task, server, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "3")
+    server.is_down = True
+    folder = run("train", "run", *own_task(), *WANDB)
+
+    assert "W&B failed to start online" in capsys.readouterr().err
+    assert [losses(logged) for logged in offline_runs("run")] == [curve(folder)]
+
+
+def test_an_outage_during_training_does_not_end_it(own_task, server, after_step_2, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "900")
+    monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "1")
+    after_step_2(lambda: setattr(server, "is_down", True))
+    folder = run("train", "run", *own_task(), *WANDB)
+
+    run_id = (folder.path / "wandb/run-id").read_bytes().strip()
+    assert any(run_id in request for request in server.requests)
+    assert "W&B failed to finish" in capsys.readouterr().err
+    assert (folder.status(), list(curve(folder))) == ("finished", [1, 2, 3])
+
+
+def test_an_error_in_wandb_is_told_once_and_training_goes_on(own_task, monkeypatch, capsys):
+    monkeypatch.setattr(wandb.Run, "log", lambda *_: 1 / 0)
+    folder = run("train", "run", *own_task(), *WANDB)
+
+    assert capsys.readouterr().err.count("W&B failed to log") == 1
+    assert (folder.status(), list(curve(folder))) == ("finished", [1, 2, 3])
+
+
+@pytest.mark.parametrize(("given", "place"), [("null", "run/tensorboard"), ("boards", "boards/run")])
+def test_tensorboard_holds_the_curves(own_task, given, place):
+    folder = run("train", "run", *own_task(), "logger=tensorboard", f"logger.dir={given}", "log_every=1")
+
+    events = EventAccumulator(place).Reload()
+    for key in ("train/loss", "dev/accuracy"):
+        assert {one.step: one.value for one in events.Scalars(key)} == pytest.approx(curve(folder, key))
+
+
+def test_tensorboard_without_its_package_says_what_to_install(own_task, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    assert "pip install tensorboard" in refusal(capsys, "train", *own_task(), "logger=tensorboard")
