@@ -67,6 +67,8 @@ def _run(arguments: list[str]) -> int:
         print(parser.format_help(), request.describe(), sep="\n")
         return 0
     if request.multirun:
+        if options.cfg:
+            raise UserError("--cfg prints one config, and a sweep has many. Leave out -m.")
         from bertlab.sweep.multirun import multirun
 
         return multirun(request, command.configure)

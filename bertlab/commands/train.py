@@ -1,14 +1,20 @@
 from typing import Any
 
 from bertlab.commands import Command
-from bertlab.composition.inheritance import resumed_config, student_config
+from bertlab.composition.inheritance import repeated_config, resumed_config, student_config
 from bertlab.composition.request import Request
+from bertlab.runs.folder import RunFolder
 from bertlab.settings import TrainSettings
 
 
 def configure(request: Request) -> dict[str, Any]:
-    is_resumed = "resume" in request.given and request.given["resume"].value is not None
-    return resumed_config(request) if is_resumed else student_config(request)
+    if "resume" in request.given and request.given["resume"].value is not None:
+        return resumed_config(request)
+    if request.config_path and request.config_name in (None, "config"):
+        run = RunFolder(request.config_path)
+        if run.exists() and "defaults" not in run.read_config() and "lr" in run.read_config():
+            return repeated_config(request, run)
+    return student_config(request)
 
 
 def run(settings: TrainSettings) -> None:

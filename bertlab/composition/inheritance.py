@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,9 @@ def resumed_config(request: Request) -> dict[str, Any]:
         run = RunFolder(run.path.parent.parent)
     if not run.exists():
         raise UserError(f"resume={location} is not a run folder: it has no config.yaml.")
-    saved = run.read_config()
-    if "lr" not in saved:
+    if "lr" not in run.read_config():
         raise UserError(f"{run.path} is not a training run, so there is nothing to resume.")
-    # Keys that were added since the run began take their defaults.
-    defaults = {key: value for key, value in request.compose([]).items() if key != "task"}
-    saved = _merged(defaults, saved) | {"resume": str(run.path)}
+    saved = _saved_config(request, run) | {"resume": str(run.path)}
 
     config = deepcopy(saved)
     _apply(request, config, [one for one in request.overrides if one.key not in ("resume", "out")])
@@ -52,6 +50,14 @@ def resumed_config(request: Request) -> dict[str, Any]:
             f"These settings would make {run.path} a different run:{''.join(changes[:8])}\n"
             "Resume without them, or start a new run."
         )
+    return config
+
+
+def repeated_config(request: Request, run: RunFolder) -> dict[str, Any]:
+    """A new run with an earlier one's config, and any overrides."""
+    request = replace(request, config_path=None, config_name=None)
+    config = _saved_config(request, run)
+    _apply(request, config, request.overrides)
     return config
 
 
@@ -103,6 +109,12 @@ def run_of(location: str) -> RunFolder | None:
         if is_own and run.exists() and "lr" in run.read_config():
             return run
     return None
+
+
+def _saved_config(request: Request, run: RunFolder) -> dict[str, Any]:
+    """Keys that were added since the run began take their defaults."""
+    defaults = {key: value for key, value in request.compose([]).items() if key != "task"}
+    return _merged(defaults, run.read_config())
 
 
 def _apply(request: Request, config: dict[str, Any], overrides: Iterable[Override]) -> None:

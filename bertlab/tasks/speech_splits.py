@@ -104,9 +104,7 @@ class SpeechSplits:
             return Utterance(clip, seconds)
         speeds = tuple(self._usable_speeds(clip.text or "", seconds))
         if 1.0 not in speeds:
-            raise BrokenRow(
-                f"its transcript of {len(clip.text or '')} letters is too long for {seconds:.2f} s of sound"
-            )
+            raise BrokenRow(f"its {len(clip.text or '')} letters are too long for {seconds:.2f} s of sound")
         return Utterance(clip, seconds, speeds)
 
     def _spelled(self, text: str, notes: Counter[str]) -> str:

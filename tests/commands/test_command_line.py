@@ -61,6 +61,7 @@ def test_any_path_is_taken_as_typed(capsys, path):
         ("train batch_size=0 precision=17", "precision=17"),
         ("train lr=1e-5,2e-5", "Add -m"),
         ("train trainer.max_epochs=2", "Use epochs"),
+        ("train -m lr=1,2 --cfg job", "Leave out -m"),
         ("train mrpc", "key=value"),
         ("train resume=nowhere", "not a run folder"),
         ("eval checkpoint=x lr=1", "has no key lr"),
@@ -90,7 +91,7 @@ print("loaded:", [name for name in ("torch", "transformers", "wandb", "matplotli
 def test_a_saved_config_repeats_the_run(own_task):
     first = run("train", "first", *own_task("qa"), "data.max_length=null")
     assert first.read_config()["data"]["max_length"] == 130  # All that the model has positions for.
-    assert main(["train", "--config-path", "first", "out=second"]) == 0
+    assert main(["train", "--config-path", "first", "logger=none", "out=second"]) == 0
     assert_same_weights(first, type(first)(Path("second")))
 
 
