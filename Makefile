@@ -18,7 +18,7 @@ lint: $(INSTALLED)
 
 # Pins what is installed in .venv. A local build tag, such as +cpu, would tie the file to one platform.
 lock:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -v -i -E '^(nvidia|cuda|triton)' > requirements.lock
+	$(BIN)/pip freeze --all --exclude pip --exclude-editable | sed 's/+cpu$$//' | grep -v -i -E '^(nvidia|cuda|triton)' > requirements.lock
 
 $(INSTALLED): requirements.lock setup.cfg
 	$(PYTHON) -m venv .venv

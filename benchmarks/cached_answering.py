@@ -36,7 +36,8 @@ Pairs = list[tuple[str, str]]
 _FROM_THE_CACHE = """
 import json, sys, time, torch, bertlab
 from bertlab.training.memory import peak_memory_mb
-model, pairs = bertlab.load(sys.argv[1], index=sys.argv[2], device="cpu", batch_size=16), json.loads(sys.argv[3])
+model = bertlab.load(sys.argv[1], index=sys.argv[2], device="cpu", batch_size=16)
+pairs = json.loads(sys.argv[3])
 model.predict(pairs[:2])
 started = time.perf_counter()
 model.predict(pairs)
@@ -118,8 +119,9 @@ def at_scale(checkpoint: Path, pairs: Pairs, count: int, scratch: Path) -> None:
         rate, peak = map(
             float, python("-c", _FROM_THE_CACHE, checkpoint, cache, json.dumps(pairs[:count])).split()
         )
+        megabytes = (cache / FILE_NAME).stat().st_size / 1e6
         print(
-            f"{size:,} passages: indexed in {spent:.1f} s, {(cache / FILE_NAME).stat().st_size / 1e6:,.0f} MB "
+            f"{size:,} passages: indexed in {spent:.1f} s, {megabytes:,.0f} MB "
             f"on disk; {rate:.1f} questions/s in {peak:,.0f} MB of memory"
         )
 
@@ -172,8 +174,9 @@ def main() -> None:
         for k in options.sep_layers
     }
     for k in options.sep_layers:
+        rate = len(pairs) / median(one[k] for one in rounds)
         print(
-            f"k={k}: {len(pairs) / median(one[k] for one in rounds):.1f} questions/s, {lead(k, 0):.2f}x undecomposed "
+            f"k={k}: {rate:.1f} questions/s, {lead(k, 0):.2f}x undecomposed "
             f"({bounds[k]:.2f}x in FLOPs), {lead(k, 'padded'):.2f}x transformers padded to {LENGTH}"
         )
     if options.plot:

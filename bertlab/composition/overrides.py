@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override as Parsed
 from hydra.core.override_parser.types import Glob, Quote, QuotedString
+from hydra.core.override_parser.types import Override as Parsed
 from hydra.errors import HydraException
 
 from bertlab.errors import UserError

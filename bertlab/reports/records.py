@@ -166,7 +166,7 @@ def _objective(results: Mapping[str, Any]) -> Objective | None:
 
 
 def _measures(results: Mapping[str, Any], objective: Objective | None) -> dict[str, float]:
-    distillation = results.get("distillation") or {}
+    distillation, benchmark = results.get("distillation") or {}, results.get("benchmark") or {}
     values = {
         **{
             f"{split}/{name}": value
@@ -174,6 +174,8 @@ def _measures(results: Mapping[str, Any], objective: Objective | None) -> dict[s
             for name, value in metrics.items()
         },
         **(results.get("throughput") or {}),
+        **{f"step_seconds_{name}": value for name, value in (benchmark.get("step_seconds") or {}).items()},
+        "utilisation": benchmark.get("utilisation"),
         "peak_memory_mb": results.get("peak_memory_mb"),
         "flop_speedup": distillation.get("flop_speedup"),
         "retained": distillation.get("retained"),

@@ -20,6 +20,10 @@ _COSTS = {
     "retained": ("of teacher", "{:.1%}"),
     "flop_speedup": ("FLOP speedup", "{:.2f}×"),
     "examples_per_second": ("examples/s", "{:,.1f}"),
+    "audio_seconds_per_second": ("audio s/s", "{:,.1f}"),
+    "step_seconds_p50": ("step p50 s", "{:.3g}"),
+    "step_seconds_p99": ("step p99 s", "{:.3g}"),
+    "utilisation": ("utilisation", "{:.0%}"),
     "peak_memory_mb": ("memory MB", "{:,.0f}"),
 }
 _NAMES_PER_NOTE = 3

@@ -110,7 +110,7 @@ class SpeechSplits:
     def _spelled(self, text: str, notes: Counter[str]) -> str:
         letters, lost = spelled(text, self.blueprint.alphabet)
         if lost > len(letters):
-            raise BrokenRow("most of its transcript is not in the alphabet, the [labels] of model.config")
+            raise BrokenRow("most of its transcript is not in the alphabet (model.config's [labels])")
         notes["letters_not_in_the_alphabet"] += lost
         return letters
 
@@ -130,7 +130,7 @@ class SpeechSplits:
         if not self.task.folders:
             raise UserError(f"task={self.task.name} has no {name} data. Give data.{name}=MANIFEST.")
         raise UserError(
-            f"Found no {self.task.folders.get(name, name)} folder in {self._root}, or in a LibriSpeech folder "
+            f"Found no {self.task.folders.get(name, name)} folder in {self._root}, or in LibriSpeech "
             f"there. Give data.dir=FOLDER, or data.{name}=FOLDER_OR_MANIFEST."
         )
 
