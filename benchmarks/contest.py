@@ -1,11 +1,10 @@
 """What the speed benchmarks share: contestants run in turn, each in a new process."""
 
-import csv
 import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -23,21 +22,13 @@ def python(*arguments: Any) -> str:
     return done.stdout
 
 
-def bertlab(command: str, overrides: Sequence[str], out: Path) -> dict[str, Any]:
-    python("-m", "bertlab", command, *overrides, "logger=csv", "accelerator=cpu", f"out={out}")
-    return json.loads((out / "results.json").read_text())
-
-
-def bertlab_training(command: str, overrides: Sequence[str], steps: int) -> Figures:
-    """The real command, for one update that warms up and `steps` that count."""
-    with tempfile.TemporaryDirectory() as folder:
-        results = bertlab(command, [*overrides, f"max_steps={steps + 1}", "log_every=1"], Path(folder))
-        with Path(folder, "metrics.csv").open() as file:
-            first = next(csv.DictReader(file))
-    examples = results["throughput"]["examples_per_second"] * results["seconds"]
-    batch_size = examples / (steps + 1)
-    warm_up = batch_size / float(first["train/examples_per_second"])
-    return Figures(steps * batch_size / (results["seconds"] - warm_up), results["peak_memory_mb"])
+def bertlab(*overrides: str) -> Figures:
+    """`bertlab benchmark`, which runs the real loop, with one step to warm up."""
+    with tempfile.TemporaryDirectory() as out:
+        common = ["warmup_steps=1", "scored_examples=2", "logger=csv", "accelerator=cpu", f"out={out}"]
+        python("-m", "bertlab", "benchmark", *overrides, *common)
+        results = json.loads(Path(out, "results.json").read_text())
+    return Figures(results["throughput"]["examples_per_second"], results["peak_memory_mb"])
 
 
 def peer(**options: Any) -> Figures:

@@ -29,8 +29,8 @@ class Job(NamedTuple):
     padding: Literal["fixed", "dynamic", "grouped"]
     length: int
     batch_size: int
-    steps: int | None = None  # Updates to time. None: predict instead.
-    limit: int | None = None  # The questions to read.
+    mode: Literal["train", "eval"]
+    steps: int
 
 
 def mrpc_rows(job: Job, tokenizer: Any) -> Rows:
@@ -48,13 +48,13 @@ def squad_rows(job: Job, tokenizer: Any) -> Rows:
     paragraphs = [paragraph for article in articles for paragraph in article["paragraphs"]]
     pairs = [(one["question"], paragraph["context"]) for paragraph in paragraphs for one in paragraph["qas"]]
     windows = tokenizer(
-        *map(list, zip(*pairs[: job.limit], strict=True)),
+        *map(list, zip(*pairs, strict=True)),
         truncation="only_second",
         max_length=job.length,
         stride=128,
         return_overflowing_tokens=True,
     )
-    targets = {"start_positions": 1, "end_positions": 2} if job.steps else {}
+    targets = {"start_positions": 1, "end_positions": 2} if job.mode == "train" else {}
     return [
         {name: windows[name][row] for name in tokenizer.model_input_names} | targets
         for row in range(len(windows["input_ids"]))
@@ -124,15 +124,20 @@ def examples_per_second(job: Job, folder: str) -> float:
         transformers.DataCollatorForLanguageModeling(tokenizer)
         if job.data == "mlm"
         else transformers.DataCollatorWithPadding(tokenizer, **padding),
-        [rows[index] for index in typical_batches(job, rows, job.steps)] if job.steps else None,
+        [rows[index] for index in typical_batches(job, rows, job.steps)],
         callbacks=[clock],
     )
-    if job.steps:
+    if job.mode == "train":
         trainer.train()
         return job.steps * job.batch_size / (clock.times[-1] - clock.times[0])
+    count = job.steps * job.batch_size
+    rows = [
+        rows[number * len(rows) // count] for number in range(count)
+    ]  # From all over the file, as bertlab's are.
+    trainer.predict(rows[: job.batch_size])
     started = time.perf_counter()
     trainer.predict(rows)
-    return (job.limit or len(rows)) / (time.perf_counter() - started)
+    return count / (time.perf_counter() - started)
 
 
 if __name__ == "__main__":

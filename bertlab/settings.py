@@ -24,6 +24,8 @@ from bertlab.errors import UserError
 
 def _anchored(location: str) -> str:
     """Make a local path absolute, so that a saved config holds anywhere. Hub ids stay as they are."""
+    if location == "???":
+        raise ValueError("this recipe needs a value here")
     path = Path(location).expanduser()
     is_glob = any(wildcard in location for wildcard in "*?")
     return str(path.absolute()) if path.exists() or is_glob else location
@@ -39,6 +41,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 Location = Annotated[str, Field(min_length=1), AfterValidator(_anchored)]
 Files = Location | Annotated[list[Location], Field(min_length=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 CountOrShare = Annotated[PositiveInt, Field(strict=True)] | Annotated[float, Field(gt=0, le=1)]
@@ -155,7 +158,7 @@ class DataSettings(Settings):
     train_size: CountOrShare | None
     dev_share: Share
     holdout: Share | None
-    seed: NonNegativeInt
+    seed: Seed
     workers: NonNegativeInt
 
 
@@ -196,6 +199,7 @@ class OptimSettings(Settings):
 class ScheduleSettings(Settings):
     name: Literal["linear", "polynomial", "cosine", "noam", "constant"]
     power: PositiveFloat | None = None
+    from_start: bool = False
     floor: NonNegativeFloat = 0
     warmup: Annotated[NonNegativeInt, Field(strict=True)] | Annotated[float, Field(ge=0, le=1)]
 
@@ -261,7 +265,7 @@ class TrainSettings(RunSettings):
     max_steps: PositiveInt | None
     time_budget: Annotated[str, AfterValidator(_checked_duration)] | None
     batch_tokens: PositiveInt | None
-    seed: NonNegativeInt
+    seed: Seed
     micro_batch_size: PositiveInt | Literal["auto"] | None
     strategy: Literal["ddp", "fsdp"]
     gradient_checkpointing: bool

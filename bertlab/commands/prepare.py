@@ -30,7 +30,8 @@ def run(settings: PrepareSettings) -> None:
     for split, counts in manifest["counts"].items():
         shards = manifest["shards"][split]
         print(f"{split}: {counts['rows']:,} rows, {counts['tokens']:,} tokens, {shards:,} shard(s)")
-    log.info("Next: bertlab pretrain data.dir=%s, with the same tokenizer.", settings.out)
+    dev = "" if settings.test_share else " data.dev=OTHER_SHARDS"
+    log.info("Next: bertlab pretrain data.dir=%s%s, with the same tokenizer.", settings.out, dev)
 
 
 COMMAND = Command(

@@ -31,6 +31,8 @@ def resumed_config(request: Request) -> dict[str, Any]:
         raise UserError(f"resume={location} is not a run folder: it has no config.yaml.")
     if "lr" not in run.read_config():
         raise UserError(f"{run.path} is not a training run, so there is nothing to resume.")
+    if ("mode" in run.read_config()) != ("mode" in request.schema.model_fields):
+        raise UserError(f"Another command made {run.path}. To start from its model, use model.pretrained=.")
     saved = _saved_config(request, run) | {"resume": str(run.path)}
 
     config = deepcopy(saved)
@@ -55,6 +57,10 @@ def resumed_config(request: Request) -> dict[str, Any]:
 
 def repeated_config(request: Request, run: RunFolder) -> dict[str, Any]:
     """A new run with an earlier one's config, and any overrides."""
+    for group in request.given.keys() & {"task", "experiment", "distill"}:
+        raise UserError(
+            f"{group}= would bring settings that {run.path} has decided. Change single keys instead."
+        )
     request = replace(request, config_path=None, config_name=None)
     config = _saved_config(request, run)
     _apply(request, config, request.overrides)
@@ -63,6 +69,9 @@ def repeated_config(request: Request, run: RunFolder) -> dict[str, Any]:
 
 def evaluation_config(request: Request) -> dict[str, Any]:
     """A run brings its own task and data, unless the command names another task."""
+    given = request.given.keys()
+    if "data.test" in given and not given & {"split", "data.dev"}:
+        request = replace(request, arguments=(*request.arguments, "split=test"))
     checkpoint = request.given.get("checkpoint")
     run = run_of(str(checkpoint.value)) if checkpoint else None
     saved = run.read_config() if run else {}
@@ -72,7 +81,11 @@ def evaluation_config(request: Request) -> dict[str, Any]:
     own = [one for one in request.overrides if _is_under(one.key, ("task", "data"))]
     config = request.compose([one for one in request.overrides if one not in own])
     data = _merged(config["data"], saved["data"]) | {"train_size": None}
-    if "data.dir" in request.given:
+    if config["split"] not in ("dev", "holdout") or given & {"data.dev", "data.dir"}:
+        data["limit"] = None  # It was meant for the splits of training.
+    if "task.max_length" in given:
+        data["max_length"] = None
+    if "data.dir" in given:
         data |= dict.fromkeys(["train", "dev", "test"])
     elif data["dir"] and not Path(data["dir"]).exists():  # The run was moved here from another machine.
         data["dir"] = None
@@ -84,7 +97,7 @@ def evaluation_config(request: Request) -> dict[str, Any]:
 def student_config(request: Request) -> dict[str, Any]:
     """Unless the command chooses a model, a student has its teacher's architecture."""
     config = request.compose()
-    teacher = config["distill"]["teacher"]
+    teacher = config.get("distill", {}).get("teacher")
     choosing_keys = {"model", "model.pretrained", "model.config", "experiment"}
     if not teacher or choosing_keys & set(request.given) or request.config_path or request.config_name:
         return config
@@ -94,7 +107,9 @@ def student_config(request: Request) -> dict[str, Any]:
         if "lr" not in request.given:
             config["lr"] = run.read_config()["lr"]
         sizes = {key: model.get(key) for key, value in config["model"].items() if value is None}
-        config["model"] |= sizes | origin
+        config["model"] |= {
+            key: one for key, one in (sizes | origin).items() if f"model.{key}" not in request.given
+        }
     elif config["distill"]["start"] in (None, "teacher"):
         config["model"]["pretrained"] = teacher
     return config

@@ -13,6 +13,9 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 import torch
 
+# Rows are sorted by length only among this many neighbours, so that files are still read in order.
+_SORTING_WINDOW = 4096
+
 
 class Rows(Protocol):
     """Rows that can be put into batches: a split to score, or the rows of one update."""
@@ -70,10 +73,12 @@ class Sharing:
     micro_batch_size: int
 
     def deal(self, indices: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
-        """This process's passes over `indices`, longest rows first. Some may be empty."""
-        own = indices[np.argsort(-lengths[indices], kind="stable")][self.rank :: self.processes]
-        passes = ceil(ceil(len(indices) / self.processes) / self.micro_batch_size)
-        return np.array_split(own, passes)
+        """This process's passes over `indices`, longest rows first within each window. Some may be empty."""
+        passes = []
+        for window in np.array_split(indices, ceil(len(indices) / _SORTING_WINDOW)):
+            own = window[np.argsort(-lengths[window], kind="stable")][self.rank :: self.processes]
+            passes += np.array_split(own, ceil(ceil(len(window) / self.processes) / self.micro_batch_size))
+        return passes
 
 
 def load_pass(rows: Rows, indices: np.ndarray) -> Pass:

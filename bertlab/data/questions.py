@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
-from bertlab.data.columns import Header
+from bertlab.data.columns import ID_NAMES, Header
 from bertlab.data.examples import Answer, SpanExample
 from bertlab.data.labels import label_key
 from bertlab.data.nesting import children, parse_nested
@@ -74,15 +74,16 @@ def read_questions(reading: Reading, *, unanswerable: bool) -> Iterator[SpanExam
     return reading.parse(Layout(_ALL_NAMES, _questions), parser_for)
 
 
-def read_passages(reading: Reading) -> Iterator[tuple[str | int, str]]:
-    """The id and text of every passage, repeats included."""
+def read_passages(reading: Reading) -> Iterator[tuple[str | int | None, str]]:
+    """The id, if the file has one, and the text of every passage, repeats included."""
     usual = (*_CONTEXT_NAMES, *(name for name in TEXT_NAMES if name not in _QUESTION_NAMES))
     layout = Layout((*usual, *_ALL_NAMES), _paragraphs, plain_columns=("text",))
 
-    def parser_for(header: Header) -> Parser[tuple[str | int, str]]:
+    def parser_for(header: Header) -> Parser[tuple[str | int | None, str]]:
         given = None if header.is_plain_text else reading.columns.text
         column = header.require(usual, given, holds="passage", key="data.text")
-        return lambda row, passage_id: (passage_id, row.text(column))
+        ids = header.find(ID_NAMES)
+        return lambda row, passage_id: (None if row.value(ids) is None else passage_id, row.text(column))
 
     return replace(reading, labelled=False).parse(layout, parser_for)
 

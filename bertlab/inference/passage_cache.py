@@ -9,6 +9,7 @@ import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -28,8 +29,8 @@ StateType = Literal["fp32", "fp16", "int8"]
 _SCHEMA = """
 PRAGMA page_size = 16384;
 CREATE TABLE about (settings TEXT NOT NULL);
-CREATE TABLE passages (digest BLOB UNIQUE NOT NULL, id TEXT NOT NULL, text TEXT NOT NULL);
-CREATE INDEX passages_by_id ON passages (id);
+CREATE TABLE passages (id TEXT UNIQUE NOT NULL, digest BLOB NOT NULL, text TEXT NOT NULL);
+CREATE INDEX passages_by_text ON passages (digest);
 CREATE TABLE segments (digest BLOB UNIQUE NOT NULL, states BLOB NOT NULL);
 """
 _PAGE = 256  # Passages read at a time.
@@ -95,7 +96,7 @@ class PassageCache:
         return cache
 
     def __len__(self) -> int:
-        return self._query("SELECT count(*) FROM passages")[0][0]
+        return self._query("SELECT count(DISTINCT digest) FROM passages")[0][0]
 
     @property
     def size_in_bytes(self) -> int:
@@ -105,29 +106,43 @@ class PassageCache:
         return bool(self._query("SELECT 1 FROM passages WHERE digest = ?", _text_digest(text)))
 
     def passages(self, ids: Iterable[str | int] | None = None) -> Iterator[Passage]:
-        """All passages in the order of indexing, or those with the given ids."""
+        """Each text once, in the order of indexing and under its first id, or those with the given ids."""
         for passage_id in ids or ():
             rows = self._query("SELECT text FROM passages WHERE id = ?", json.dumps(passage_id))
             if not rows:
                 raise UserError(f"The cache {self.folder} has no passage with the id {passage_id!r}.")
             yield from (Passage(passage_id, text) for (text,) in rows)
         last = 0
-        page = "SELECT rowid, id, text FROM passages WHERE rowid > ? ORDER BY rowid LIMIT ?"
+        page = """
+            SELECT rowid, id, text FROM passages AS own
+            WHERE rowid > ? AND rowid = (SELECT min(rowid) FROM passages WHERE digest = own.digest)
+            ORDER BY rowid LIMIT ?
+        """
         while ids is None and (rows := self._query(page, last, _PAGE)):
             last = rows[-1][0]
             yield from (Passage(json.loads(passage_id), text) for _, passage_id, text in rows)
 
-    def add(self, passages: Sequence[Passage], states: Mapping[Segment, Tensor]) -> None:
-        """One transaction, so a passage is never listed without its states."""
+    def add(self, passages: Iterable[tuple[str | int | None, str]], states: Mapping[Segment, Tensor]) -> None:
+        """One transaction, so a passage is never listed without its states.
+
+        A known id gets the new text. A new text without an id gets the next free number.
+        """
         with self._explaining_faults(), self._database:
             self._database.executemany(
                 "INSERT OR IGNORE INTO segments VALUES (?, ?)",
                 ((_digest(segment), _serialised(values, self.dtype)) for segment, values in states.items()),
             )
-            self._database.executemany(
-                "INSERT OR IGNORE INTO passages VALUES (?, ?, ?)",
-                ((_text_digest(text), json.dumps(passage_id), text) for passage_id, text in passages),
-            )
+            for passage_id, text in passages:
+                if passage_id is not None or text not in self:
+                    self._database.execute(
+                        "INSERT INTO passages VALUES (?, ?, ?) "
+                        "ON CONFLICT (id) DO UPDATE SET digest = excluded.digest, text = excluded.text",
+                        [
+                            json.dumps(self._free_number() if passage_id is None else passage_id),
+                            _text_digest(text),
+                            text,
+                        ],
+                    )
 
     def read(self, segments: Sequence[Segment]) -> dict[Segment, Tensor]:
         found = {}
@@ -137,6 +152,12 @@ class PassageCache:
         self.hits += len(found)
         self.misses += len(segments) - len(found)
         return found
+
+    def _free_number(self) -> int:
+        numbers = count(self._query("SELECT coalesce(max(rowid), 0) FROM passages")[0][0])
+        return next(
+            one for one in numbers if not self._query("SELECT 1 FROM passages WHERE id = ?", str(one))
+        )
 
     def _query(self, statement: str, *parameters: Any) -> list[Any]:
         with self._explaining_faults():

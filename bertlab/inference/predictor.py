@@ -28,6 +28,7 @@ from bertlab.training.precision import Precision
 from bertlab.training.world import choose_device
 
 StrPath = str | os.PathLike[str]
+Passages = Iterable[str | tuple[str | int | None, str]] | Mapping[Any, str]
 
 # Input is sorted by length within this many batches: enough to group it well, at a bounded cost in memory.
 _BATCHES_PER_CHUNK = 16
@@ -92,34 +93,27 @@ class Predictor:
             self._stream(self._task.example_from(given, number) for number, given in enumerate(inputs))
         )
 
-    def index(
-        self, passages: Iterable[str | tuple[str | int, str]], out: StrPath, dtype: StateType | None = None
-    ) -> int:
+    def index(self, passages: Passages, out: StrPath, dtype: StateType | None = None) -> int:
         """Add texts or `(id, text)` pairs to the cache in the folder `out`, and answer from it from now on.
 
-        Returns how many were new. Without ids, passages are numbered in the order of indexing.
+        Returns how many texts were new. Without ids, they are numbered in the order of indexing. An id
+        that is indexed again gets the new text.
         """
         cache = PassageCache.create_or_open(
             Path(out).expanduser(), *self._cache_identity, self._stored.location, dtype
         )
         self._use(cache)
-        before = count = len(cache)
-        new = (one for one in _as_passages(passages) if one[1] not in cache)
-        for chunk in chunked(new, self._batch_size):
-            by_text = {text: passage_id for passage_id, text in reversed(chunk)}  # The first id of each text.
-            texts = [text for text in dict.fromkeys(text for _, text in chunk) if text not in cache]
-            listed = [
-                Passage(n if by_text[text] is None else by_text[text], text)
-                for n, text in enumerate(texts, count)
-            ]
-            cache.add(listed, self._lower_states(texts))
-            count += len(listed)
-        return count - before
+        added = 0
+        for chunk in chunked(_as_passages(passages), self._batch_size):
+            new = [text for text in dict.fromkeys(text for _, text in chunk) if text not in cache]
+            cache.add(chunk, self._lower_states(new) if new else {})
+            added += len(new)
+        return added
 
     def ask(
         self,
         question: str,
-        passages: Iterable[str | tuple[str | int, str]] | None = None,
+        passages: Passages | None = None,
         *,
         ids: Iterable[str | int] | None = None,
         top_k: int | None = 5,
@@ -141,7 +135,7 @@ class Predictor:
                 for number, (passage_id, text) in enumerate(_as_passages(passages))
             )
         elif self._cache is not None:
-            candidates = self._cache.passages(ids)
+            candidates = self._cache.passages(None if ids is None else map(_plain_id, ids))
         else:
             raise UserError("Give the passages, or load the model with index=CACHE.")
         answers = self._answers(question, candidates)
@@ -226,8 +220,16 @@ class Predictor:
 
 
 def _as_passages(passages: Iterable[Any]) -> Iterator[tuple[Any, str]]:
-    for given in [passages] if isinstance(passages, str) else passages:
+    if isinstance(passages, str | Mapping):
+        passages = [passages] if isinstance(passages, str) else passages.items()
+    for given in passages:
         passage = (None, given) if isinstance(given, str) else given
         if not (isinstance(passage, Sequence) and len(passage) == 2 and isinstance(passage[1], str)):
             raise UserError(f"A passage should be a text or an (id, text) pair, not {given!r:.80}.")
-        yield passage[0], passage[1]
+        yield None if passage[0] is None else _plain_id(passage[0]), passage[1]
+
+
+def _plain_id(given: Any) -> str | int:
+    if not isinstance(given, str | int | np.integer):
+        raise UserError(f"A passage's id should be a text or a whole number, not {given!r:.80}.")
+    return given if isinstance(given, str) else int(given)

@@ -8,7 +8,6 @@ from typing import Any
 from bertlab.data.features import chunked
 from bertlab.data.reading import Columns, Reading
 from bertlab.data.sources import Source
-from bertlab.data.speech.audio import duration
 from bertlab.data.speech.clips import read_clips
 from bertlab.data.speech.utterances import Utterance, Utterances
 from bertlab.errors import UserError
@@ -44,7 +43,7 @@ class Transcriber:
     ) -> Iterator[dict[str, Any]]:
         reading = Reading(Source((), "the input", encoding), Columns(text=column), labelled=False)
         members = read_clips(
-            locations, reading, None, lambda clip: Utterance(clip._replace(text=None), duration(clip.path))
+            locations, reading, None, lambda clip: Utterance(clip._replace(text=None), clip.duration())
         )
         for chunk in chunked(members, self._evaluator.micro_batch_size * _BATCHES_PER_CHUNK):
             rows = Utterances(chunk, self._blueprint.input, self._blueprint.alphabet)

@@ -71,6 +71,8 @@ class StartingPoint:
     def model(self, head: Head) -> Any:
         """The transformers model to train. Its new weights come from PyTorch's generator."""
         config = for_head(self.config, head)
+        if self.settings.ngram_layers not in (1, getattr(config, "ngram_layers", 1)):
+            raise UserError("model.ngram_layers sizes a new n-gram encoder, and this run adds none.")
         if self.stored is None:
             log.info("Starting from random weights.")
             model = model_class(config, head)._from_config(config, dtype=torch.float32)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ from bertlab.data.examples import ChoiceExample
 from bertlab.data.features import Encoded, Features
 from bertlab.data.packing import Batch, pad
 from bertlab.data.reading import Reading
-from bertlab.data.tokenization import InputEncoder, Side, Tokens
+from bertlab.data.tokenization import InputEncoder, Tokens
 from bertlab.errors import UserError
 from bertlab.tasks.base import (
     EXCLUDED,
@@ -38,7 +38,7 @@ class Choice(TextTask):
     splits_by_passage = True
 
     max_length: int = 512
-    cached: Side = "first"
+    cached: Literal["first"] = "first"
     query_length: int = 128
 
     @property

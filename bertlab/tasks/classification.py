@@ -39,7 +39,11 @@ class Classification(SequenceTask):
 
     @property
     def head(self) -> Head:
-        return Head(self.head_kind, self.name, self._names, Labels(self._names, self.aliases).find)
+        # In a data file the Hub's class numbers are names. In a model they are only positions.
+        words = {
+            name: [one for one in others if not one.isdecimal()] for name, others in self.aliases.items()
+        }
+        return Head(self.head_kind, self.name, self._names, Labels(self._names, words).find)
 
     @property
     def _names(self) -> list[str]:

@@ -5,12 +5,13 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from bertlab import resources
 from bertlab.data.corpus.dataset import Corpus, Vocabulary, open_corpus
 from bertlab.errors import UserError
 from bertlab.settings import DataSettings
 from bertlab.tasks.masked_lm import CorpusRows, CorpusStream, MaskedLM
-from bertlab.tasks.partition import evenly_spaced
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,8 @@ class CorpusSplit:
 
     def sample(self, count: int) -> CorpusRows:
         stream = self.rows.stream if isinstance(self.rows, CorpusRows) else self.rows
-        return CorpusRows(stream, evenly_spaced(len(stream), count), seed=0, epoch=0)
+        # A shard's rows are shuffled already, and neighbours are far cheaper to read.
+        return CorpusRows(stream, np.arange(min(len(stream), count)), seed=0, epoch=0)
 
 
 def open_split(task: MaskedLM, data: DataSettings, split: str, tokenizer: Any, longest: int | None) -> Corpus:

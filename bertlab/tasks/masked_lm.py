@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from bertlab.data.batching import epoch_order
 from bertlab.data.corpus.dataset import Corpus, Masking
+from bertlab.data.corpus.order import BlockShuffle
 from bertlab.data.packing import Batch, PackedBatch
 from bertlab.errors import UserError
 from bertlab.models.families import MaskedLogits
@@ -24,13 +24,15 @@ from bertlab.training.task import Objective, Scores
 
 log = logging.getLogger(__name__)
 
+_USUAL_RATE = 0.15
+
 
 class MaskedLM(Settings):
     """A batch's targets are the original ids of its predicted tokens, then any next-sentence labels."""
 
     name: str
     masking: Literal["stored", "token", "word", "span"] = "token"
-    mask_rate: Share = 0.15
+    mask_rate: Share = _USUAL_RATE
     next_sentence: bool | None = None  # None: where the data has labels and the model a head for them.
     negatives: bool = False
     bundled: bool = False
@@ -58,14 +60,18 @@ class MaskedLM(Settings):
         return self.but(next_sentence=chosen)
 
     def training_rows(self, corpus: Corpus, limit: int | None) -> "CorpusStream":
+        if self.masking == "stored" and self.mask_rate != _USUAL_RATE:
+            raise UserError("task.mask_rate applies to fresh masks, and task.masking is stored.")
         masking = Masking(self.masking, self.mask_rate, self.negatives)
         corpus.check(masking)
         return CorpusStream(corpus, masking, bool(self.next_sentence), limit)
 
     def scored_rows(self, corpus: Corpus, limit: int | None) -> "CorpusRows":
-        """With masks that no seed, epoch or run changes: the stored ones, where there are any."""
-        fresh = "token" if self.masking == "stored" else self.masking
-        masking = Masking("stored" if corpus.has_stored_masks else fresh, self.mask_rate)
+        """With masks that no seed, epoch or setting changes: the stored ones, where there are any."""
+        fresh: Any = "span" if corpus.has_spans else "token"
+        masking = Masking("stored" if corpus.has_stored_masks else fresh, _USUAL_RATE)
+        if (self.masking, self.mask_rate) not in (("token", _USUAL_RATE), (masking.mode, _USUAL_RATE)):
+            log.info("Scores use fixed %s masks. task.masking and mask_rate apply to training.", masking.mode)
         stream = CorpusStream(corpus, masking, bool(self.next_sentence), limit)
         return CorpusRows(stream, np.arange(len(stream)), seed=0, epoch=0)
 
@@ -123,9 +129,11 @@ class CorpusStream:
         return min(len(self.corpus), self.limit or len(self.corpus))
 
     def draw(self, seed: int, epoch: int, start: int, stop: int) -> "CorpusRows":
-        if len(self) < len(self.corpus):
-            return CorpusRows(self, epoch_order(len(self), seed, epoch)[start:stop], seed, epoch)
-        return CorpusRows(self, self.corpus.epoch_rows(seed, epoch, start, stop), seed, epoch)
+        return CorpusRows(self, self._order.rows(seed, epoch, start, stop), seed, epoch)
+
+    @cached_property
+    def _order(self) -> BlockShuffle:
+        return self.corpus.order_of_first(len(self))
 
 
 @dataclass(frozen=True)

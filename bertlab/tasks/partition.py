@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,25 +18,34 @@ class Split:
     rows: Any  # With `example_count`, `keys`, `select(examples)` and `describe()`.
     digest: str  # Of the files' content, and of how the examples were drawn from them.
     notes: Mapping[str, int] = field(default_factory=dict)  # What reading skipped or repaired.
+    held_out_as: str | None = (
+        None  # For a part held out of train, a hash of which examples, before any limit.
+    )
 
     @property
     def example_count(self) -> int:
         return self.rows.example_count
 
     def describe(self) -> dict[str, Any]:
-        return {**self.rows.describe(), **self.notes}
+        return {**self.rows.describe(), **self.notes} | (
+            {"held_out_as": self.held_out_as} if self.held_out_as else {}
+        )
 
     def sample(self, count: int) -> Any:
-        return self.rows.select(evenly_spaced(self.example_count, count))
+        count = min(count, self.example_count)
+        return self.rows.select(np.arange(count) * self.example_count // count)
 
     def subset(self, chosen: np.ndarray, name: str) -> "Split":
         digest = hashlib.sha256(self.digest.encode() + chosen.tobytes()).hexdigest()
         notes = self.notes if name == self.name else {}  # They count once, under train.
         return Split(name, self.rows.select(np.flatnonzero(chosen)), digest, notes)
 
-
-def evenly_spaced(total: int, count: int) -> np.ndarray:
-    return np.arange(min(count, total)) * total // min(count, total)
+    def first(self, count: int | None) -> "Split":
+        if count is None or count >= self.example_count:
+            return self
+        return replace(
+            self.subset(np.arange(self.example_count) < count, self.name), held_out_as=self.held_out_as
+        )
 
 
 def is_holdout(split: str, data: DataSettings) -> bool:
@@ -48,7 +57,8 @@ def is_holdout(split: str, data: DataSettings) -> bool:
 def part_of_train(rest: Split, name: str, data: DataSettings, *, has_dev: bool, by_group: bool) -> Split:
     """Train loses dev, if there is no file for it, then the holdout; `train_size` draws from the rest.
 
-    The rows' keys are groups, which stay together, or else classes, which keep their shares.
+    The rows' keys are groups, which stay together, or else classes, which keep their shares. `data.limit`
+    cuts each part afterwards, so that it cannot move an example from one to another.
     """
     for held_name, share in {"dev": None if has_dev else data.dev_share, "holdout": data.holdout}.items():
         if share is not None:
@@ -59,8 +69,10 @@ def part_of_train(rest: Split, name: str, data: DataSettings, *, has_dev: bool, 
                 rest.rows.keys, count, np.random.default_rng(data.seed)
             )
             if name == held_name:
-                return rest.subset(held, name)
+                part = rest.subset(held, name)
+                return replace(part, held_out_as=part.digest).first(data.limit)
             rest = rest.subset(~held, "train")
+    rest = rest.first(data.limit)
     if (size := data.train_size) is not None:
         count = size if isinstance(size, int) else max(1, round(size * rest.example_count))
         if count > rest.example_count:

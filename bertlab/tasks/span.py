@@ -1,9 +1,10 @@
 """Extractive question answering, as in SQuAD: a start and an end in sliding windows over the context."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,8 @@ from bertlab.tasks.span_decoding import Answers, best_answers
 from bertlab.tasks.windows import answer_tokens, owning_window, window_starts
 from bertlab.training.task import Objective, Scores
 
+log = logging.getLogger(__name__)
+
 
 class Span(TextTask):
     head_kind = "span"
@@ -34,6 +37,7 @@ class Span(TextTask):
     splits_by_passage = True
 
     max_length: PositiveInt = 384
+    cached: Literal["second"] = "second"
     doc_stride: PositiveInt = 128  # From one window's start to the next: a step, not an overlap.
     n_best: PositiveInt = 20
     max_answer_length: PositiveInt = 30
@@ -48,7 +52,12 @@ class Span(TextTask):
         if self.unanswerable is not None:
             return self
         examples = read_questions(reading.aside(), unanswerable=True)
-        return self.but(unanswerable=any(example.answers == () for example in examples))
+        if count := sum(example.answers == () for example in examples):
+            log.info(
+                "%s questions have no answer, so the model may give none. If they lack one by mistake, set "
+                "task.unanswerable=false.", f"{count:,}",
+            )  # fmt: skip
+        return self.but(unanswerable=count > 0)
 
     def read(self, reading: Reading) -> Iterator[SpanExample]:
         return read_questions(reading, unanswerable=bool(self.unanswerable))

@@ -13,8 +13,8 @@ from pathlib import Path
 from bertlab.data.reading import Columns, Reading
 from bertlab.data.rows import BrokenRow
 from bertlab.data.sources import Source
-from bertlab.data.speech.audio import duration, read_audio
-from bertlab.data.speech.clips import Clip, read_clips
+from bertlab.data.speech.audio import read_audio
+from bertlab.data.speech.clips import Clip, is_librispeech, read_clips
 from bertlab.data.speech.transcripts import spelled
 from bertlab.data.speech.utterances import SPEEDS, Utterance, Utterances
 from bertlab.errors import UserError
@@ -50,12 +50,12 @@ class SpeechSplits:
         return replace(split, rows=replace(split.rows, bucket=bucket, augmented=self.task.augment))
 
     def load(self, name: str) -> Split:
-        has_dev = bool(self.data.dev or self._in_corpus("dev"))
+        has_dev = self._has_dev
         is_held_out = is_holdout(name, self.data) or (name == "dev" and not has_dev)
         if name == "train" or is_held_out:
             split = part_of_train(self._all_of_train, name, self.data, has_dev=has_dev, by_group=False)
         else:
-            split = self._read(name)
+            split = self._read(name, self.data.limit)
         facts = [f"{split.example_count:,} clips", f"{split.rows.describe()['hours']:.2f} hours"]
         facts += [f"{count:,} {note.replace('_', ' ')}" for note, count in split.notes.items()]
         facts += [f"held out of train with data.seed={self.data.seed}"] if is_held_out else []
@@ -64,9 +64,13 @@ class SpeechSplits:
 
     @cached_property
     def _all_of_train(self) -> Split:
-        return self._read("train")
+        return self._read("train", self.data.limit if self._has_dev and not self.data.holdout else None)
 
-    def _read(self, name: str) -> Split:
+    @property
+    def _has_dev(self) -> bool:
+        return bool(self.data.dev or self._in_corpus("dev"))
+
+    def _read(self, name: str, limit: int | None) -> Split:
         data, is_scored = self.data, name == "train" or name.startswith("dev")
         columns = Columns(text=data.text, label=data.label)
         reading = Reading(
@@ -74,32 +78,34 @@ class SpeechSplits:
         )
         accept = partial(self._checked, reading=reading, for_training=name == "train")
         root = Path(data.dir) if data.dir else None
-        members = list(
-            islice(filter(None, read_clips(self._locate(name), reading, root, accept)), data.limit)
-        )
+        members = list(islice(filter(None, read_clips(self._locate(name), reading, root, accept)), limit))
         if not members:
             raise UserError(
                 f"No {name} clip is left: {dict(reading.notes)}. See task.min_duration and max_duration."
             )
         digest = hashlib.sha256()
         for clip, seconds, _ in members:  # Reading every sound through would take as long as an epoch.
-            digest.update(repr((clip.path.name, clip.path.stat().st_size, seconds, clip.text)).encode())
+            digest.update(
+                repr((clip.path.name, clip.path.stat().st_size, clip.span, seconds, clip.text)).encode()
+            )
         width = self.longest_frames if self.task.pad_to_max else 0
         rows = Utterances(members, self.blueprint.input, self.blueprint.alphabet, width)
         return Split(name, rows, digest.hexdigest(), +reading.notes)
 
     def _checked(self, clip: Clip, reading: Reading, for_training: bool) -> Utterance | None:
         """None for a clip outside the duration limits, which hold for training only."""
-        task, seconds = self.task, duration(clip.path)
+        task, seconds = self.task, clip.duration()
         if for_training and not task.min_duration <= seconds <= task.longest:
             reading.notes[
                 "dropped_as_too_short" if seconds < task.min_duration else "dropped_as_too_long"
             ] += 1
             return None
-        if reading.skip_broken:  # Damage behind the header would show only when it is too late to skip it.
-            read_audio(clip.path, self.blueprint.input.sample_rate)
+        if self.data.skip_broken:  # Damage behind the header would show only when it is too late to skip it.
+            read_audio(clip.path, self.blueprint.input.sample_rate, span=clip.span)
         if clip.text is not None:
             clip = clip._replace(text=self._spelled(clip.text, reading.notes))
+        if reading.labelled and not clip.text:
+            raise BrokenRow("its transcript has no words")
         if not for_training:
             return Utterance(clip, seconds)
         speeds = tuple(self._usable_speeds(clip.text or "", seconds))
@@ -138,7 +144,7 @@ class SpeechSplits:
         """Any other name, such as dev-other, is that of a folder."""
         pattern = self.task.folders.get(name, name)
         places = ["", f"{_ANY_CASE}/", f"*/{_ANY_CASE}/"] if self.task.folders else []
-        found = (sorted(filter(Path.is_dir, self._root.glob(place + pattern))) for place in places)
+        found = (sorted(filter(is_librispeech, self._root.glob(place + pattern))) for place in places)
         return list(map(str, next(filter(None, found), [])))
 
     @property

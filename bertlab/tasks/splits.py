@@ -24,6 +24,8 @@ _CHUNK = 2048  # Examples tokenized at a time.
 
 def with_columns(task: TextTask, **given: str | None) -> TextTask:
     """The task, reading the columns that the user named."""
+    if given.get("text_pair") and getattr(task, "pairs", None) is False:
+        raise UserError(f"data.text_pair is given, but this task={task.name} takes single texts.")
     return task.but(columns=replace(task.columns, **{key: name for key, name in given.items() if name}))
 
 
@@ -80,10 +82,13 @@ class Splits:
         split = (
             self._part_of_train(name, encoder)
             if name == "train" or self._is_held_out(name)
-            else self._read(name, encoder)
+            else self._read(name, encoder, self.data.limit)
         )
         rows = split.rows
-        facts = [f"{rows.example_count:,} examples"]
+        facts = [
+            f"{rows.example_count:,} examples"
+            + (" (data.limit)" if rows.example_count == self.data.limit else "")
+        ]
         facts += [f"in {len(rows):,} windows"] if len(rows) != rows.example_count else []
         facts += [f"{rows.truncated_share:.1%} truncated"]
         facts += [f"{count:,} {note.replace('_', ' ')}" for note, count in split.notes.items()]
@@ -100,11 +105,12 @@ class Splits:
         return is_holdout(split, self.data) or lacks_file
 
     def _part_of_train(self, name: str, encoder: InputEncoder) -> Split:
-        whole, has_dev = self._read("train", encoder), not self._is_held_out("dev")
+        has_dev = not self._is_held_out("dev")
+        whole = self._read("train", encoder, self.data.limit if has_dev and not self.data.holdout else None)
         return part_of_train(whole, name, self.data, has_dev=has_dev, by_group=self.task.splits_by_passage)
 
-    def _read(self, split: str, encoder: InputEncoder) -> Split:
-        task, limit, reading = self.task, self.data.limit, self._reading(split)
+    def _read(self, split: str, encoder: InputEncoder, limit: int | None) -> Split:
+        task, reading = self.task, self._reading(split)
         digest = reading.source.fingerprint()
         identity = [
             digest,

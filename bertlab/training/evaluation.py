@@ -14,9 +14,6 @@ from bertlab.training.stopwatch import Stopwatch
 from bertlab.training.task import Scores, Task
 from bertlab.training.world import World
 
-# Rows are sorted by length only among this many neighbours, so that files are still read in order.
-_SORTING_WINDOW = 4096
-
 
 @dataclass(frozen=True)
 class Evaluator:
@@ -41,9 +38,7 @@ class Evaluator:
         """The logits of each row, in the order of `rows`."""
         self._share_running_statistics(network)
         sharing = Sharing(self.world.rank, self.world.size, self.micro_batch_size)
-        lengths = rows.lengths
-        windows = np.array_split(np.arange(len(rows)), -(-len(rows) // _SORTING_WINDOW))
-        passes = [indices for window in windows for indices in sharing.deal(window, lengths)]
+        passes = sharing.deal(np.arange(len(rows)), rows.lengths)
         hidden = None if self.progress_bar and self.world.is_first else True  # None: on a terminal only.
         own: dict[int, np.ndarray] = {}
         was_training = network.training

@@ -60,7 +60,7 @@ class Schedule:
             return self._peak * position / self._warmup
         if settings.name == "noam":
             return self._peak * math.sqrt(self._warmup / position) if self._warmup else self._peak
-        warmup_share = share * self._warmup / position if position else 0.0
+        warmup_share = share * self._warmup / position if position and not settings.from_start else 0.0
         remaining = (1 - share) / max(1 - warmup_share, 1e-12)  # From 1 at the peak to 0 at the end.
         factors = {
             "linear": remaining,

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from math import ceil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,6 +21,7 @@ from bertlab.settings import BenchmarkSettings
 from bertlab.tasks import AnyTask
 from bertlab.tasks.building import create_task
 from bertlab.training.loop import Training
+from bertlab.training.memory import peak_memory_mb
 from bertlab.training.precision import Precision
 from bertlab.training.stopwatch import Step, Stopwatch, counted_flops, matrix_product_rate
 from bertlab.training.world import World
@@ -72,6 +74,7 @@ def _measure(
             steps = stopwatch.steps
         else:
             steps = _time_evaluation(job, training, settings, when_warm)
+    peak = max(world.exchange(peak_memory_mb(world.device) or 0))  # Before the yardsticks add their own.
     passes = _PASSES_IN_TRAINING if settings.mode == "train" else 1
     rate = sum(world.exchange(matrix_product_rate(precision)))
     totals, figures = _summarised(world.exchange(steps), passes, rate)
@@ -84,6 +87,7 @@ def _measure(
         scores.warnings.clear()  # Nobody expects a few steps to have taught it anything.
         record.add_scores(split.name, scores)
     record.conclude(dev.name, job.criterion.task, totals.examples, totals.tokens, totals.seconds)
+    record.results["peak_memory_mb"] = peak or None
     inputs = rows.collate(np.arange(min(len(rows), training.micro_batch_size))).to(world.device).inputs
     figures["counted_flops_ratio"] = counted_flops(network, inputs) / network.forward_flops(inputs)
 
@@ -139,9 +143,11 @@ def _time_evaluation(
         )
     rows = _timed_rows(job, settings)
     stopwatch = Stopwatch(job.network, training.world.device, 0, when_warm)
+    passes_per_batch = ceil(ceil(settings.batch_size / training.world.size) / training.micro_batch_size)
     stopwatch.start()
-    training.evaluator.outputs(job.network, rows, "benchmark", stopwatch)
-    return stopwatch.steps
+    while len(stopwatch.steps) < settings.steps * passes_per_batch:  # A small split is scored again.
+        training.evaluator.outputs(job.network, rows, "benchmark", stopwatch)
+    return [Step(*np.sum(passes, axis=0)) for passes in chunked(stopwatch.steps, passes_per_batch)]
 
 
 @contextmanager

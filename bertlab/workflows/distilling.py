@@ -58,6 +58,19 @@ class Lesson:
             if given.temperature is not None:
                 log.warning("distill.temperature has no effect: it softens class logits, with alpha above 0.")
 
+        if (earlier := start.decomposition) is not None:  # Training goes on from its weights and layout.
+            if not given.teacher and (weights.alpha or weights.beta):
+                raise UserError(
+                    f"{settings.model.pretrained} is decomposed, so no teacher can be trained from it. Give "
+                    "distill.teacher=RUN, or distill=labels_only."
+                )
+            own = {
+                "sep_layers": earlier.sep_layers,
+                "positions": "offset" if earlier.second_position else "restart",
+            }
+            given = given.but(**own | {"start": "pretrained"} | given.model_dump(exclude_none=True))
+            resolved = resolved.but(start=given.start)
+
         sep_layers = given.sep_layers
         if sep_layers is None:
             sep_layers = 3 * depth // 4 if task.has_pairs else 0

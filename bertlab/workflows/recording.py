@@ -16,7 +16,7 @@ from bertlab.reports.summary import summarise
 from bertlab.runs import atomic, logs
 from bertlab.runs.environment import describe_environment
 from bertlab.runs.folder import RunFolder
-from bertlab.settings import RunSettings, TrainSettings
+from bertlab.settings import RunSettings, TrainSettings, flatten
 from bertlab.training.allocator import keep_freed_memory
 from bertlab.training.memory import peak_memory_mb
 from bertlab.training.precision import Precision
@@ -191,6 +191,8 @@ def _claim(settings: RunSettings, name: str, stack: ExitStack) -> tuple[RunFolde
     run.path.mkdir(parents=True, exist_ok=True)
     stack.enter_context(run.locked())
     is_new = not run.contents()
+    if not (is_new or resume):
+        _check_expendable(run, settings)
     if not (is_new or resume or settings.overwrite):
         if not run.exists() or "logger" not in run.read_config():
             raise UserError(f"{run.path} already holds {run.contents()[0].name}. Choose another out=FOLDER.")
@@ -204,6 +206,20 @@ def _claim(settings: RunSettings, name: str, stack: ExitStack) -> tuple[RunFolde
     if is_new:  # From here on, even a killed run can be resumed.
         run.write_config(_saved_config(settings))
     return run, is_new
+
+
+def _check_expendable(run: RunFolder, settings: RunSettings) -> None:
+    """Not even `overwrite` may delete what the new run reads, or trade a model for a score."""
+    config = flatten(settings.model_dump(mode="json"))
+    for key in ("checkpoint", "model.pretrained", "model.config", "model.tokenizer", "distill.teacher"):
+        if location := config.get(key):
+            path = Path(location).resolve()
+            if path == run.path.resolve() or any(
+                path.is_relative_to(one.resolve()) for one in run.contents()
+            ):
+                raise UserError(f"out={run.path} would replace {key}={location}. Choose another out=FOLDER.")
+    if type(settings) is not TrainSettings and (run.model.exists() or run.checkpoints.exists()):
+        raise UserError(f"{run.path} holds a trained model. Choose another out=FOLDER.")
 
 
 def _saved_config(settings: RunSettings) -> dict[str, Any]:

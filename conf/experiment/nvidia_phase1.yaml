@@ -14,6 +14,7 @@ precision: 16
 validate_every: 200
 select: last
 schedule:
+  from_start: true
   warmup: 0.2843
   power: 0.5
 task:

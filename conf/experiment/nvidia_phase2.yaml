@@ -14,10 +14,11 @@ precision: 16
 validate_every: 200
 select: last
 schedule:
+  from_start: true
   warmup: 0.128
   power: 0.5
 task:
   masking: stored
   next_sentence: true
 model:
-  pretrained: ??? # the run of phase 1
+  pretrained: ${oc.select:phase_1,'???'} # give the run of phase 1; a bare ??? would not replace null

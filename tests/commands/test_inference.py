@@ -4,6 +4,7 @@ import csv
 import sqlite3
 from pathlib import Path
 
+import numpy as np
 import pytest
 import transformers
 
@@ -152,3 +153,16 @@ bertlab.load({str(model)!r}, batch_size=1000).index((f"the cat {{n}} runs" for n
     assert predictor.index((f"the cat {n} runs" for n in range(3000)), "cache") == 1000
     inputs = [("what", f"the cat {n} runs") for n in (0, 2400, 2999)]
     assert_same(predictor.predict(inputs), bertlab.load(model).predict(inputs))
+
+
+def test_an_id_names_one_passage_however_the_cache_is_extended(trained):
+    checkpoint = trained("qa", "distill=labels_only")
+    for text in ("the red cat", "a blue dog"):
+        Path("passages.txt").write_text(text)
+        assert main(["index", f"checkpoint={checkpoint}", "input=passages.txt", "out=cache"]) == 0
+    model = bertlab.load(checkpoint)
+    assert model.index({"a": "the hill", "b": "the hill", np.int64(7): "a house"}, "cache") == 2
+    assert model.index([("a", "the river")], "cache") == 1
+    texts = {0: "the red cat", 1: "a blue dog", "a": "the river", "b": "the hill", 7: "a house"}
+    for ids in (None, texts):
+        assert {one["id"]: one["passage"] for one in model.ask("what", ids=ids, top_k=None)} == texts

@@ -275,3 +275,16 @@ def test_a_checkpoint_cannot_run_code(interrupted, capsys):
     torch.save({"format": 1, "state_dict": Trap()}, interrupted.last_checkpoint)
     assert "Cannot read the checkpoint" in refusal(capsys, "train", "resume=run")
     assert not Path("sprung").exists()
+
+
+def test_no_command_replaces_the_model_that_it_reads_or_another_commands_run(own_task, capsys):
+    folder, other = run("train", "run", *own_task()), run("train", "other", *own_task())
+    for command in (
+        ["eval", "checkpoint=run"],
+        ["eval", f"checkpoint={other.path}"],
+        ["train", *own_task(), "model.pretrained=run/model"],
+        ["benchmark", *own_task()],
+    ):
+        assert "Choose another out" in refusal(capsys, *command, "out=run", "overwrite=true")
+    assert "Another command" in refusal(capsys, "benchmark", "resume=run")
+    assert_same_weights(folder, other)

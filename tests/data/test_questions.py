@@ -104,10 +104,10 @@ def test_an_unlabelled_question_is_kept_even_without_a_context(reading, labelled
 @pytest.mark.parametrize(
     ("name", "content", "passage_id"),
     [
-        ("a.txt", "Owls hunt, at night.\n", 0),
+        ("a.txt", "Owls hunt, at night.\n", None),
         ("a.jsonl", '{"question": "do owls hunt", "passage": "Owls hunt, at night.", "idx": 4}', 4),
         ("1.txt", '{"id": "high1.txt", "article": "Owls hunt, at night.", "questions": []}', "high1.txt"),
-        ("a.json", '{"data": [{"paragraphs": [{"context": "Owls hunt, at night.", "qas": []}]}]}', 0),
+        ("a.json", '{"data": [{"paragraphs": [{"context": "Owls hunt, at night.", "qas": []}]}]}', None),
     ],
 )
 def test_passages(reading, name, content, passage_id):

@@ -156,3 +156,24 @@ def test_a_dev_transcript_too_long_for_its_clip_is_named_and_leaves_the_loss_fin
     results = run("train", "run", *own_task("asr"), "data.dev=dev.jsonl").read_results()
     assert results["metrics"]["dev"]["loss"] > 0
     assert "dev.jsonl, line 7" in results["warnings"][0]
+
+
+def test_an_offset_chooses_a_part_of_a_file(own_task, clips):
+    sounds = [soundfile.read(one["audio_filepath"], dtype="int16")[0] for one in clips]
+    soundfile.write("all.wav", np.concatenate(sounds), 16000)
+    stops = np.cumsum([len(sound) for sound in sounds])
+    rows = [
+        one
+        | {"audio_filepath": "all.wav", "offset": (stop - len(sound)) / 16000, "duration": len(sound) / 16000}
+        for one, sound, stop in zip(clips, sounds, stops, strict=True)
+    ]
+    tiny.write_lines(Path("parts.jsonl"), rows)
+    assert_same_weights(
+        *(run("train", name, *own_task("asr"), f"data.train={name}.jsonl") for name in ("own", "parts"))
+    )
+
+
+@pytest.mark.parametrize("text", [None, " ", "???"])
+def test_a_missing_transcript_is_not_silence(own_task, clips, capsys, text):
+    tiny.write_lines(Path("dev.jsonl"), [*clips, clips[0] | {"text": text}])
+    assert "line 7: its transcript has no" in refusal(capsys, "train", *own_task("asr"), "data.dev=dev.jsonl")

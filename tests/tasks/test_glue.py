@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from scipy import stats
 from sklearn import metrics
@@ -147,3 +148,11 @@ def test_without_local_files_the_hub_serves_and_without_either_the_error_gives_b
         status, output = finish(start(*command, env=hub.environment))
     assert status == 0, output
     assert [line["label"] for line in tiny.read_lines(Path("run/predictions/dev.jsonl"))] == NLI * 2
+
+
+def test_unnamed_outputs_are_not_taken_for_mnlis_labels(capsys):
+    tiny.save_model(Path("unnamed"), "bert", transformers.AutoModelForSequenceClassification, num_labels=3)
+    tiny.write_lines(Path("dev.jsonl"), [{"premise": "a cat", "hypothesis": "a dog", "label": 0}])
+    assert "checkpoint_labels" in refusal(
+        capsys, "eval", "task=mnli", "checkpoint=unnamed", "data.dev=dev.jsonl"
+    )

@@ -15,11 +15,15 @@ import transformers
 from safetensors.torch import load_file
 
 from bertlab.cli import main
+from bertlab.data.batching import Sharing, Stretch, Updates
+from bertlab.data.corpus import shards
+from bertlab.data.corpus.dataset import Corpus, Vocabulary, open_corpus
 from bertlab.data.packing import PackedBatch
 from bertlab.data.tokenization import InputEncoder
 from bertlab.models.heads import Head
 from bertlab.models.loading import build_network, trained_model
 from bertlab.models.stored import StoredModel
+from bertlab.tasks import MaskedLM
 from bertlab.training.module import Learner
 from tests import tiny
 from tests.running import assert_same_weights, refusal, run
@@ -168,8 +172,31 @@ def test_an_ngram_reaches_only_the_texts_that_have_it(own_task):
         ("pretrain", "mlm", "distill.alpha=1", "applies to fine-tuning"),
         ("pretrain", "mlm", "data.train_size=3", "does not apply to shards"),
         ("pretrain", "mlm", "model.pre_ln=true", "model.pretrained=null"),
+        ("pretrain", "mlm", "model.ngram_layers=2", "adds none"),
         ("pretrain", "mlm", "time_budget=3", "number and a unit"),
     ],
 )
 def test_a_setting_that_cannot_apply_is_refused(own_task, capsys, command, kind, override, message):
     assert message in refusal(capsys, command, *own_task(kind), override)
+
+
+def test_recipes_and_paths_that_would_train_the_wrong_thing_are_refused(own_task, tiny_bert, capsys):
+    assert "model.pretrained" in refusal(capsys, "pretrain", "experiment=nvidia_phase2", "data.dir=.")
+    shard = tiny.write_shard(Path("train_shard_0.hdf5"), 5)
+    assert "same rows" in refusal(capsys, "pretrain", f"data.dir={shard}", f"model.pretrained={tiny_bert}")
+
+
+@pytest.mark.parametrize("limit", [None, 40_000])
+def test_a_huge_update_reads_each_block_at_most_twice(monkeypatch, limit):
+    with h5py.File(tiny.write_shard(Path("few.hdf5"), 512)) as file:
+        block = {name: values[:] for name, values in file.items()}
+    shards.write_shard(Path("many.hdf5"), [block] * 100, {})
+    corpus = open_corpus("many.hdf5", "train", Vocabulary.of(tiny.wordpiece()))
+    reads, read = [], Corpus._read_block
+    monkeypatch.setattr(
+        Corpus, "_read_block", lambda self, number: reads.append(number) or read(self, number)
+    )
+    rows = MaskedLM(name="mlm", masking="stored").training_rows(corpus, limit)
+    update = Updates(rows, 0, Sharing(0, 1, 256))[Stretch(0, 0, len(rows))]
+    assert sum(map(len, update.batches)) == len(rows)
+    assert len(reads) <= 2 * len(set(reads))

@@ -109,3 +109,21 @@ def test_race_is_scored_overall_and_by_level(tmp_path, tiny_bert):
             scores[name]
             == sum(one["prediction"] == one["label"] for one in lines if one["id"].startswith(prefix)) / count
         )
+
+
+def test_a_limit_moves_no_example_into_dev_and_a_changed_file_is_flagged(classify, table):
+    held_out = [
+        line["id"] for line in tiny.read_lines(run("train", "run", *classify).predictions_file("dev"))
+    ]
+    limited = run("eval", "limited", "checkpoint=run", "data.limit=4")
+    assert [line["id"] for line in tiny.read_lines(limited.predictions_file("dev"))] == held_out[:4]
+    assert not any("trained on" in warning for warning in limited.read_results()["warnings"])
+    table.write_text(table.read_text() + "a red cat,yes\n")
+    assert "trained on" in run("eval", "changed", "checkpoint=run").read_results()["warnings"][0]
+
+
+def test_a_test_file_is_scored_whole_whatever_limit_training_had(classify, table):
+    run("train", "run", *classify, "data.limit=5")
+    assert run("eval", "test", "checkpoint=run", f"data.test={table}").read_results()["examples"] == {
+        "test": 60
+    }

@@ -188,3 +188,19 @@ def test_a_teacher_that_does_not_fit_is_refused(own_task, capsys, model_type, la
         "other", model_type, transformers.AutoModelForSequenceClassification, id2label=dict(enumerate(labels))
     )
     assert message in refusal(capsys, "train", *own_task(), "distill.teacher=other")
+
+
+def test_a_decomposed_model_trains_further_from_its_own_weights_and_layout(own_task, teacher, capsys):
+    first = run(
+        "train",
+        "first",
+        *own_task(),
+        "distill=labels_only",
+        "distill.sep_layers=1",
+        "distill.positions=restart",
+    )
+    further = [*own_task(), f"model.pretrained={first.path}", "lr=0"]
+    assert "distill.teacher=" in refusal(capsys, "train", *further, "distill.alpha=1")
+    second = run("train", "second", *further, f"distill.teacher={teacher.path}")
+    torch.testing.assert_close(weights(second), weights(first), atol=0, rtol=0)
+    assert second.read_results()["metrics"] == first.read_results()["metrics"]

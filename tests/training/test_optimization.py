@@ -38,6 +38,13 @@ def test_schedules_equal_transformers(name, theirs, options):
     assert [by_time(Progress(step=7, elapsed=2 * n)) for n in range(40)] == expected
 
 
+def test_a_decay_from_the_start_is_nvidias():
+    schedule = Schedule(
+        ScheduleSettings(name="polynomial", warmup=0.25, power=0.5, from_start=True), 2, Horizon(100)
+    )
+    assert [schedule(Progress(step=step)) for step in (5, 36, 75)] == pytest.approx([0.4, 1.6, 1])
+
+
 def test_lamb_takes_adams_direction_at_a_length_set_by_the_weights():
     torch.manual_seed(0)
     weight = torch.randn(5, 3, dtype=torch.float64, requires_grad=True)

@@ -72,6 +72,7 @@ class Corpus:
     ) -> None:
         self.files = [file.source for file in files]
         self.has_pairs = facts[0].has_pairs
+        self.has_spans = facts[0].has_spans
         self.has_stored_masks = facts[0].has_masks
         self.max_length = max(it.longest for it in facts)
         contents = [(it.digest, file.span_probability) for file, it in zip(files, facts, strict=True)]
@@ -93,7 +94,7 @@ class Corpus:
             for start, it in zip(self._file_bounds, facts, strict=False)
         ]
         self._block_bounds = np.concatenate([*block_starts, [len(self)]])
-        self._order = BlockShuffle(np.diff(self._block_bounds))
+        self._order = self.order_of_first(len(self))
         self._blocks: Recent[Rows] = Recent(2 * WINDOW_BLOCKS)  # A batch may straddle two windows.
 
     def __len__(self) -> int:
@@ -102,6 +103,9 @@ class Corpus:
     def epoch_rows(self, seed: int, epoch: int, start: int, stop: int) -> np.ndarray:
         """The rows at [start, stop) in the epoch's order. Like a slice, it ends where the epoch does."""
         return self._order.rows(seed, epoch, start, stop)
+
+    def order_of_first(self, count: int) -> BlockShuffle:
+        return BlockShuffle(np.diff(np.unique(np.minimum(self._block_bounds, count))))
 
     def file_of(self, row: int) -> int:
         """The place in `files` of the file that holds this row."""

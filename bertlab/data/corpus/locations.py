@@ -73,7 +73,8 @@ def _in_folder(folder: Path, split: Split) -> list[Path]:
     if not files:
         raise SplitNotFound(
             f"{folder} has no {split} shards (*{split}*.hdf5) and no {_FILE_LISTS[split][0]}. "
-            "`bertlab prepare` makes shards from raw text."
+            "`bertlab prepare` makes them from raw text, with a test_share above 0 for the test shards. "
+            "data.train and data.dev name shards elsewhere."
         )
     return files
 

@@ -9,7 +9,21 @@ import numpy as np
 from bertlab.data.rows import BrokenRow
 from bertlab.errors import UserError
 
-SUFFIXES = (".flac", ".wav", ".ogg", ".mp3")
+# libsndfile cannot read the last ones. They are listed to be refused by name, not passed over.
+SUFFIXES = (
+    ".flac",
+    ".wav",
+    ".ogg",
+    ".opus",
+    ".mp3",
+    ".aiff",
+    ".aif",
+    ".sph",
+    ".m4a",
+    ".aac",
+    ".wma",
+    ".webm",
+)
 
 
 def extra(name: str) -> Any:
@@ -30,17 +44,23 @@ def duration(path: Path) -> float:
         with soundfile.SoundFile(path) as sound:
             seconds = sound.frames / sound.samplerate
     except (soundfile.SoundFileError, TypeError) as error:
-        raise BrokenRow(f"{path} is not a sound file that can be read ({error})") from error
+        raise BrokenRow(f"{path} is not a sound file that can be read; save it as WAV or FLAC") from error
     if not seconds:
         raise BrokenRow(f"{path} holds no sound")
     return seconds
 
 
-def read_audio(path: Path, rate: int, speed: float = 1.0) -> np.ndarray:
-    """Mono samples in [-1, 1]. A `speed` above 1 makes the sound shorter and higher."""
+def read_audio(
+    path: Path, rate: int, speed: float = 1.0, span: tuple[float, float] | None = None
+) -> np.ndarray:
+    """Mono samples. A `speed` above 1 makes the sound shorter and higher. `span` is in seconds."""
     soundfile = extra("soundfile")
     try:
-        channels, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
+        with soundfile.SoundFile(path) as sound:
+            own_rate = sound.samplerate
+            start, stop = (round(min(one * own_rate, sound.frames)) for one in span or (0, np.inf))
+            sound.seek(start)
+            channels = sound.read(stop - start, dtype="float32", always_2d=True)
     except (soundfile.SoundFileError, ValueError) as error:
         raise BrokenRow(f"{path} is damaged ({error})") from error
     if not np.isfinite(channels).all():

@@ -1,17 +1,18 @@
 """Lists of recordings: LibriSpeech's folders, NVIDIA's manifests, tables, or the sound files alone."""
 
 import glob
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from bertlab.data.columns import Header
+from bertlab.data.columns import ID_NAMES, Header
 from bertlab.data.decoding import TextFile
 from bertlab.data.reading import Layout, Parser, Reading
 from bertlab.data.rows import BrokenRow, Row, as_number
 from bertlab.data.sources import Source, natural_order
-from bertlab.data.speech.audio import SUFFIXES
+from bertlab.data.speech.audio import SUFFIXES, duration
 from bertlab.errors import UserError
 
 T = TypeVar("T")
@@ -27,6 +28,14 @@ class Clip(NamedTuple):
     path: Path
     text: str | None
     where: str
+    span: tuple[float, float] | None = None  # From and to which second, for a part of a file.
+
+    def duration(self) -> float:
+        whole = duration(self.path)
+        start, stop = self.span or (0, whole)
+        if start >= whole:
+            raise BrokenRow(f"its offset lies after the end of {self.path}")
+        return min(stop, whole) - start
 
 
 def read_clips(
@@ -48,6 +57,10 @@ def read_clips(
             yield from _manifest(
                 replace(reading, source=source), [file.parent, *filter(None, [root])], accept
             )
+
+
+def is_librispeech(folder: Path) -> bool:
+    return any(folder.rglob(f"*{_LIBRISPEECH_SUFFIX}"))
 
 
 def _files(location: str, labelled: bool) -> list[Path]:
@@ -78,7 +91,10 @@ def _listed_by_name(file: Path, reading: Reading) -> Iterator[Clip]:
             name, *text = line.split(maxsplit=1)
             sounds = [file.parent / f"{name}{suffix}" for suffix in SUFFIXES]
             yield Clip(
-                name, next(filter(Path.is_file, sounds), sounds[0]), "".join(text), f"{file}, line {number}"
+                name,
+                next(filter(Path.is_file, sounds), sounds[0]),
+                "".join(text) or None,
+                f"{file}, line {number}",
             )
 
 
@@ -90,18 +106,27 @@ def _manifest(reading: Reading, roots: Sequence[Path], accept: Callable[[Clip], 
         if reading.labelled:
             text = header.require(_TEXT_NAMES, reading.columns.label, holds="transcript", key="data.label")
 
-        def parse(row: Row, _: str | int) -> T:
-            name = (
-                _at_normal_speed(row, audio)
-                if isinstance(row.value(audio), list)
-                else row.text(audio).strip()
-            )
-            words = None if text is None else _transcript(row, text, roots)
-            return accept(Clip(name, _under(roots, name), words, row.where))
+        offset, length, ids = header.find(["offset"]), header.find(["duration"]), header.find(ID_NAMES)
+
+        def parse(row: Row, row_id: str | int) -> T:
+            if (listed := row.value(audio)) is None:
+                raise BrokenRow(f"its {audio!r} is empty")
+            name = _at_normal_speed(row, audio) if isinstance(listed, list) else row.text(audio).strip()
+            words = _transcript(row, text, roots) if text and row.value(text) is not None else None
+            span = None if row.value(offset) is None else _span(row.value(offset), row.value(length))
+            clip_id = row_id if span or row.value(ids) is not None else name
+            return accept(Clip(clip_id, _under(roots, name), words, row.where, span))
 
         return parse
 
     return reading.parse(_LAYOUT, parser_for)
+
+
+def _span(offset: object, length: object) -> tuple[float, float]:
+    start, seconds = as_number(offset), math.inf if length is None else as_number(length)
+    if start is None or seconds is None or start < 0 or seconds <= 0:
+        raise BrokenRow("its offset and duration should be numbers of seconds")
+    return start, start + seconds
 
 
 def _under(roots: Sequence[Path], name: str) -> Path:

@@ -102,9 +102,10 @@ class Utterances:
         (clip, _, speeds), settings = self.members[index], self.settings
         chance = np.random.default_rng(self.seeds[index]) if self.seeds else None
         try:
-            samples = read_audio(clip.path, settings.sample_rate, chance.choice(speeds) if chance else 1.0)
+            speed = chance.choice(speeds) if chance else 1.0
+            samples = read_audio(clip.path, settings.sample_rate, speed, clip.span)
         except BrokenRow as problem:
-            raise UserError(f"{clip.where}: {problem}. Replace it, or add data.skip_broken=true.") from None
+            raise UserError(f"{clip.where}: {problem}. Replace it, or take it off the list.") from None
         if chance is None:
             return log_mel(samples, settings)
         dithered = samples + settings.dither * chance.standard_normal(len(samples), np.float32)

@@ -28,7 +28,7 @@ class NamedSplit(Protocol):
     def example_count(self) -> int: ...
     def describe(self) -> dict[str, Any]: ...
     def sample(self, count: int) -> Rows:
-        """Up to `count` examples from all over the split, ready to score."""
+        """Up to `count` typical examples of the split, ready to score."""
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,10 @@ def for_training(task: MaskedLM, settings: TrainSettings, world: World, precisio
     }
     task = task.fitted(corpora, has_head(start.config, "masked_pairs"))
     corpus = corpora.pop("train")
+    if not data.dev and set(corpus.files) & set(corpora["dev"].files):
+        raise UserError(
+            f"data.dir={data.dir} gives train and dev the same rows. Name the latter with data.dev=."
+        )
     if corpus.ngrams and not settings.model.ngrams:
         start = start.with_ngrams(corpus.ngrams, corpus.ngram_limit)
     train = CorpusSplit.of("train", task.training_rows(corpus, data.limit), corpus)

@@ -40,7 +40,7 @@ def for_training(task: TextTask, settings: TrainSettings, world: World, precisio
     if start.decomposition is not None and layout is None:
         raise UserError(
             f"{settings.model.pretrained} is a decomposed model, whose weights do not work as an ordinary "
-            f"one's. To train it further, add distill.sep_layers={start.decomposition.sep_layers}."
+            "one's. To train it further, add distill.teacher=RUN or distill=labels_only."
         )
     encoder = input_encoder(task, start.tokenizer, start.config, max_length, layout)
     train = splits.load("train", encoder)
