@@ -85,7 +85,7 @@ print("loaded:", [name for name in ("torch", "transformers", "wandb", "matplotli
     status, output = finish(start("-c", script))
     assert status == 0, output
     assert "loaded: []" in output
-    assert output.count("examples:") == len(SUMMARIES)
+    assert output.count("\nexamples:") == len(SUMMARIES)
 
 
 def test_a_saved_config_repeats_the_run(own_task):

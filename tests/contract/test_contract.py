@@ -94,10 +94,9 @@ def assert_same_gradients(folder, expected):
 def assert_same_scores(folder, expected, count):
     results = folder.read_results()
     assert results["examples"]["dev"] == count
-    # The relative bound is for a perplexity, where it equals the absolute one on its loss.
-    assert results["metrics"]["dev"] == pytest.approx(
-        expected.read_results()["metrics"]["dev"], abs=1e-5, rel=1e-5
-    )
+    for metric, value in expected.read_results()["metrics"]["dev"].items():
+        tolerance = 1e-5 * (value if metric == "perplexity" else 1)  # The same bound, on its logarithm.
+        assert results["metrics"]["dev"][metric] == pytest.approx(value, abs=tolerance), metric
     lines = [read_lines(one.predictions_file("dev")) for one in (folder, expected)]
     assert len(lines[0]) == count
     for line, expected_line in zip(*lines, strict=True):

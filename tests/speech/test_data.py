@@ -18,7 +18,8 @@ ENGLISH = " abcdefghijklmnopqrstuvwxyz'"
 
 
 @pytest.mark.parametrize("count", [16000, 5555])
-def test_features_equal_librosas(count):
+def test_features_equal_librosas(count, monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # Compiling librosa takes half a minute.
     import librosa
     from scipy.signal import lfilter
 
