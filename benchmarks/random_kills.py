@@ -17,6 +17,7 @@ import torch
 
 from bertlab.cli import main
 from bertlab.runs.folder import RunFolder
+from bertlab.runs.logs import configure_logging
 
 # Saving so often that many kills land in the middle of a write.
 SETTINGS = ["max_steps=40", "batch_size=16", "validate_every=10", "checkpoints.every=3", "logger=csv"]
@@ -51,6 +52,7 @@ if __name__ == "__main__":
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--runs", type=int, default=20)
     options = parser.parse_args()
+    configure_logging()
     for module in ("bertlab.workflows.training", "transformers.models.bert.modeling_bert"):
         import_module(module)  # Once, for all the forks.
 
