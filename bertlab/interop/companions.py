@@ -8,6 +8,7 @@ from bertlab.errors import UserError
 from bertlab.interop.hints import Hints
 from bertlab.interop.sources import Checkpoint
 from bertlab.models.stored import StoredModel, load_tokenizer
+from bertlab.runs import atomic
 
 _CONFIG_NAMES = ("ernie_config.json", "bert_config.json", "model_config.json", "config.json")
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -44,6 +45,16 @@ def read_tokenizer(checkpoint: Checkpoint, hints: Hints) -> Any:
         f"{checkpoint.path} has no vocab.txt beside it. Put it there, or give model.tokenizer=FILE, "
         "FOLDER or HUB_ID (such as google-bert/bert-large-uncased)."
     )
+
+
+def write_config(file: Path, folder: Path) -> None:
+    """A transformers config from ERNIE's or BERT's own JSON file, which names no model type."""
+    model_type = "ernie" if file.name.startswith("ernie") else "bert"
+    atomic.write_json(folder / "config.json", {"model_type": model_type} | _read_object(file))
+
+
+def write_tokenizer(vocabulary: Path, folder: Path) -> None:
+    _wordpiece(vocabulary).save_pretrained(folder)
 
 
 def _wordpiece(file: Path) -> Any:

@@ -2,11 +2,13 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
 
 from bertlab import resources
+from bertlab.interop.companions import write_config, write_tokenizer
 from bertlab.interop.conversion import convert
 from bertlab.interop.hints import Hints
 from bertlab.interop.sources import Checkpoint
@@ -26,12 +28,39 @@ def open_model(location: str) -> StoredModel:
 def with_converted_weights(settings: ModelSettings) -> ModelSettings:
     """The settings to load a starting model by. A run's config keeps the user's own."""
     if settings.pretrained is None:
-        return settings
+        return _with_converted_files(settings)
     hints = Hints(**settings.model_dump(include=set(Hints.model_fields)))
     location = _transformers_location(settings.pretrained, hints)
     if location == settings.pretrained:
         return settings
     return settings.but(pretrained=location, config=None, tokenizer=None)  # The folder has taken them in.
+
+
+def _with_converted_files(settings: ModelSettings) -> ModelSettings:
+    """For random weights, from a lone JSON config and a vocab.txt, which by default lies beside it."""
+    config, vocabulary = Path(settings.config or ""), Path(settings.tokenizer or "")
+    if config.suffix == ".json" and config.is_file():
+        vocabulary = vocabulary if settings.tokenizer else config.with_name("vocab.txt")
+        settings = settings.but(config=_converted_file(config, write_config))
+    if vocabulary.suffix == ".txt" and vocabulary.is_file():
+        settings = settings.but(tokenizer=_converted_file(vocabulary, write_tokenizer))
+    return settings
+
+
+def _converted_file(file: Path, write: Callable[[Path, Path], None]) -> str:
+    key = hashlib.sha256(ascii([resources.VERSION, file.name]).encode() + file.read_bytes()).hexdigest()[:24]
+    return _cached(key, lambda folder: write(file, folder))
+
+
+def _cached(key: str, fill: Callable[[Path], None]) -> str:
+    folder = resources.cache_root() / "converted" / key
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):  # The processes of a run arrive together.
+        if not folder.is_dir():
+            with atomic.atomic_path(folder) as aside:
+                aside.mkdir()
+                fill(aside)
+    return str(folder)
 
 
 def _transformers_location(location: str, hints: Hints) -> str:
@@ -41,15 +70,11 @@ def _transformers_location(location: str, hints: Hints) -> str:
         return location
     if (checkpoint := Checkpoint.find(path.absolute())) is None:
         return location
-    folder = resources.cache_root() / "converted" / _content_key(checkpoint, hints)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):  # The processes of a run arrive together.
-        if not folder.is_dir():
-            with atomic.atomic_path(folder) as aside:
-                aside.mkdir()
-                conversion = convert(checkpoint, aside, hints)
-            log.info("Converted the %s checkpoint %s into %s.", conversion.system, location, folder)
-    return str(folder)
+
+    def fill(folder: Path) -> None:
+        log.info("Converted the %s checkpoint %s.", convert(checkpoint, folder, hints).system, location)
+
+    return _cached(_content_key(checkpoint, hints), fill)
 
 
 def _content_key(checkpoint: Checkpoint, hints: Hints) -> str:

@@ -59,7 +59,12 @@ def _distillation_rows(distillation: Mapping[str, Any], objective: str) -> Itera
 
 def _cost_rows(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     units = {name.removesuffix("_per_second"): rate for name, rate in results["throughput"].items()}
-    yield "throughput", ", ".join(f"{rate:,.1f} {unit.replace('_', ' ')}/s" for unit, rate in units.items())
+    yield (
+        "throughput",
+        ", ".join(
+            f"{rate:,.{1 if rate >= 1 else 3}f} {unit.replace('_', ' ')}/s" for unit, rate in units.items()
+        ),
+    )
     if figures := results.get("benchmark"):
         yield from _benchmark_rows(figures)
     if results["peak_memory_mb"]:

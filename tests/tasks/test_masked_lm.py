@@ -200,3 +200,18 @@ def test_a_huge_update_reads_each_block_at_most_twice(monkeypatch, limit):
     update = Updates(rows, 0, Sharing(0, 1, 256))[Stretch(0, 0, len(rows))]
     assert sum(map(len, update.batches)) == len(rows)
     assert len(reads) <= 2 * len(set(reads))
+
+
+@pytest.mark.real_data
+def test_ernies_recipe_runs_from_its_own_config_vocabulary_and_file_lists(real_data):
+    demo = real_data / "ernie-demo"
+    sizes = ["model.num_hidden_layers=1", "model.hidden_size=24", "model.intermediate_size=24"]
+    files = [f"model.config={demo / 'ernie_config.json'}", f"data.dir={demo}"]
+    folder = run("pretrain", "run", "experiment=ernie_1", *files, *sizes, "max_steps=2")
+    config, scores = (
+        transformers.AutoConfig.from_pretrained(folder.model),
+        folder.read_results()["metrics"]["dev"],
+    )
+    assert (config.model_type, config.hidden_act) == ("ernie", "relu")
+    assert scores["mlm_loss"] == pytest.approx(math.log(config.vocab_size), abs=0.1)  # It knows nothing yet.
+    assert scores["nsp_loss"] == pytest.approx(math.log(2), abs=0.05)
