@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from bertlab.data.corpus.dataset import Corpus, Masking
-from bertlab.data.corpus.order import BlockShuffle
 from bertlab.data.packing import Batch, PackedBatch
 from bertlab.errors import UserError
 from bertlab.models.families import MaskedLogits
@@ -129,11 +128,7 @@ class CorpusStream:
         return min(len(self.corpus), self.limit or len(self.corpus))
 
     def draw(self, seed: int, epoch: int, start: int, stop: int) -> "CorpusRows":
-        return CorpusRows(self, self._order.rows(seed, epoch, start, stop), seed, epoch)
-
-    @cached_property
-    def _order(self) -> BlockShuffle:
-        return self.corpus.order_of_first(len(self))
+        return CorpusRows(self, self.corpus.epoch_rows(seed, epoch, start, stop, len(self)), seed, epoch)
 
 
 @dataclass(frozen=True)

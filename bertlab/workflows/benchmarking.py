@@ -21,7 +21,6 @@ from bertlab.settings import BenchmarkSettings
 from bertlab.tasks import AnyTask
 from bertlab.tasks.building import create_task
 from bertlab.training.loop import Training
-from bertlab.training.memory import peak_memory_mb
 from bertlab.training.precision import Precision
 from bertlab.training.stopwatch import Step, Stopwatch, counted_flops, matrix_product_rate
 from bertlab.training.world import World
@@ -74,7 +73,7 @@ def _measure(
             steps = stopwatch.steps
         else:
             steps = _time_evaluation(job, training, settings, when_warm)
-    peak = max(world.exchange(peak_memory_mb(world.device) or 0))  # Before the yardsticks add their own.
+    peak = record.peak_memory_mb()  # Before the yardsticks add their own.
     passes = _PASSES_IN_TRAINING if settings.mode == "train" else 1
     rate = sum(world.exchange(matrix_product_rate(precision)))
     totals, figures = _summarised(world.exchange(steps), passes, rate)
@@ -87,7 +86,7 @@ def _measure(
         scores.warnings.clear()  # Nobody expects a few steps to have taught it anything.
         record.add_scores(split.name, scores)
     record.conclude(dev.name, job.criterion.task, totals.examples, totals.tokens, totals.seconds)
-    record.results["peak_memory_mb"] = peak or None
+    record.results["peak_memory_mb"] = peak
     inputs = rows.collate(np.arange(min(len(rows), training.micro_batch_size))).to(world.device).inputs
     figures["counted_flops_ratio"] = counted_flops(network, inputs) / network.forward_flops(inputs)
 

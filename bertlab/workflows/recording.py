@@ -106,8 +106,12 @@ class Recording:
             "objective_metric": {"split": split, **task.objective._asdict()},
             "throughput": {**rates, **task.derived(rates)},
             "seconds": seconds,
-            "peak_memory_mb": max(self.world.exchange(peak_memory_mb(self.world.device) or 0)) or None,
+            "peak_memory_mb": self.peak_memory_mb(),
         }
+
+    def peak_memory_mb(self) -> float | None:
+        """Of the largest process, so far."""
+        return max(self.world.exchange(peak_memory_mb(self.world.device) or 0)) or None
 
     def close(self, status: str, error: BaseException | None = None) -> None:
         self.results |= {"status": status, "steps": self.steps()} | ({"error": str(error)} if error else {})

@@ -94,18 +94,20 @@ class Corpus:
             for start, it in zip(self._file_bounds, facts, strict=False)
         ]
         self._block_bounds = np.concatenate([*block_starts, [len(self)]])
-        self._order = self.order_of_first(len(self))
+        self._orders: Recent[BlockShuffle] = Recent(1)
         self._blocks: Recent[Rows] = Recent(2 * WINDOW_BLOCKS)  # A batch may straddle two windows.
 
     def __len__(self) -> int:
         return int(self._file_bounds[-1])
 
-    def epoch_rows(self, seed: int, epoch: int, start: int, stop: int) -> np.ndarray:
-        """The rows at [start, stop) in the epoch's order. Like a slice, it ends where the epoch does."""
-        return self._order.rows(seed, epoch, start, stop)
+    def epoch_rows(
+        self, seed: int, epoch: int, start: int, stop: int, among: int | None = None
+    ) -> np.ndarray:
+        """The rows at [start, stop) in the epoch's order of all rows, or of the first `among`.
 
-    def order_of_first(self, count: int) -> BlockShuffle:
-        return BlockShuffle(np.diff(np.unique(np.minimum(self._block_bounds, count))))
+        Like a slice, it ends where the epoch does.
+        """
+        return self._orders.get(self._order_of_first, among or len(self)).rows(seed, epoch, start, stop)
 
     def file_of(self, row: int) -> int:
         """The place in `files` of the file that holds this row."""
@@ -171,6 +173,9 @@ class Corpus:
             targets,
             batch.is_random,
         )
+
+    def _order_of_first(self, count: int) -> BlockShuffle:
+        return BlockShuffle(np.diff(np.unique(np.minimum(self._block_bounds, count))))
 
     def _with_negatives(self, rows: np.ndarray, row_keys: np.ndarray) -> Rows:
         """Half of the rows get the second text of another row in their block, which is in memory anyway."""
