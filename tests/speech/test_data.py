@@ -17,9 +17,9 @@ from tests.running import assert_same_weights, refusal, run
 ENGLISH = " abcdefghijklmnopqrstuvwxyz'"
 
 
+@pytest.mark.xdist_group("librosa")  # Its first import compiles for half a minute.
 @pytest.mark.parametrize("count", [16000, 5555])
-def test_features_equal_librosas(count, monkeypatch):
-    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # Compiling librosa takes half a minute.
+def test_features_equal_librosas(count):
     import librosa
     from scipy.signal import lfilter
 
