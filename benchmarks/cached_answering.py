@@ -28,7 +28,7 @@ from bertlab.inference.passage_cache import FILE_NAME
 from bertlab.models.stored import Recipe, save_model
 from bertlab.tasks import Span
 from bertlab.tasks.building import decomposition_for, input_encoder, task_node
-from bertlab.training.allocator import keep_freed_memory
+from bertlab.training.process import tune_for_work
 
 LENGTH, BATCH_SIZE = 320, 16
 Pairs = list[tuple[str, str]]
@@ -138,7 +138,7 @@ def main() -> None:
         "--scale", type=int, help="instead, compare this many passages with ten times as many"
     )
     options = parser.parse_args()
-    keep_freed_memory()  # As `bertlab predict` does; here transformers gains from it too.
+    tune_for_work()  # As `bertlab predict` does; here transformers gains from it too.
     transformers.logging.set_verbosity_error()
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(options.model)

@@ -24,9 +24,9 @@ def run(settings: EmbedSettings) -> None:
 
         from bertlab.inference.embedding import Embedder
         from bertlab.inference.embedding_files import embed_file
-        from bertlab.training.allocator import keep_freed_memory
+        from bertlab.training.process import tune_for_work
 
-        keep_freed_memory()
+        tune_for_work()
         embedder = Embedder(
             settings.checkpoint,
             max_length=data.max_length,

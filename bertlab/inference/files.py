@@ -20,13 +20,13 @@ from bertlab.runs import atomic
 from bertlab.runs.spreadsheet import as_text
 from bertlab.settings import InferenceSettings, InputSettings, paths_of
 from bertlab.tasks.splits import with_columns
-from bertlab.training.allocator import keep_freed_memory
+from bertlab.training.process import tune_for_work
 
 log = logging.getLogger(__name__)
 
 
 def load_for_command(settings: InferenceSettings, **options: Any) -> Predictor | Transcriber:
-    keep_freed_memory()
+    tune_for_work()
     return load(
         settings.checkpoint,
         device=settings.accelerator,

@@ -17,9 +17,9 @@ from bertlab.runs import atomic, logs
 from bertlab.runs.environment import describe_environment
 from bertlab.runs.folder import RunFolder
 from bertlab.settings import RunSettings, TrainSettings, flatten
-from bertlab.training.allocator import keep_freed_memory
 from bertlab.training.memory import peak_memory_mb
 from bertlab.training.precision import Precision
+from bertlab.training.process import blas, tune_for_work
 from bertlab.training.task import Scores, Task
 from bertlab.training.trackers import Tracker, open_tracker
 from bertlab.training.world import World, launch
@@ -31,8 +31,8 @@ SettingsT = TypeVar("SettingsT", bound=RunSettings)
 
 
 def run_and_report(workflow: Callable[[SettingsT, World], RunFolder], settings: SettingsT) -> None:
-    keep_freed_memory()
     with launch(settings) as world:
+        tune_for_work()
         if not world.is_first:
             logs.silence()
         run = workflow(settings, world)
@@ -67,6 +67,7 @@ class Recording:
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "processes": self.world.size,
             "threads": torch.get_num_threads(),
+            "blas": blas(),
             "precision": precision.name,
         }
         if not self.world.is_first:
