@@ -7,21 +7,43 @@ python benchmarks/against_trainer.py mlm shards/train_shard_0.hdf5 --model bert_
 """
 
 import argparse
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import yaml
-from contest import bertlab, hold_contest, peer
+from contest import Figures, bertlab, hold_contest, peer
 
 from bertlab.resources import CONF
 
-# For each kind of data: the length, the batch size and the Trainer's ways to pad.
+# For each kind of data: the length, the batch size and the usual peers.
 SETUPS = {
-    "mrpc": (128, 32, ["fixed", "dynamic", "grouped"]),
+    "mrpc": (128, 32, ["fixed", "dynamic", "grouped", "compiled"]),
     "squad": (384, 16, ["fixed", "dynamic"]),
     "mlm": (128, 16, ["dynamic"]),
 }
-NAMES = {"fixed": "padded to the limit", "dynamic": "dynamic padding", "grouped": "grouped by length"}
+PEERS = {
+    "fixed": "padded to the limit",
+    "dynamic": "dynamic padding",
+    "grouped": "grouped by length",
+    "compiled": "grouped and compiled",
+}
+
+
+def contestants(
+    data: str, file: Path, model: str, peers: Sequence[str] | None, **shared: Any
+) -> dict[str, Callable[..., Figures]]:
+    """`shared` are keys of `bertlab benchmark`. Its entry comes first, and takes further overrides."""
+    length, shared["batch_size"], usual_peers = SETUPS[data]
+    keys = {"task": data, "data.train": file, "data.dev": file, "data.max_length": length}
+    overrides = (f"{key}={value}" for key, value in (shared | keys | {"model.pretrained": model}).items())
+    entries: dict[str, Callable[..., Figures]] = {"bertlab": partial(bertlab, *overrides)}
+    for name in usual_peers if peers is None else peers:
+        way = {"padding": "grouped" if name == "compiled" else name, "compile": name == "compiled"}
+        job = {"data": data, "file": str(file), "model": model, "length": length, **shared, **way}
+        entries[f"Trainer, {PEERS[name]}"] = partial(peer, **job)
+    return entries
 
 
 def main() -> None:
@@ -30,26 +52,20 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--model", default="minilm", help="a preset, folder or Hub id")
     parser.add_argument("--mode", choices=["train", "eval"], default="train")
-    parser.add_argument("--steps", type=int, default=8, help="batches to time, after one that warms up")
+    parser.add_argument("--peers", nargs="*", choices=PEERS)
+    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--precision", choices=["32", "16", "bf16"], default="32")
+    parser.add_argument("--steps", type=int, default=8, help="batches to time")
+    # The first update makes the optimizer's state. The second has it beside its activations, in new memory.
+    parser.add_argument("--warmup-steps", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+    options = vars(parser.parse_args())
 
-    length, batch_size, paddings = SETUPS[options.data]
-    preset = CONF / "model" / f"{options.model}.yaml"
-    model = yaml.safe_load(preset.read_text())["base"] if preset.is_file() else options.model
-    shared = {"mode": options.mode, "steps": options.steps, "batch_size": batch_size}
-    data = {
-        "task": options.data,
-        "data.train": options.file,
-        "data.dev": options.file,
-        "data.max_length": length,
-    }
-    ours = partial(
-        bertlab, *(f"{key}={value}" for key, value in (shared | data).items()), f"model.pretrained={model}"
-    )
-    theirs = partial(peer, **shared, data=options.data, file=str(options.file), model=model, length=length)
-    peers = {f"Trainer, {NAMES[padding]}": partial(theirs, padding=padding) for padding in paddings}
-    hold_contest({"bertlab": ours, **peers}, options.rounds, "examples")
+    preset = CONF / "model" / f"{options['model']}.yaml"
+    if preset.is_file():
+        options["model"] = yaml.safe_load(preset.read_text())["base"]
+    rounds = options.pop("rounds")
+    hold_contest(contestants(**options), rounds, "examples")
 
 
 if __name__ == "__main__":

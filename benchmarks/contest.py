@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 class Figures(NamedTuple):
     per_second: float
     peak_mb: float
+    utilisation: float = 0.0  # Of the best matrix product, where that is known.
 
 
 def python(*arguments: Any) -> str:
@@ -23,12 +24,12 @@ def python(*arguments: Any) -> str:
 
 
 def bertlab(*overrides: str) -> Figures:
-    """`bertlab benchmark`, which runs the real loop, with one step to warm up."""
+    """`bertlab benchmark`, which runs the real loop."""
     with tempfile.TemporaryDirectory() as out:
-        common = ["warmup_steps=1", "scored_examples=2", "logger=csv", "accelerator=cpu", f"out={out}"]
-        python("-m", "bertlab", "benchmark", *overrides, *common)
+        python("-m", "bertlab", "benchmark", *overrides, "scored_examples=2", "logger=csv", f"out={out}")
         results = json.loads(Path(out, "results.json").read_text())
-    return Figures(results["throughput"]["examples_per_second"], results["peak_memory_mb"])
+    rate = results["throughput"]["examples_per_second"]
+    return Figures(rate, results["peak_memory_mb"], results["benchmark"]["utilisation"])
 
 
 def peer(**options: Any) -> Figures:
@@ -43,7 +44,8 @@ def hold_contest(contestants: Mapping[str, Callable[[], Figures]], rounds: int, 
     leader = next(iter(contestants))
     print(f"{'':<34}{unit + '/s':>14}{'peak MB':>10}  lead of {leader} (each round)")
     for name in contestants:
-        rate, peak = map(median, zip(*(one[name] for one in results), strict=True))
+        rate, peak, utilisation = map(median, zip(*(one[name] for one in results), strict=True))
         leads = [one[leader].per_second / one[name].per_second for one in results]
         lead = f"{median(leads):.2f}x ({', '.join(f'{x:.2f}' for x in leads)})" if name != leader else ""
-        print(f"{name:<34}{rate:14.2f}{peak:10,.0f}  {lead}", flush=True)
+        share = f"  {utilisation:.0%} of the best matrix product" if utilisation else ""
+        print(f"{name:<34}{rate:14.2f}{peak:10,.0f}  {lead}{share}", flush=True)

@@ -31,6 +31,10 @@ class Job(NamedTuple):
     batch_size: int
     mode: Literal["train", "eval"]
     steps: int
+    warmup_steps: int
+    accelerator: Literal["cpu", "cuda"]
+    precision: Literal["32", "16", "bf16"]
+    compile: bool
 
 
 def mrpc_rows(job: Job, tokenizer: Any) -> Rows:
@@ -74,10 +78,11 @@ def mlm_rows(job: Job, _: Any) -> Rows:
     return [{"input_ids": row[:length].tolist()} for row, length in zip(ids, lengths, strict=True)]
 
 
-def typical_batches(job: Job, rows: Rows, steps: int) -> list[int]:
-    """The first batch of an epoch, then `steps` of its batches, evenly spread over their padded lengths.
+def typical_batches(job: Job, rows: Rows) -> list[int]:
+    """Batches of an epoch to warm up with, then `job.steps` that are evenly spread over its padded lengths.
 
     A few batches so stand for the epoch. Its first ones would not: length grouping puts the longest first.
+    The warm-up ends with the epoch's longest batch, which sets the peak memory.
     """
     lengths = np.array([len(row["input_ids"]) for row in rows])
     torch.manual_seed(0)
@@ -85,15 +90,19 @@ def typical_batches(job: Job, rows: Rows, steps: int) -> list[int]:
     order = np.array(list(grouped)) if job.padding == "grouped" else torch.randperm(len(rows)).numpy()
     batches = order[: len(order) - len(order) % job.batch_size].reshape(-1, job.batch_size)
     by_length = batches[np.argsort(lengths[batches].max(1))]
-    chosen = by_length[((np.arange(steps) + 0.5) / steps * len(batches)).astype(int)]
-    return [*batches[0], *chosen.ravel()]
+    warmup = by_length[np.linspace(0, len(batches) - 1, job.warmup_steps).astype(int)]
+    timed = by_length[((np.arange(job.steps) + 0.5) / job.steps * len(batches)).astype(int)]
+    return np.concatenate([warmup, timed]).ravel().tolist()
 
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.times: list[float] = []
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self.device.type == "cuda":  # As `bertlab benchmark` does after each step.
+            torch.cuda.synchronize()
         self.times.append(time.perf_counter())
 
 
@@ -104,7 +113,7 @@ def examples_per_second(job: Job, folder: str) -> float:
         "mlm": (mlm_rows, transformers.AutoModelForMaskedLM),
     }[job.data]
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
-    rows, clock = read(job, tokenizer), Clock()
+    rows, clock = read(job, tokenizer), Clock(torch.device(job.accelerator))
     padding = {"padding": "max_length", "max_length": job.length} if job.padding == "fixed" else {}
     trainer = transformers.Trainer(
         model_class.from_pretrained(job.model),
@@ -119,28 +128,31 @@ def examples_per_second(job: Job, folder: str) -> float:
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            use_cpu=True,
+            use_cpu=job.accelerator == "cpu",
+            fp16=job.precision == "16",
+            bf16=job.precision == "bf16",
+            torch_compile=job.compile,
         ),
         transformers.DataCollatorForLanguageModeling(tokenizer)
         if job.data == "mlm"
         else transformers.DataCollatorWithPadding(tokenizer, **padding),
-        [rows[index] for index in typical_batches(job, rows, job.steps)],
+        [rows[index] for index in typical_batches(job, rows)],
         callbacks=[clock],
     )
     if job.mode == "train":
         trainer.train()
-        return job.steps * job.batch_size / (clock.times[-1] - clock.times[0])
+        return job.steps * job.batch_size / (clock.times[-1] - clock.times[job.warmup_steps - 1])
     count = job.steps * job.batch_size
-    rows = [
-        rows[number * len(rows) // count] for number in range(count)
-    ]  # From all over the file, as bertlab's are.
-    trainer.predict(rows[: job.batch_size])
+    # From all over the file, as bertlab's are.
+    rows = [rows[number * len(rows) // count] for number in range(count)]
+    trainer.predict(rows[: job.warmup_steps * job.batch_size])
     started = time.perf_counter()
     trainer.predict(rows)
     return count / (time.perf_counter() - started)
 
 
 if __name__ == "__main__":
+    given = Job(**json.loads(sys.argv[1]))
     with tempfile.TemporaryDirectory() as scratch:
-        rate = examples_per_second(Job(**json.loads(sys.argv[1])), scratch)
-    print(json.dumps([rate, peak_memory_mb(torch.device("cpu"))]))
+        rate = examples_per_second(given, scratch)
+    print(json.dumps([rate, peak_memory_mb(torch.device(given.accelerator))]))

@@ -1,7 +1,7 @@
 """The types and ranges of the config keys that several layers read. Defaults and meanings are in `conf/`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -234,6 +234,22 @@ class RunSettings(Settings):
     overwrite: bool
 
 
+# The keys that say where and how a run executes and what it reports, not what it learns.
+_PLACEMENT = (
+    "devices", "nodes", "accelerator", "strategy", "micro_batch_size", "gradient_checkpointing", "compile",
+    "flash_attention", "logger", "log_every", "checkpoints", "data.workers", "distill.teachers_dir",
+)  # fmt: skip
+
+
+def is_within(key: str, groups: Iterable[str]) -> bool:
+    return any(key == group or key.startswith(f"{group}.") for group in groups)
+
+
+def is_placement(key: str) -> bool:
+    """Such a key may differ when a run is resumed, and between the workers of one search."""
+    return is_within(key, _PLACEMENT)
+
+
 # The arguments of Lightning's Trainer that would contradict a key of bertlab's, and what to use.
 _DECIDED_BY = {
     **dict.fromkeys(["max_epochs", "min_epochs"], "epochs"),
@@ -270,6 +286,7 @@ class TrainSettings(RunSettings):
     strategy: Literal["ddp", "fsdp"]
     gradient_checkpointing: bool
     compile: bool
+    flash_attention: bool
     freeze_layers: NonNegativeInt | None
     select: Literal["best", "last"]
     validate_every: CountOrShare | None

@@ -10,15 +10,10 @@ from bertlab.composition.overrides import Override
 from bertlab.composition.request import Request
 from bertlab.errors import UserError
 from bertlab.runs.folder import RunFolder
-from bertlab.settings import flatten, validate
+from bertlab.settings import flatten, is_placement, is_within, validate
 
-# What may differ when a run is resumed: where it runs, what it reports, and where its files now lie.
-# The data itself is compared by content.
-_MAY_CHANGE = (
-    *("resume", "devices", "nodes", "accelerator", "strategy", "micro_batch_size", "gradient_checkpointing"),
-    *("compile", "logger", "log_every", "progress_bar", "checkpoints", "trainer"),
-    *("data.workers", "data.dir", "data.train", "data.dev", "data.test", "distill.teachers_dir"),
-)
+# What a resumed run may change beside its placement. The data may move, as it is compared by content.
+_MAY_CHANGE = ("resume", "progress_bar", "trainer", "data.dir", "data.train", "data.dev", "data.test")
 
 
 def resumed_config(request: Request) -> dict[str, Any]:
@@ -45,7 +40,7 @@ def resumed_config(request: Request) -> dict[str, Any]:
     changes = [
         f"\n  {key}: {before.get(key)} -> {after.get(key)}"
         for key in {**before, **after}
-        if before.get(key) != after.get(key) and not _is_under(key, _MAY_CHANGE)
+        if before.get(key) != after.get(key) and not (is_placement(key) or is_within(key, _MAY_CHANGE))
     ]
     if changes:
         raise UserError(
@@ -78,7 +73,7 @@ def evaluation_config(request: Request) -> dict[str, Any]:
     task = request.given.get("task")
     if "task" not in saved or (task and task.value != saved["task"]["name"]):
         return request.compose()
-    own = [one for one in request.overrides if _is_under(one.key, ("task", "data"))]
+    own = [one for one in request.overrides if is_within(one.key, ("task", "data"))]
     config = request.compose([one for one in request.overrides if one not in own])
     data = _merged(config["data"], saved["data"]) | {"train_size": None}
     if config["split"] not in ("dev", "holdout") or given & {"data.dev", "data.dir"}:
@@ -158,7 +153,3 @@ def _merged(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> dict[str, An
         both_nodes = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
         merged[key] = _merged(base[key], value) if both_nodes else value
     return merged
-
-
-def _is_under(key: str, nodes: Iterable[str]) -> bool:
-    return any(key == node or key.startswith(f"{node}.") for node in nodes)

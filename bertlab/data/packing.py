@@ -46,9 +46,9 @@ class PackedBatch:
     def to(self, device: torch.device) -> Self:
         return replace(
             self,
-            input_ids=self.input_ids.to(device, non_blocking=True),
-            type_ids=self.type_ids.to(device, non_blocking=True),
-            position_ids=self.position_ids.to(device, non_blocking=True),
+            input_ids=to_device(self.input_ids, device),
+            type_ids=to_device(self.type_ids, device),
+            position_ids=to_device(self.position_ids, device),
         )
 
 
@@ -68,9 +68,7 @@ class Batch:
         return self.inputs.token_count
 
     def to(self, device: torch.device) -> Self:
-        return replace(
-            self, inputs=self.inputs.to(device), targets=self.targets.to(device, non_blocking=True)
-        )
+        return replace(self, inputs=self.inputs.to(device), targets=to_device(self.targets, device))
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -95,8 +93,12 @@ def unpad(padded: Tensor, lengths: np.ndarray) -> Tensor:
     return padded.flatten(0, 1).index_select(0, _real_slots(lengths, padded.shape[1], padded.device))
 
 
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """The copy joins a GPU's queue. From memory that is not pinned, it would wait for that to drain."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def _real_slots(lengths: np.ndarray, width: int, device: torch.device) -> Tensor:

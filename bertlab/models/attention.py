@@ -1,7 +1,7 @@
 """Attention on packed tokens that never crosses a sequence boundary.
 
-Sequences of similar length form a group. Each group is laid out as a small padded grid for the two
-attention products alone, and the result is packed again before the next linear layer.
+By default, sequences of similar length form a group. Each group is laid out as a small padded grid for
+the two attention products alone, and the result is packed again before the next linear layer.
 """
 
 from typing import Any, NamedTuple
@@ -87,21 +87,55 @@ class Attention:
     def __init__(
         self, lengths: np.ndarray, heads: int, device: torch.device, queries: np.ndarray | None = None
     ) -> None:
-        on_cpu = device.type == "cpu"
-        query_counts = lengths if queries is None else counts_per_run(queries, lengths)
-        groups = group_by_length(lengths, query_counts, CPU_GROUPING if on_cpu else ACCELERATOR_GROUPING)
-        self._keys = _Grids(lengths, groups, heads, device)
-        self._queries = self._keys if queries is None else _Grids(query_counts, groups, heads, device)
-        self._masks = [_key_mask(lengths[group], device) for group in groups]
         self._query_rows = None if queries is None else to_device(queries, device)
+        self._plan(lengths, lengths if queries is None else counts_per_run(queries, lengths), heads, device)
 
     def query_rows(self, states: Tensor) -> Tensor:
         """The rows of `states` that the layer computes an output for."""
         return states if self._query_rows is None else states.index_select(0, self._query_rows)
 
-    @torch.compiler.disable  # Its groups differ from batch to batch.
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout_rate: float) -> Tensor:
         """[queries, hidden], [tokens, hidden], [tokens, hidden] to [queries, hidden]."""
+        raise NotImplementedError
+
+    def _plan(self, lengths: np.ndarray, query_counts: np.ndarray, heads: int, device: torch.device) -> None:
+        raise NotImplementedError
+
+
+class FlashAttention(Attention):
+    """One call of the variable-length flash kernel, with no padding at all. It needs a GPU and 16 bits."""
+
+    def _plan(self, lengths: np.ndarray, query_counts: np.ndarray, heads: int, device: torch.device) -> None:
+        self._heads, self._longest = heads, (int(query_counts.max()), int(lengths.max()))
+        self._boundaries = [
+            to_device(np.cumsum([0, *counts], dtype=np.int32), device) for counts in (query_counts, lengths)
+        ]
+
+    @torch.compiler.disable  # The longest lengths would become constants of the graph.
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout_rate: float) -> Tensor:
+        per_head = (packed.unflatten(1, (self._heads, -1)) for packed in (query, key, value))
+        # PyTorch's public `varlen_attn` wraps this operator, but fixes its dropout at 0.
+        context, *_ = torch.ops.aten._flash_attention_forward(
+            *per_head,
+            *self._boundaries,
+            *self._longest,
+            dropout_rate,
+            is_causal=False,
+            return_debug_mask=False,
+        )
+        return context.flatten(1)
+
+
+class GroupedAttention(Attention):
+    def _plan(self, lengths: np.ndarray, query_counts: np.ndarray, heads: int, device: torch.device) -> None:
+        on_cpu = device.type == "cpu"
+        groups = group_by_length(lengths, query_counts, CPU_GROUPING if on_cpu else ACCELERATOR_GROUPING)
+        self._keys = _Grids(lengths, groups, heads, device)
+        self._queries = self._keys if query_counts is lengths else _Grids(query_counts, groups, heads, device)
+        self._masks = [_key_mask(lengths[group], device) for group in groups]
+
+    @torch.compiler.disable  # Its groups differ from batch to batch.
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout_rate: float) -> Tensor:
         # PyTorch's fused CPU kernel has no dropout, and its fallback draws the slow kind.
         attend = _attend_stepwise if dropout_rate and query.device.type == "cpu" else _attend_fused
         groups = zip(

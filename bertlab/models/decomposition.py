@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertlab.data.packing import PackedBatch
+from bertlab.data.packing import PackedBatch, to_device
 from bertlab.data.tokenization import Side
 from bertlab.models.families import Family, HeadKind
 from bertlab.models.network import Output, PackedNetwork
@@ -60,9 +60,8 @@ class DecomposedNetwork(PackedNetwork):
         states = {}
         if self.store is not None:
             stored = self.store.read([segment for segment in distinct if segment.side == self.layout.cached])
-            states = {
-                segment: values.to(self.model.device, self.model.dtype) for segment, values in stored.items()
-            }
+            device, dtype = self.model.device, self.model.dtype
+            states = {segment: to_device(values, device).to(dtype) for segment, values in stored.items()}
         missing = [segment for segment in distinct if segment not in states]
         states.update(zip(missing, self.encode(missing), strict=True))
         joined = torch.cat([states[segment] for segment in segments])

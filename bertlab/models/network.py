@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bertlab.data.packing import PackedBatch, counts_per_run, pad, starts_of, to_device, unpad
 from bertlab.errors import UserError
-from bertlab.models.attention import Attention
+from bertlab.models.attention import Attention, FlashAttention, GroupedAttention
 from bertlab.models.dropout import use_fast_dropout
 from bertlab.models.families import Family, HeadKind, MaskedLogits
 
@@ -52,6 +52,9 @@ class Network(nn.Module):
 
     def enable_gradient_checkpointing(self) -> None:
         raise NotImplementedError
+
+    def enable_flash_attention(self) -> None:
+        raise UserError("flash_attention=true is for encoders on the packed path. Leave it out.")
 
     def enable_compilation(self) -> None:
         """Layer by layer, so that they share one compiled graph for any number of tokens."""
@@ -119,6 +122,7 @@ class PackedNetwork(Network):
         super().__init__(model, head, reads_types)
         self.family = family
         self._recompute = False
+        self._attention_kind: type[Attention] = GroupedAttention
         use_fast_dropout(model)
         layers = self.layers
         for number, layer in enumerate(layers):
@@ -129,6 +133,14 @@ class PackedNetwork(Network):
 
     def enable_gradient_checkpointing(self) -> None:
         self._recompute = True
+
+    def enable_flash_attention(self) -> None:
+        head_size = self.model.config.hidden_size // self.model.config.num_attention_heads
+        if head_size % 8 or head_size > 256:
+            raise UserError(
+                f"flash_attention=true needs a head size that is a multiple of 8, up to 256, not {head_size}."
+            )
+        self._attention_kind = FlashAttention
 
     def flops(self, segment_lengths: np.ndarray) -> float:
         return self._flops_from(0, segment_lengths.sum(1))
@@ -186,9 +198,9 @@ class PackedNetwork(Network):
 
     def _logits(self, states: Tensor, read: Any, batch: PackedBatch) -> Tensor | MaskedLogits:
         def apply(kind: HeadKind, tokens: np.ndarray | None = None) -> Tensor:
-            rows = (
-                states if tokens is None else states[to_device(np.searchsorted(read, tokens), states.device)]
-            )
+            rows = states
+            if tokens is not None:
+                rows = states.index_select(0, to_device(np.searchsorted(read, tokens), states.device))
             return _widened(self.family.heads[kind](self.model, rows))
 
         if batch.predicted is None:
@@ -199,7 +211,7 @@ class PackedNetwork(Network):
     def _attention(
         self, lengths: np.ndarray, device: torch.device, queries: np.ndarray | None = None
     ) -> Attention:
-        return Attention(lengths, self.model.config.num_attention_heads, device, queries)
+        return self._attention_kind(lengths, self.model.config.num_attention_heads, device, queries)
 
     def _call(self, layer: nn.Module, states: Tensor, attend: Attention) -> Tensor:
         if self._recompute and self.training:

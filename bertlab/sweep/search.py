@@ -14,7 +14,7 @@ from optuna.trial import TrialState
 from bertlab.composition.overrides import Override
 from bertlab.errors import UserError
 from bertlab.runs.scores import format_score
-from bertlab.settings import flatten
+from bertlab.settings import flatten, is_placement
 from bertlab.sweep import direction
 from bertlab.sweep.credentials import STORAGE_VARIABLE, without_credentials
 from bertlab.sweep.folder import SweepFolder, digest
@@ -23,7 +23,7 @@ from bertlab.sweep.outcome import Failure, Outcome
 from bertlab.sweep.settings import SearchSettings
 from bertlab.sweep.space import Space
 from bertlab.sweep.study import SharedStudy, open_storage
-from bertlab.sweep.template import Template, identity, is_placement
+from bertlab.sweep.template import Template, identity
 from bertlab.sweep.worker import Worker
 
 log = logging.getLogger(__name__)

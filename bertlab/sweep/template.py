@@ -1,6 +1,5 @@
 """What all jobs of a sweep share, and the job for one point of its space."""
 
-import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from typing import Any
 
 from bertlab.composition.overrides import Override, quoted
 from bertlab.composition.request import Request
-from bertlab.settings import flatten, validate
+from bertlab.settings import flatten, is_placement, validate
 from bertlab.sweep.folder import SweepFolder
 from bertlab.sweep.job import Job
 
@@ -18,11 +17,6 @@ Configure = Callable[[Request], dict[str, Any]]
 
 PROGRAM = (sys.executable, "-m", "bertlab")
 
-# Where a job runs and what it reports. The workers of one search may differ in these.
-_PLACEMENT = re.compile(
-    r"(devices|nodes|accelerator|strategy|micro_batch_size|gradient_checkpointing|logger|log_every"
-    r"|checkpoints|data\.workers|distill\.teachers_dir)(\..+)?"
-)
 _BOOKKEEPING = ("out", "overwrite", "resume", "progress_bar")
 
 
@@ -60,10 +54,6 @@ class Template:
             resume_arguments=tuple(moved) if self.trains else None,
             config={**config, "logger": config["logger"] | logger},
         )
-
-
-def is_placement(key: str) -> bool:
-    return _PLACEMENT.fullmatch(key) is not None
 
 
 def identity(config: Mapping[str, Any]) -> dict[str, Any]:

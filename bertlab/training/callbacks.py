@@ -41,12 +41,15 @@ class Reporting(pl.Callback):
 
     def on_train_batch_end(self, *_: Any) -> None:
         learner, progress = self._learner, self._learner.progress
+        is_due = progress.step % learner.settings.log_every == 0 or learner.is_done
+        if is_due:
+            learner.settle()
         if not progress.unlogged:
             return
         if self._bar is not None:
             self._bar.set_description_str(self._status(progress.unlogged[-1]["loss"][0]), refresh=False)
             self._bar.update(max(0.0, learner.horizon.share(progress) - 1e-9 - self._bar.n))
-        if progress.step % learner.settings.log_every == 0 or learner.is_done:
+        if is_due:
             means = {
                 name: fmean(*zip(*(record[name] for record in progress.unlogged), strict=True))
                 for name in progress.unlogged[0]
@@ -134,6 +137,7 @@ class Validation(pl.Callback):
         learner, progress = self._learner, self._learner.progress
         if progress.validated_step == progress.step:
             return
+        learner.settle()
         scores = self._evaluator.score(learner.network, self._rows, self._split)
         progress.validations.append({"step": progress.step, "metrics": scores.metrics})
         self.scores_by_step[progress.step] = scores

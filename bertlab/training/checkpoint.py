@@ -36,6 +36,7 @@ class CheckpointStore:
         learner, progress = self.learner, self.learner.progress
         if self.saved == (progress.step, progress.validated_step):
             return
+        learner.settle()
         state = {
             "format": CHECKPOINT_FORMAT,
             "global_step": progress.step,
@@ -72,6 +73,7 @@ class CheckpointStore:
 
     def current_weights(self) -> dict[str, Tensor]:
         """The model's weights under transformers' names. Every process must call this."""
+        self.learner.settle()
         state = sharding.whole_state(self.learner.network.state_dict())
         return self._checked({name.removeprefix("model."): weight for name, weight in state.items()})
 

@@ -66,6 +66,9 @@ class Training:
             problem.network.freeze(settings.freeze_layers)
         if settings.gradient_checkpointing:
             problem.network.enable_gradient_checkpointing()
+        if settings.flash_attention:
+            precision.check_flash_attention()
+            problem.network.enable_flash_attention()
         if settings.compile:
             problem.network.enable_compilation()
         self.batching = Batching(problem.train, settings.seed, settings.batch_size, settings.batch_tokens)

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytorch_lightning as pl
@@ -19,16 +19,34 @@ from bertlab.models.network import Network
 from bertlab.settings import TrainSettings
 from bertlab.training import sharding
 from bertlab.training.memory import explaining_out_of_memory
-from bertlab.training.optimization import build_optimizer, set_learning_rate
+from bertlab.training.optimization import build_optimizer, prepare_step, set_learning_rate
 from bertlab.training.precision import Precision
 from bertlab.training.progress import Progress
 from bertlab.training.schedule import Horizon, Schedule
 from bertlab.training.task import Criterion
 from bertlab.training.world import World
 
+# How many updates a GPU may be given before the host waits for their outcomes. A CPU has no queue.
+UPDATES_AHEAD = {"cuda": 20}
+
+
+class _Outcome(NamedTuple):
+    """An update whose figures are still on the device."""
+
+    step: int
+    learning_rate: float
+    examples: int
+    counts: Counter[str]
+    terms: list[str]
+    figures: Tensor  # This process's part in the mean of each term, then the whole gradient's norm.
+
 
 class Learner(pl.LightningModule):
-    """A training step is a whole update: all its passes, the checks, and the optimizer."""
+    """A training step is a whole update: all its passes, the checks, and the optimizer.
+
+    It never waits for the device, which by itself skips an update that is not finite. `settle` looks at
+    the outcomes later, and must come before anything is logged, scored or saved.
+    """
 
     def __init__(
         self,
@@ -51,6 +69,7 @@ class Learner(pl.LightningModule):
         self.configure_model()
         self.optimizer = build_optimizer(network, criterion, settings.optim)
         self.learning_rate = 0.0  # Of the last update that was made.
+        self._unsettled: list[_Outcome] = []
         self._clock = self._budget_start = 0.0
 
     @property
@@ -76,18 +95,30 @@ class Learner(pl.LightningModule):
             int(np.random.SeedSequence([self.settings.seed, step, self.world.rank]).generate_state(1)[0])
         )
         counts, examples, tokens = self._count(update)
+        rate = self.schedule(self.progress)
         with explaining_out_of_memory(len(update.passes[0].batch)):
             terms = self._accumulate_gradients(update, counts)
-            loss = sum(self.criterion.weight(term) * value for term, value in terms.items())
-            record = {"loss": (loss, examples)}
-            if terms.keys() != {"label"}:
-                record |= {_curve_name(term): (value, counts[term]) for term, value in terms.items()}
-            self._step_if_finite(record)
+            norm = self._step_if_finite(rate)
+        figures = torch.stack([*terms.values(), norm])
+        self._unsettled.append(_Outcome(step + 1, rate, examples, counts, list(terms), figures))
         self.progress.step += 1
         self.progress.examples += examples
         self.progress.tokens += tokens
         self.progress.seconds += time.perf_counter() - self._clock
+        if len(self._unsettled) > UPDATES_AHEAD.get(self.world.device.type, 0):
+            self.settle()
         self.charge_time_budget()
+
+    def settle(self) -> None:
+        """Wait for the updates so far, and record them or stop the run. Every process must call this."""
+        if not self._unsettled:
+            return
+        started, outcomes, self._unsettled = time.perf_counter(), self._unsettled, []
+        own = torch.stack([outcome.figures for outcome in outcomes]).tolist()
+        figures = np.array(self.world.exchange(own))  # [processes, updates, terms + 1]
+        for outcome, means, norm in zip(outcomes, figures[..., :-1].sum(0), figures[0, :, -1], strict=True):
+            self._record(outcome, dict(zip(outcome.terms, means.tolist(), strict=True)), float(norm))
+        self.progress.seconds += time.perf_counter() - started
 
     def charge_time_budget(self) -> None:
         """One clock serves all processes, or they would disagree on the rate and on the last step."""
@@ -111,19 +142,20 @@ class Learner(pl.LightningModule):
         counts, examples, tokens = zip(*batches, strict=True)
         return sum(map(Counter, counts), Counter()), sum(examples), sum(tokens)
 
-    def _accumulate_gradients(self, update: Update, counts: Counter[str]) -> dict[str, float]:
-        """Leave the whole update's gradient in the parameters, and return the mean of each term."""
-        own: dict[str, Any] = {}
+    def _accumulate_gradients(self, update: Update, counts: Counter[str]) -> dict[str, Tensor]:
+        """Leave the whole update's gradient in the parameters. Returns this process's part in each mean."""
+        own: dict[str, Tensor] = {}
         for number, (_, batch, is_filler) in enumerate(update.passes, 1):
             share = 0.0 if is_filler else 1.0
             terms = {term: total * (share / max(counts[term], 1)) for term, total in self(batch).items()}
             loss = torch.stack([self.criterion.weight(term) * value for term, value in terms.items()]).sum()
+            # DDP and FSDP average over the processes, where the sum is wanted. A loss that is not finite
+            # makes the factor NaN, so that every process finds it in the gradient.
+            factor = loss.detach() * 0 + self.world.size
             with self._gradients_shared(number == len(update.passes)):
-                # DDP and FSDP average over the processes, where the sum is wanted.
-                self.manual_backward(self.scaler.scale(loss * self.world.size))
+                self.manual_backward(self.scaler.scale(loss * factor))
             own = {term: own.get(term, 0.0) + value.detach() for term, value in terms.items()}
-        parts = self.world.exchange({term: value.item() for term, value in own.items()})
-        return {term: sum(part[term] for part in parts) for term in own}
+        return own
 
     @contextmanager
     def _gradients_shared(self, now: bool) -> Iterator[None]:
@@ -131,31 +163,40 @@ class Learner(pl.LightningModule):
         with wrapper.no_sync() if isinstance(wrapper, DistributedDataParallel) and not now else nullcontext():
             yield
 
-    def _step_if_finite(self, record: dict[str, tuple[float, int]]) -> None:
-        progress = self.progress
+    def _step_if_finite(self, learning_rate: float) -> Tensor:
+        """Returns the gradient's norm before clipping."""
         self.scaler.unscale_(self.optimizer)
         gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
-        norm = sharding.whole(torch.nn.utils.get_total_norm(gradients, foreach=True)).item()
-        record["gradient_norm"] = norm, 1
-        if faults := [name for name, (value, _) in record.items() if not math.isfinite(value)]:
+        norm = sharding.whole(torch.nn.utils.get_total_norm(gradients, foreach=True))
+        if limit := self.settings.optim.clip_norm:
+            torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1))
+        set_learning_rate(self.optimizer, learning_rate)
+        if prepare_step(self.optimizer, skip=~norm.isfinite()):
+            self.optimizers().step()  # type: ignore[union-attr]
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return norm
+
+    def _record(self, outcome: _Outcome, means: Mapping[str, float], norm: float) -> None:
+        progress = self.progress
+        loss = sum(self.criterion.weight(term) * mean for term, mean in means.items())
+        if not math.isfinite(norm):
             progress.skipped_updates += 1
             progress.overflows_in_a_row += 1
             tolerated = self.settings.optim.loss_scale.max_overflows if self.scaler.is_enabled() else 0
             if progress.overflows_in_a_row >= tolerated:
-                raise RunError(self._divergence_message(faults[0]))
-        else:
-            if (limit := self.settings.optim.clip_norm) and norm > limit:
-                torch._foreach_mul_(gradients, limit / (norm + 1e-6))
-            self.learning_rate = self.schedule(progress)
-            set_learning_rate(self.optimizer, self.learning_rate)
-            self.optimizers().step()  # type: ignore[union-attr]
-            progress.overflows_in_a_row = 0
-            progress.unlogged.append(record)
-        self.scaler.update()
-        self.optimizer.zero_grad()
+                quantity = "gradient" if math.isfinite(loss) else "loss"
+                raise RunError(self._divergence_message(quantity, outcome.step))
+            return
+        record = {"loss": (loss, outcome.examples)}
+        if means.keys() != {"label"}:
+            record |= {_curve_name(term): (mean, outcome.counts[term]) for term, mean in means.items()}
+        progress.unlogged.append(record | {"gradient_norm": (norm, 1)})
+        progress.overflows_in_a_row = 0
+        self.learning_rate = outcome.learning_rate
 
-    def _divergence_message(self, quantity: str) -> str:
-        problem = f"The {quantity.replace('_', ' ')} is not finite at step {self.progress.step + 1}"
+    def _divergence_message(self, quantity: str, step: int) -> str:
+        problem = f"The {quantity} is not finite at step {step}"
         if self.scaler.is_enabled():
             problem += f", after {self.progress.overflows_in_a_row} fp16 overflows in a row"
         advice = "Try a lower lr" + (

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bertlab.models.network import Network
 from bertlab.settings import OptimSettings
@@ -33,3 +33,11 @@ def build_optimizer(network: Network, criterion: nn.Module, settings: OptimSetti
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = rate * group["lr_scale"]
+
+
+def prepare_step(optimizer: torch.optim.Optimizer, skip: Tensor) -> bool:
+    """Whether to call `step`. A fused optimizer reads `skip` on the device; for others the host waits."""
+    if optimizer.defaults.get("fused") and skip.device.type != "mps":  # Apple's kernel may ignore it.
+        optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
+        return True
+    return not skip

@@ -59,9 +59,19 @@ class Precision:
         """The format of matrix products."""
         return _DTYPES.get(self.name.partition("-")[0], torch.float32)
 
+    def check_flash_attention(self) -> None:
+        if not (self._is_ampere() and self.products.itemsize == 2):
+            raise UserError(
+                "flash_attention=true needs an NVIDIA GPU of the Ampere generation or later, and "
+                "precision=bf16 or 16."
+            )
+
+    def _is_ampere(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
+
     def _is_native(self) -> bool:
         if self.name == "tf32" or self.products == torch.bfloat16:
             if self.device.type == "cuda":
-                return torch.cuda.get_device_capability(self.device) >= (8, 0)
+                return self._is_ampere()
             return self.name != "tf32" and self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
         return self.products != torch.float16 or self.device.type != "cpu"

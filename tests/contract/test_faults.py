@@ -16,7 +16,7 @@ from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
 from bertlab.tasks import Classification
 from bertlab.training import memory
-from bertlab.training.module import Learner
+from bertlab.training.module import UPDATES_AHEAD, Learner
 from bertlab.training.precision import Precision
 from tests.running import assert_same_weights, checkpoint, refusal, run
 from tests.tiny import examples, write_lines
@@ -52,19 +52,27 @@ def fp16_on_cpu(monkeypatch):
     monkeypatch.setattr(Precision, "_is_native", lambda _: True)
 
 
+@pytest.mark.parametrize("ahead", [0, 20])
 @pytest.mark.parametrize("what", ["loss", "gradient"])
-def test_a_non_finite_update_stops_the_run_and_keeps_the_last_checkpoint(own_task, monkeypatch, capsys, what):
+def test_a_non_finite_update_stops_the_run_and_keeps_the_last_checkpoint(
+    own_task, monkeypatch, capsys, what, ahead
+):
+    monkeypatch.setitem(UPDATES_AHEAD, "cpu", ahead)
     with monkeypatch.context() as patch:
         poison(patch, what, {5})
         folder = run("train", "run", *own_task(), "epochs=3", status=1)
-    assert "not finite at step 5" in capsys.readouterr().err
+    assert f"{what} is not finite at step 5" in capsys.readouterr().err
     assert (folder.status(), checkpoint(folder)["global_step"]) == ("failed", 3)
     assert main(["train", f"resume={folder.path.name}"]) == 0
     assert_same_weights(folder, run("train", "unbroken", *own_task(), "epochs=3"))
 
 
-def test_fp16_skips_a_single_overflow(own_task, monkeypatch, fp16_on_cpu):
-    poison(monkeypatch, "gradient", {8})
+@pytest.mark.parametrize(
+    ("what", "optimizer"), [("gradient", "adamw"), ("loss", "adamw"), ("gradient", "lamb")]
+)
+def test_fp16_skips_a_single_overflow(own_task, monkeypatch, fp16_on_cpu, what, optimizer):
+    monkeypatch.setitem(UPDATES_AHEAD, "cpu", 20)
+    poison(monkeypatch, what, {8})
     states = {}
     before_each_step(
         monkeypatch,
@@ -72,7 +80,7 @@ def test_fp16_skips_a_single_overflow(own_task, monkeypatch, fp16_on_cpu):
             {step: (learner.network.model.classifier.weight.clone(), learner.scaler.get_scale())}
         ),
     )
-    folder = run("train", "run", *own_task(), "max_steps=12", "precision=16")
+    folder = run("train", "run", *own_task(), "max_steps=12", "precision=16", f"optim={optimizer}")
     assert torch.equal(states[8][0], states[9][0])
     assert states[9][1] == states[8][1] / 2
     assert not torch.equal(states[9][0], states[12][0])

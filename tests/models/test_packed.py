@@ -90,7 +90,7 @@ def test_attention_equals_one_sequence_at_a_time(monkeypatch, kernel, grouping, 
         return ((query @ key.mT / 2).softmax(-1) @ value).transpose(0, 1).flatten(1)
 
     expected = torch.cat(list(map(alone, *(x.split(lengths.tolist()) for x in inputs))))
-    result = attention.Attention(lengths, 2, torch.device("cpu"))(*inputs, 0.0)
+    result = attention.GroupedAttention(lengths, 2, torch.device("cpu"))(*inputs, 0.0)
     upstream = torch.randn_like(result)
     torch.testing.assert_close(result, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (result, expected)))

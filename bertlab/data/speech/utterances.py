@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bertlab.data.batching import epoch_order
+from bertlab.data.packing import to_device
 from bertlab.data.rows import BrokenRow
 from bertlab.data.speech.audio import read_audio
 from bertlab.data.speech.clips import Clip
@@ -47,8 +48,8 @@ class SpeechBatch:
         return len(self.target_lengths)
 
     def to(self, device: torch.device) -> Self:
-        inputs = self.inputs._replace(values=self.inputs.values.to(device, non_blocking=True))
-        return replace(self, inputs=inputs, targets=self.targets.to(device, non_blocking=True))
+        inputs = self.inputs._replace(values=to_device(self.inputs.values, device))
+        return replace(self, inputs=inputs, targets=to_device(self.targets, device))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,32 @@
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """A test that takes this also runs on a CPU, so that its own code is known to work."""
+    return torch.device(request.param)
+
+
+def _flash_stand_in(query, key, value, query_ends, key_ends, most_queries, most_keys, rate, is_causal, _):
+    """What PyTorch documents for the variable-length kernel, one sequence at a time."""
+    assert query_ends.dtype == key_ends.dtype == torch.int32
+    assert query_ends[0] == key_ends[0] == 0
+    queries, keys = query_ends.diff().tolist(), key_ends.diff().tolist()
+    assert (most_queries, most_keys, is_causal) == (max(queries), max(keys), False)
+    sequences = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
+    contexts = [
+        scaled_dot_product_attention(*(part.transpose(0, 1) for part in parts), dropout_p=rate)
+        for parts in sequences
+    ]
+    return torch.cat(contexts, 1).transpose(0, 1), *[torch.empty(0)] * 4
+
+
+@pytest.fixture
+def flash_kernel(device):
+    if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs an Ampere GPU or newer")
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", _flash_stand_in, "AutogradCPU")
+        yield
