@@ -1,4 +1,4 @@
-"""Rows per second that one core reads, shuffles and masks.
+"""Rows per second that one core reads, shuffles, masks and packs.
 
 python benchmarks/shard_loader.py [--rows 100000] [--batch 256] [--shards FOLDER]
 
@@ -9,14 +9,17 @@ import argparse
 import os
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 
 import h5py
 import numpy as np
 from transformers import AutoTokenizer
 
+from bertlab.data.batching import Batching, Sharing, Updates
 from bertlab.data.corpus import shards
 from bertlab.data.corpus.dataset import Corpus, Masking, Vocabulary, open_corpus
+from bertlab.tasks.masked_lm import CorpusStream
 
 LENGTH, PREDICTIONS = 128, 20
 
@@ -37,9 +40,12 @@ def generate(rows: int, vocabulary: Vocabulary) -> shards.Columns:
 
 
 def rows_per_second(corpus: Corpus, masking: Masking, batch: int) -> float:
+    """One epoch of the updates that training's loader asks for."""
+    rows = CorpusStream(corpus, masking, with_pairs=False, limit=None)
+    updates, batching = Updates(rows, 0, Sharing(0, 1, batch)), Batching(rows, 0, batch)
     start = time.process_time()
-    for position in range(0, len(corpus), batch):
-        corpus.load(corpus.epoch_rows(0, 0, position, position + batch), masking, seed=0, epoch=0)
+    for stretch in islice(batching, batching.updates_per_epoch):
+        updates[stretch]
     return len(corpus) / (time.process_time() - start)
 
 

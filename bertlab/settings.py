@@ -156,7 +156,7 @@ class DataSettings(Settings):
     max_length: PositiveInt | None
     limit: PositiveInt | None
     train_size: CountOrShare | None
-    dev_share: Share
+    dev_share: Share | None
     holdout: Share | None
     seed: Seed
     workers: NonNegativeInt

@@ -11,7 +11,7 @@ data:
   max_length: null   # tokens per input; default: the task's, or what the checkpoint was trained with
   limit: null        # use only the first N examples of each split
   train_size: null   # a seeded subsample of train, as a count or a share
-  dev_share: 0.1     # the share of train that becomes dev when there is no dev file
+  dev_share: null    # the share of train that becomes dev when there is no dev file; default: 0.1
   holdout: null      # a share of train that selects the weights, so that dev is only scored once
   seed: 0            # of those three draws; apart from `seed`, so that all seeds share one dev set
   workers: 0         # processes that assemble training batches

@@ -15,7 +15,7 @@ from bertlab.tasks.masked_lm import CorpusRows, CorpusStream, MaskedLM
 
 log = logging.getLogger(__name__)
 
-_TABLE_KEYS = ("text", "text_pair", "label", "encoding", "skip_broken", "train_size", "holdout")
+_TABLE_KEYS = ("text", "text_pair", "label", "encoding", "skip_broken", "train_size", "dev_share", "holdout")
 
 
 @dataclass(frozen=True)

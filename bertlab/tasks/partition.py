@@ -1,6 +1,7 @@
 """A split, and the parts that are held out of train."""
 
 import hashlib
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,10 @@ from bertlab.data.sampling import grouped, stratified
 from bertlab.errors import UserError
 from bertlab.settings import DataSettings
 
+log = logging.getLogger(__name__)
+
+_USUAL_DEV_SHARE = 0.1
+
 
 @dataclass(frozen=True)
 class Split:
@@ -18,9 +23,7 @@ class Split:
     rows: Any  # With `example_count`, `keys`, `select(examples)` and `describe()`.
     digest: str  # Of the files' content, and of how the examples were drawn from them.
     notes: Mapping[str, int] = field(default_factory=dict)  # What reading skipped or repaired.
-    held_out_as: str | None = (
-        None  # For a part held out of train, a hash of which examples, before any limit.
-    )
+    held_out_as: str | None = None  # For a part of train: a hash of which examples, before any limit.
 
     @property
     def example_count(self) -> int:
@@ -60,7 +63,10 @@ def part_of_train(rest: Split, name: str, data: DataSettings, *, has_dev: bool, 
     The rows' keys are groups, which stay together, or else classes, which keep their shares. `data.limit`
     cuts each part afterwards, so that it cannot move an example from one to another.
     """
-    for held_name, share in {"dev": None if has_dev else data.dev_share, "holdout": data.holdout}.items():
+    if has_dev and data.dev_share and name == "train":
+        log.warning("data.dev_share has no effect, as there is a dev split. See data.holdout.")
+    dev_share = None if has_dev else data.dev_share or _USUAL_DEV_SHARE
+    for held_name, share in {"dev": dev_share, "holdout": data.holdout}.items():
         if share is not None:
             if rest.example_count < 2:
                 raise UserError(f"One example is too few to hold a {held_name} split out of train.")

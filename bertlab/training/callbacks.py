@@ -15,14 +15,12 @@ from tqdm import tqdm
 from bertlab.data.batching import Rows
 from bertlab.runs.scores import describe_metrics
 from bertlab.training.checkpoint import CheckpointStore
-from bertlab.training.evaluation import Evaluator
+from bertlab.training.evaluation import SECONDS_BETWEEN_LINES, Evaluator
 from bertlab.training.module import Learner
 from bertlab.training.task import Scores
 from bertlab.training.trackers import Tracker
 
 log = logging.getLogger(__name__)
-
-_SECONDS_BETWEEN_LINES = 30
 
 
 class Reporting(pl.Callback):
@@ -77,7 +75,7 @@ class Reporting(pl.Callback):
         values |= learner.criterion.task.derived(values)
         row = {f"train/{name}": value for name, value in values.items()}
         tracker.log(progress.step, {"epoch": progress.examples / self._rows_per_epoch, **row})
-        if time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+        if time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             tracker.flush()
             shown = learner.settings.progress_bar and self._bar is None

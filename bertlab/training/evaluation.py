@@ -1,6 +1,11 @@
 """Running a model over a split: every row exactly once, on any number of processes."""
 
+import logging
+import sys
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,9 +15,15 @@ from bertlab.data.batching import Rows, Sharing, load_pass
 from bertlab.models.network import Network
 from bertlab.training.memory import explaining_out_of_memory
 from bertlab.training.precision import Precision
-from bertlab.training.stopwatch import Stopwatch
 from bertlab.training.task import Scores, Task
 from bertlab.training.world import World
+
+if TYPE_CHECKING:  # It imports Lightning, which would double the time that `predict` takes to start.
+    from bertlab.training.stopwatch import Stopwatch
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 30  # Of progress, where there is no terminal for a bar.
 
 
 @dataclass(frozen=True)
@@ -33,18 +44,17 @@ class Evaluator:
         return scores
 
     def outputs(
-        self, network: Network, rows: Rows, title: str = "", stopwatch: Stopwatch | None = None
+        self, network: Network, rows: Rows, title: str = "", stopwatch: "Stopwatch | None" = None
     ) -> list[np.ndarray]:
         """The logits of each row, in the order of `rows`."""
         self._share_running_statistics(network)
         sharing = Sharing(self.world.rank, self.world.size, self.micro_batch_size)
         passes = sharing.deal(np.arange(len(rows)), rows.lengths)
-        hidden = None if self.progress_bar and self.world.is_first else True  # None: on a terminal only.
         own: dict[int, np.ndarray] = {}
         was_training = network.training
         network.eval()
         try:
-            for indices in tqdm(passes, title, unit="batch", leave=False, disable=hidden):
+            for indices in _shown(passes, title) if self.progress_bar and self.world.is_first else passes:
                 self.world.stop_if_signalled()
                 _, batch, is_filler = load_pass(rows, indices)
                 if stopwatch:
@@ -72,3 +82,15 @@ class Evaluator:
                 buffers, self.world.on_first(lambda: [one.cpu() for one in buffers]), strict=True
             ):
                 own.copy_(first)
+
+
+def _shown(passes: list[np.ndarray], title: str) -> Iterator[np.ndarray]:
+    if sys.stderr.isatty():
+        yield from tqdm(passes, title, unit="batch", leave=False)
+        return
+    last_line = time.monotonic()
+    for number, indices in enumerate(passes):
+        if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            log.info("%s: batch %d of %d", title, number, len(passes))
+        yield indices

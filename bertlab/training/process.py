@@ -1,6 +1,7 @@
 """Settings of the whole process for work on a CPU. The commands make them, and the Python API does not."""
 
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -10,6 +11,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 _NO_THREAD_CACHE = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 # An idle thread spins before it sleeps: by default for milliseconds, with these for a tenth of one or less.
 _BRIEF_SPINS = {"GOMP_SPINCOUNT": "2000", "OPENBLAS_THREAD_TIMEOUT": "18"}
+_USUAL_COLLECTION = gc.get_threshold()
 
 
 def restart_without_thread_cache() -> None:
@@ -25,20 +27,22 @@ def restart_without_thread_cache() -> None:
 
 
 def tune_before_imports() -> None:
-    """Choose the library for large matrix products. OpenBLAS beats MKL on AMD's processors.
-
-    Its threads then share the cores with PyTorch's, and are slower than MKL unless idle ones soon sleep.
-    Both libraries read that setting when they are imported.
-    """
+    # The libraries make a million objects that live for good, which the collector would search many times.
+    gc.set_threshold(100_000)
+    # OpenBLAS beats MKL on AMD's processors. Its threads share the cores with PyTorch's, which costs more
+    # than it gains unless idle ones soon sleep. Both libraries read that setting when they are imported.
     if os.environ.setdefault("BERTLAB_BLAS", "numpy" if _is_amd() else "torch") == "numpy":
         os.environ.update(_BRIEF_SPINS | dict(os.environ))
 
 
 def tune_for_work() -> None:
-    """Call once PyTorch's number of threads is final."""
+    """Call after the imports, once PyTorch's number of threads is final."""
     from bertlab.training.products import use_products_of
 
     use_products_of(blas())
+    if gc.get_threshold() != _USUAL_COLLECTION:
+        gc.freeze()
+        gc.set_threshold(*_USUAL_COLLECTION)
     if _has_glibc():  # It hands large blocks back to the system, and each step would fault them in again.
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

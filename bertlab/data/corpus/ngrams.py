@@ -50,22 +50,8 @@ class NgramMatcher:
             )
             if encoding.ids and tokenizer.unk_token_id not in encoding.ids
         ]
-        self._build(list(ngrams), spellings, limit, Vocabulary.of(tokenizer))
-
-    def to_json(self) -> str:
-        return json.dumps({"ngrams": self.ngrams, "spellings": self._spellings, "limit": self.limit})
-
-    @property
-    def unmatchable(self) -> list[str]:
-        """The n-grams that the vocabulary cannot spell, or spells like an earlier one."""
-        reachable = set(self._ngram_at.tolist())
-        return [ngram for number, ngram in enumerate(self.ngrams) if number not in reachable]
-
-    def _build(
-        self, ngrams: list[str], spellings: list[tuple[int, list[int]]], limit: int, vocabulary: Vocabulary
-    ) -> None:
-        self.ngrams, self.limit = ngrams, limit
-        self._spellings, self._vocabulary = spellings, vocabulary
+        self.ngrams, self.limit, self._spellings = list(ngrams), limit, spellings
+        self._vocabulary = vocabulary = Vocabulary.of(tokenizer)
         children: dict[int, int] = {}  # By edge: parent * vocabulary size + token. The root is node 0.
         ends: dict[int, int] = {}
         for number, tokens in spellings:
@@ -78,6 +64,15 @@ class NgramMatcher:
             [*sorted(children.items()), (np.iinfo(np.int64).max, 0)]
         ).T.copy()
         self._ngram_at = np.array([ends.get(node, -1) for node in range(len(children) + 1)])
+
+    def to_json(self) -> str:
+        return json.dumps({"ngrams": self.ngrams, "spellings": self._spellings, "limit": self.limit})
+
+    @property
+    def unmatchable(self) -> list[str]:
+        """The n-grams that the vocabulary cannot spell, or spells like an earlier one."""
+        reachable = set(self._ngram_at.tolist())
+        return [ngram for number, ngram in enumerate(self.ngrams) if number not in reachable]
 
     def match(
         self, token_ids: np.ndarray, lengths: np.ndarray, excluded_positions: np.ndarray | None = None
