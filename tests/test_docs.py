@@ -1,28 +1,114 @@
 """What the manual shows must be what the program takes."""
 
+import os
+import random
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
 from bertlab.cli import main
+from bertlab.runs.folder import RunFolder
+from bertlab.sweep import direction
+from bertlab.sweep.launching import Launching
+from tests import tiny
 from tests.running import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND = re.compile(r"^(?:bertlab (\w+)|python (\w+)\.py)\b(.*)$", re.MULTILINE)
-COMMANDS = [
-    [name or script, *shlex.split(rest, comments=True)]
-    for page in PAGES
-    for block in re.findall(r"```sh\n(.*?)```", page.read_text("utf-8").replace("\\\n", " "), re.DOTALL)
-    for name, script, rest in COMMAND.findall(block)
-]
-# A sweep has no single config to print, and a resumed run has its own.
-SINGLE = [words for words in COMMANDS if "-m" not in words and not any("resume=" in word for word in words)]
 
 
-@pytest.mark.parametrize("words", SINGLE, ids=" ".join)
+def blocks(page, language):
+    text = (ROOT / page).read_text("utf-8").replace("\\\n", " ")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def commands(*pages):
+    return [
+        [name or script, *shlex.split(rest, comments=True)]
+        for page in pages
+        for block in blocks(page, "sh")
+        for name, script, rest in COMMAND.findall(block)
+    ]
+
+
+# A resumed run has its own config.
+@pytest.mark.parametrize(
+    "words", [one for one in commands(*PAGES) if "-m" not in one and "resume=RUN" not in one], ids=" ".join
+)
 def test_a_documented_command_composes(words):
     assert main([*words, "--cfg", "job"]) == 0
+
+
+class Planned(Exception):
+    pass
+
+
+@pytest.mark.parametrize("words", [one for one in commands(*PAGES) if "-m" in one], ids=" ".join)
+def test_a_documented_sweep_is_planned(words, monkeypatch):
+    def launch(*_):
+        raise Planned
+
+    monkeypatch.setattr(Launching, "launch", launch)
+    monkeypatch.setattr(direction, "is_maximized", lambda task: True)  # It would start a process.
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # A sweep sets variables for its workers.
+    with pytest.raises(Planned):
+        main(words)
+
+
+@pytest.fixture
+def follow(tiny_bert):
+    """Runs a documented command. Training is cut short, and RUN is the last run that was trained."""
+    trained = []
+
+    def follow(command, *words, data=()):
+        if command not in ("train", "pretrain"):
+            words = [re.sub(r"(outputs/)?RUN", str(trained[-1].path), word) for word in words]
+            assert main([command, *words]) == 0, words
+            return None
+        trained.append(RunFolder(Path(f"run_{len(trained)}")))
+        short = [f"model.pretrained={tiny_bert}", "max_steps=2", "data.limit=8", f"out={trained[-1].path}"]
+        assert main([command, *words, *data, *short, "logger=csv"]) == 0, words
+        return trained[-1]
+
+    return follow
+
+
+def run_python(page, run):
+    """Runs a page's Python examples, and returns the value of their last line."""
+    *lines, last = "".join(blocks(page, "python")).replace("outputs/RUN", str(run.path)).splitlines()
+    names = {}
+    exec("\n".join(lines), names)
+    return eval(last, names)
+
+
+def test_the_readme_and_the_page_on_predicting_run(follow):
+    rng = random.Random(0)
+    reviews = [{"review": tiny.sentence(rng), "label": "ab"[number % 2]} for number in range(20)]
+    tiny.write_table(Path("reviews.csv"), reviews)
+    tiny.write_table(Path("new.csv"), [{"review": "a red cat"}, {"review": "the dog"}])
+    quick = [one for one in commands("README.md") if "-m" not in one and "task=mrpc" not in one]
+    *_, classifier = runs = [
+        follow(*one) for name in ("pretrain", "train") for one in quick if one[0] == name
+    ]
+    assert [run.read_results()["task"] for run in runs] == ["mlm", "classify"]
+    for words in [*(one for one in quick if not one[0].endswith("train")), *commands("docs/predict.md")]:
+        follow(*words)
+    assert len(Path("labelled/predictions.csv").read_text().splitlines()) == 3
+    assert [one["prediction"] in "ab" for one in run_python("docs/predict.md", classifier)] == [True, True]
+
+
+def test_the_page_on_distillation_runs(follow):
+    train, index, predict = commands("docs/distillation.md")
+    questions = tiny.examples("qa", 8)
+    file = tiny.write_lines(Path("questions.jsonl"), questions)
+    Path("passages.txt").write_text("\n".join(one["context"] for one in questions))
+    student = follow(*train, data=[f"data.train={file}", f"data.dev={file}", "distill.sep_layers=2"])
+    follow(*index)
+    follow(*predict)
+    (answer,) = run_python("docs/distillation.md", student)
+    assert answer["prediction"] in answer["passage"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
