@@ -153,6 +153,7 @@ def examples_per_second(job: Job, folder: str) -> float:
 
 if __name__ == "__main__":
     given = Job(**json.loads(sys.argv[1]))
+    torch.backends.cuda.enable_cudnn_sdp(given.padding == "fixed")  # It plans each new shape at length.
     with tempfile.TemporaryDirectory() as scratch:
         rate = examples_per_second(given, scratch)
     print(json.dumps([rate, peak_memory_mb(torch.device(given.accelerator))]))

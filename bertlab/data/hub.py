@@ -1,17 +1,23 @@
 """Data sets on the Hugging Face Hub, through its standard client and cache."""
 
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from bertlab.errors import UserError, did_you_mean
 
-SPLIT_NAMES = {"train": ("train",), "dev": ("validation", "dev", "valid", "val"), "test": ("test",)}
+SPLIT_NAMES = {  # The words by which the `datasets` library knows them.
+    "train": ("train", "training"),
+    "dev": ("validation", "dev", "valid", "val"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
 _TIMEOUT_SECONDS = 10
 _FORMATS = ("parquet", "jsonl", "json", "csv", "tsv")  # The first that a split comes in is used.
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})")
@@ -28,27 +34,26 @@ class HubDataset:
         from huggingface_hub import HfApi
 
         self.repo = repo
-        self._snapshot = None
+        self._cached: dict[str, Path] = {}
         try:
             with _hub_errors(repo):
                 info = HfApi().dataset_info(repo, timeout=_TIMEOUT_SECONDS)
             self.files = sorted(sibling.rfilename for sibling in info.siblings or ())
         except HubUnavailable:
-            self._snapshot = _cached_snapshot(repo)
-            if self._snapshot is None:
+            self._cached = _cached_files(repo)
+            if not self._cached:
                 raise
-            found = (path for path in self._snapshot.rglob("*") if path.is_file())
-            self.files = sorted(path.relative_to(self._snapshot).as_posix() for path in found)
+            self.files = sorted(self._cached)
 
     def download(self, names: Sequence[str]) -> list[Path]:
         from huggingface_hub import hf_hub_download
 
-        if self._snapshot is not None:
+        if self._cached:
             if not names or not _has_all_shards(names):
                 raise HubUnavailable(
                     f"The Hub cannot be reached, and this part of {self.repo} is not cached."
                 )
-            return [self._snapshot / name for name in names]
+            return [self._cached[name] for name in names]
         if not names:
             raise HubUnavailable(f"{self.repo} has no Parquet, JSON or CSV files for this split.")
         with _hub_errors(self.repo):
@@ -70,10 +75,14 @@ class HubDataset:
     def splits(self, config: str | None) -> dict[str, list[str]]:
         """Each split's files, as the data set's card lists them or else as their names suggest."""
         data_files = self._config(config).get("data_files")
+        folder = self._config(config).get("data_dir") or (
+            None if self._configs or config == "default" else config
+        )
         if isinstance(data_files, list) and all(isinstance(entry, dict) for entry in data_files):
-            return {str(entry.get("split")): self._matching(entry.get("path")) for entry in data_files}
-        folder = self._config(config).get("data_dir") or (None if self._configs else config)
-        files = self._matching(data_files or (f"{folder}/*" if folder not in (None, "default") else "*"))
+            return {
+                str(entry.get("split")): self._matching(entry.get("path"), folder) for entry in data_files
+            }
+        files = self._matching(data_files or "**", folder)
         splits = {
             name: named
             for names in SPLIT_NAMES.values()
@@ -107,10 +116,10 @@ class HubDataset:
         card = metadata_load(self.download(["README.md"])[0]) or {}
         return {str(config.get("config_name", "default")): config for config in card.get("configs") or ()}
 
-    def _matching(self, patterns: Any) -> list[str]:
+    def _matching(self, patterns: Any, folder: str | None) -> list[str]:
         patterns = [patterns] if isinstance(patterns, str) else patterns or ()
-        patterns = [pattern.removeprefix("./").replace("**/", "*") for pattern in patterns]
-        files = [file for file in self.files if any(fnmatchcase(file, pattern) for pattern in patterns)]
+        patterns = [posixpath.normpath(posixpath.join(folder or "", pattern)) for pattern in patterns]
+        files = [file for file in self.files if any(_matches(file, pattern) for pattern in patterns)]
         files = [file for file in files if not file.endswith(("dataset_infos.json", "dataset_info.json"))]
         for suffix in _FORMATS:
             if chosen := [file for file in files if file.removesuffix(".gz").endswith(f".{suffix}")]:
@@ -140,12 +149,29 @@ def _hub_errors(repo: str) -> Iterator[None]:
         raise HubUnavailable(f"Cannot get {repo} from the Hugging Face Hub ({reason}).") from None
 
 
-def _cached_snapshot(repo: str) -> Path | None:
+def _matches(file: str, pattern: str) -> bool:
+    """Only ** reaches into folders."""
+    is_as_deep = "**" in pattern or file.count("/") == pattern.count("/")
+    return is_as_deep and fnmatchcase(file, pattern.replace("**/", "*"))
+
+
+def _cached_files(repo: str) -> dict[str, Path]:
+    """From all revisions, as each holds only what was fetched then. A file's shards come from the same."""
     from huggingface_hub import constants
 
-    folder = Path(constants.HF_HUB_CACHE, f"datasets--{repo.replace('/', '--')}")
-    reference = folder / "refs" / "main"
-    return folder / "snapshots" / reference.read_text().strip() if reference.is_file() else None
+    snapshots = Path(constants.HF_HUB_CACHE, f"datasets--{repo.replace('/', '--')}").glob("snapshots/*")
+    parts: dict[str, dict[str, Path]] = {}
+    for snapshot in sorted(snapshots, key=lambda folder: folder.stat().st_mtime):
+        files = {
+            path.relative_to(snapshot).as_posix(): path for path in snapshot.rglob("*") if path.is_file()
+        }
+        for part, names in groupby(sorted(files), _unsharded):
+            parts[part] = {name: files[name] for name in names}
+    return {name: path for files in parts.values() for name, path in files.items()}
+
+
+def _unsharded(name: str) -> str:
+    return match[1] if (match := _SHARD.match(name)) else name
 
 
 def _has_all_shards(names: Sequence[str]) -> bool:

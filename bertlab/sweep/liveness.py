@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Self
 
+from bertlab.errors import UserError
+
 POLL_SECONDS = 0.1
 
 
@@ -21,7 +23,12 @@ class Dropped(Exception):
 def locked(path: Path) -> Iterator[IO[str]]:
     """Wait for the lock. A child that inherits the yielded file holds it too, until the child ends."""
     with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            raise UserError(
+                f"Cannot lock {path} ({error.strerror}), which a sweep needs. Choose another out=."
+            ) from None
         yield file
 
 

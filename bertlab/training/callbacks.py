@@ -203,7 +203,6 @@ class Stopping(pl.Callback):
     """Ends the stream of updates at the horizon, or on a signal."""
 
     def on_train_start(self, _trainer: pl.Trainer, learner: Any) -> None:
-        learner.world.signals.install()  # Lightning has just put its own in place, which exit with status 0.
         learner.world.stop_if_signalled()
 
     def on_train_batch_end(self, trainer: pl.Trainer, learner: Any, *_: Any) -> None:

@@ -161,7 +161,7 @@ def _build_trainer(
         # step, which would change the order of a sum between a resumed run and an unbroken one.
         strategy = DDPStrategy(find_unused_parameters=True)
     try:
-        return pl.Trainer(
+        trainer = pl.Trainer(
             accelerator=world.device.type,
             devices=world.devices,
             num_nodes=world.nodes,
@@ -178,3 +178,12 @@ def _build_trainer(
         )
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise UserError(f"Lightning refuses the trainer.* settings: {error}") from error
+    # `World` deals with signals. Lightning's handler would exit with status 0, or hang in a broadcast that
+    # no other process joins, and its check before each step would wait for the device.
+    trainer._signal_connector.register_signal_handlers = _nothing  # type: ignore[method-assign]
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = _nothing  # type: ignore[method-assign]
+    return trainer
+
+
+def _nothing() -> None:
+    pass

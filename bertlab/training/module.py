@@ -44,8 +44,8 @@ class _Outcome(NamedTuple):
 class Learner(pl.LightningModule):
     """A training step is a whole update: all its passes, the checks, and the optimizer.
 
-    It never waits for the device, which by itself skips an update that is not finite. `settle` looks at
-    the outcomes later, and must come before anything is logged, scored or saved.
+    It reads nothing back from the device, where AdamW by itself skips an update that is not finite.
+    `settle` looks at the outcomes later, and must come before anything is logged, scored or saved.
     """
 
     def __init__(
@@ -65,8 +65,9 @@ class Learner(pl.LightningModule):
         self.progress = Progress()
         self.schedule = Schedule(settings.schedule, settings.lr, horizon)
         self.scaler = precision.scaler(settings.optim.loss_scale)
-        self.to(world.device, precision.weights).train()
-        self.configure_model()
+        self.to(precision.weights).train()
+        self.configure_model()  # First, as the whole of a model that is to be sharded may not fit a device.
+        self.to(world.device)
         self.optimizer = build_optimizer(network, criterion, settings.optim)
         self.learning_rate = 0.0  # Of the last update that was made.
         self._unsettled: list[_Outcome] = []

@@ -33,6 +33,8 @@ class Precision:
             precision = cls("32-true", device)
         if device.type == "cuda":
             torch.set_float32_matmul_precision("high" if precision.name == "tf32" else "highest")
+            # cuDNN's attention plans each new shape at length, and packed batches seldom repeat one.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         return precision
 
     @property

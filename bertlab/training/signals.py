@@ -25,19 +25,13 @@ class Signals:
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        previous = {number: signal.getsignal(number) for number in _HANDLED}
-        self.install()
+        numbers = _HANDLED if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
             yield
         finally:
-            if _can_set_handlers():
-                for number, handler in previous.items():
-                    signal.signal(number, handler)
-
-    def install(self) -> None:
-        if _can_set_handlers():
-            for number in _HANDLED:
-                signal.signal(number, self._handle)
+            for number, handler in previous.items():
+                signal.signal(number, handler)
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
@@ -60,7 +54,3 @@ def leave_signals_to_parent(_worker: int) -> None:
     """A scheduler signals every process of a job. Loader workers must live until the checkpoint is saved."""
     for number in _HANDLED:
         signal.signal(number, signal.SIG_IGN)
-
-
-def _can_set_handlers() -> bool:
-    return threading.current_thread() is threading.main_thread()

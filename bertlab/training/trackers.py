@@ -3,14 +3,12 @@
 import csv
 import io
 import logging
-import netrc
 import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from bertlab.errors import UserError
 from bertlab.runs import atomic
@@ -94,7 +92,9 @@ class WandbTracker(Tracker):
             "config": flatten(config),
         }
         self._run: Any = None
-        mode = os.environ.get("WANDB_MODE") or ("online" if _logged_in() else "offline")
+        mode = "offline"
+        with self._surviving("read its settings"):
+            mode = _wandb_mode()
         for attempt in dict.fromkeys([mode, "offline"]):
             with self._surviving(f"start {attempt}"):
                 self._run = _start_wandb(attempt, options)
@@ -146,14 +146,12 @@ def open_tracker(run: RunFolder, settings: LoggerSettings, config: Mapping[str, 
 def _start_wandb(mode: str, options: Mapping[str, Any]) -> Any:
     import wandb
 
-    if mode == "online" and not _logged_in():
-        raise UserError("no login found: run `wandb login`")
     waits: Any = {
         key: float(os.environ.get(f"WANDB_{key.upper()}", wait)) for key, wait in _WAIT_SECONDS.items()
     }
     quiet = wandb.Settings(silent=True, console="off", finish_timeout_raises=True, **waits)
-    resume: Any = "allow" if mode == "online" else None
-    run = wandb.init(mode=mode, resume=resume, reinit="create_new", settings=quiet, **options)  # type: ignore[arg-type]
+    # Offline too, `resume` is recorded, so that a sync adds each part to the one before.
+    run = wandb.init(mode=mode, resume="allow", reinit="create_new", settings=quiet, **options)  # type: ignore[arg-type]
     # W&B's own step counter drops rows that go back, as those after a resume from a checkpoint do.
     run.define_metric("*", step_metric="step")
     if mode == "online":
@@ -174,11 +172,13 @@ def _abandon_wandb() -> None:
         wandb.teardown()
 
 
-def _logged_in() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
+def _wandb_mode() -> str:
+    """W&B's own setting, as `wandb offline` or WANDB_MODE leave it, but offline without a login."""
+    import wandb
+
+    mode = wandb.setup(wandb.Settings(silent=True)).settings.mode
+    if mode != "online" or wandb.login(prompt=False, verify=False):
+        return mode
+    if os.environ.get("WANDB_MODE"):
+        log.warning("W&B has no login, so this run is kept offline. Run `wandb login`.")
+    return "offline"

@@ -125,7 +125,8 @@ def _connect(settings: RunSettings) -> World:
     elif nodes > 1 and "MASTER_ADDR" not in os.environ:
         raise UserError(f"nodes={nodes} needs torchrun, srun, or MASTER_ADDR, MASTER_PORT and NODE_RANK.")
     if available is not None and devices > available:
-        raise UserError(f"devices={devices}, but this machine has {available} GPU(s).")
+        advice = " Each process must see all of its node's, as with SLURM's --gpus-per-node." * bool(started)
+        raise UserError(f"devices={devices}, but PyTorch finds {available} GPU(s).{advice}")
     if devices * nodes == 1:
         return World(device)
 
@@ -136,6 +137,7 @@ def _connect(settings: RunSettings) -> World:
     if environments.TorchElasticEnvironment.detect():
         cluster = environments.TorchElasticEnvironment()
     elif started:
+        os.environ["SLURM_NTASKS_PER_NODE"] = str(devices)  # Lightning needs it, and `srun -n` sets none.
         cluster = environments.SLURMEnvironment(auto_requeue=False)
     fabric = Fabric(
         accelerator=device.type, devices=devices, num_nodes=nodes, strategy="ddp", plugins=cluster
@@ -150,8 +152,10 @@ def _started_externally() -> tuple[int, int] | None:
     env = os.environ
     if "TORCHELASTIC_RUN_ID" in env:
         return int(env["LOCAL_WORLD_SIZE"]), int(env["WORLD_SIZE"]) // int(env["LOCAL_WORLD_SIZE"])
-    # An interactive shell inherits its allocation's task count, though it is one process.
-    if int(env.get("SLURM_NTASKS", 1)) > 1 and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
-        nodes = int(env.get("SLURM_NNODES", 1))
-        return int(env["SLURM_NTASKS"]) // nodes, nodes
+    # SLURM_NTASKS is the allocation's, and is also set in a batch script or a shell, which are one process.
+    if (tasks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1 and "SLURM_PTY_PORT" not in env:
+        nodes = int(env.get("SLURM_STEP_NUM_NODES", 1))
+        if tasks % nodes:
+            raise UserError(f"srun started {tasks} tasks on {nodes} nodes. Give it --ntasks-per-node.")
+        return tasks // nodes, nodes
     return None

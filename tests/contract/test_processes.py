@@ -45,13 +45,20 @@ def test_two_torchrun_nodes(arguments):
 def test_two_tasks_as_srun_starts_them(arguments):
     arguments.append("model.dropout=0")
     job = {"SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_NODEID": "0", "SLURM_JOB_NAME": "job"}
-    job |= {"SLURM_NTASKS_PER_NODE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job |= {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     tasks = [
         start(TRAIN, *arguments, env=job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}) for rank in "01"
     ]
     outcomes = [finish(task) for task in tasks]
     assert [status for status, _ in outcomes] == [0, 0], outcomes
     assert_one_run_like_a_single_process(arguments)
+
+
+@pytest.mark.parametrize("shell", [{}, {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "1"}])
+def test_a_batch_script_or_a_shell_in_an_allocation_is_one_process(arguments, monkeypatch, shell):
+    for name, value in {"SLURM_NTASKS": "4", "SLURM_JOB_NAME": "job", **shell}.items():
+        monkeypatch.setenv(name, value)
+    assert run("train", "run", *arguments).read_results()["environment"]["processes"] == 1
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

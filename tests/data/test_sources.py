@@ -104,6 +104,32 @@ def test_without_the_hub_the_cache_serves_what_it_has(hub):
         find_split(MRPC, "train", None)
 
 
+def test_a_new_revision_leaves_the_other_splits_cached(hub):
+    hub.datasets["me/plain"] = {"train.tsv": b"old", "valid.tsv": b"old"}
+    open_files("me/plain", split="train"), hub_sibling("me/plain", "dev")
+    hub.datasets["me/plain"]["train.tsv"] = b"new"
+    open_files("me/plain", split="train")
+    hub.stop()
+    sources = open_files("me/plain", split="train"), hub_sibling("me/plain", "dev")
+    assert [source.files[0].read_bytes() for source in sources] == [b"new", b"old"]
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ("", ["data/training.csv", "training.csv"]),
+        ("data_files: '*.csv'", ["training.csv"]),
+        ("data_dir: data, data_files: [{split: train, path: 'tr*'}]", ["data/training.csv"]),
+    ],
+)
+def test_train_takes_only_its_own_files_from_the_hub(hub, config, expected):
+    card = f"---\nconfigs: [{{config_name: default, {config}}}]\n---\n".encode()
+    files = {name: name.encode() for name in ["training.csv", "testing.csv", "eval.csv", "data/training.csv"]}
+    hub.datasets["me/mixed"] = files | {"README.md": card}
+    open_files("me/mixed", split="train")
+    assert hub.downloads == ["README.md", *expected]
+
+
 def test_a_partly_cached_split_is_not_used(hub):
     shards = {f"train-0000{number}-of-00002.parquet": parquet_bytes(HUB_ROWS) for number in range(2)}
     hub.datasets["me/shards"] = shards

@@ -11,6 +11,7 @@ from bertlab.cli import main
 from bertlab.errors import Interrupted, RunError
 from bertlab.runs.folder import RunFolder
 from bertlab.settings import LoggerSettings
+from bertlab.training import trackers
 from bertlab.training.callbacks import Snapshots
 from bertlab.training.trackers import open_tracker
 from tests.running import refusal, run
@@ -132,6 +133,19 @@ def test_without_a_login_wandb_is_offline(own_task, server, monkeypatch, mode):
 
     assert [logged.exit_code for logged in offline_runs("run")] == [0]
     assert server.requests == []
+
+
+@pytest.mark.parametrize("opted_out", [False, True])
+def test_what_wandbs_own_commands_store_is_followed(server, monkeypatch, opted_out):
+    monkeypatch.delenv("WANDB_API_KEY")
+    Path("netrc").write_text(f"machine {server.url.removeprefix('http://')} login user password {'0' * 40}")
+    if opted_out:
+        Path("home").mkdir(exist_ok=True)
+        Path("home/settings").write_text("[default]\nmode = offline\n")
+    monkeypatch.setattr(trackers, "_start_wandb", lambda mode, _: modes.append(mode))
+    modes = []
+    open_tracker(RunFolder(Path("run")), LoggerSettings(name="wandb"), {}, "train")
+    assert modes == ["offline" if opted_out else "online"]
 
 
 def test_an_outage_at_the_start_keeps_the_run_offline(own_task, server, monkeypatch, capsys):

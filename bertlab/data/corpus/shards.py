@@ -1,5 +1,6 @@
 """The HDF5 shard: the schema of NVIDIA's BERT and its descendants, with a few additions they ignore."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -79,6 +80,8 @@ def open_shard(path: Path) -> Iterator[h5py.File]:
         with h5py.File(path, "r", locking=False) as file:
             yield file
     except (OSError, KeyError, RuntimeError, ValueError, TypeError) as error:
+        if number := getattr(error, "errno", None):  # The system's fault, which says nothing of the content.
+            raise UserError(f"Cannot read {path}: {os.strerror(number)}.") from None
         raise UserError(
             f"{path} is damaged or is no HDF5 shard ({error}). Copy it again, or delete it and prepare again."
         ) from None
