@@ -38,9 +38,8 @@ def _mm(left: Tensor, right: Tensor) -> Tensor:
         return torch.mm(left, right, out=left.new_empty(0))  # With `out`, it is PyTorch's kernel.
     product = left.new_empty(len(left), right.shape[1])
     # Tensor.numpy() would fix a weight's storage for good, which FSDP must be able to free.
-    factors = (np.from_dlpack(factor.detach()) for factor in (left, right))
     with np.errstate(all="ignore"):
-        np.matmul(*factors, out=product.numpy())
+        np.matmul(np.from_dlpack(left.detach()), np.from_dlpack(right.detach()), out=product.numpy())
     return product
 
 
