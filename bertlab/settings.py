@@ -1,5 +1,6 @@
 """The types and ranges of the config keys that several layers read. Defaults and meanings are in `conf/`."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -26,7 +27,8 @@ def _anchored(location: str) -> str:
     """Make a local path absolute, so that a saved config holds anywhere. Hub ids stay as they are."""
     if location == "???":
         raise ValueError("this recipe needs a value here")
-    path = Path(location).expanduser()
+    location = os.path.expanduser(location)  # noqa: PTH111 (it may be a Hub id)
+    path = Path(location)
     is_glob = any(wildcard in location for wildcard in "*?")
     return str(path.absolute()) if path.exists() or is_glob else location
 

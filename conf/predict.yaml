@@ -5,7 +5,7 @@ format: jsonl      # jsonl or csv
 overwrite: false
 index: null        # a passage cache to answer from
 data:
-  text: null       # column names; default: those of training, or the usual ones
+  text: null       # column names; default: those named in training, else the usual ones
   text_pair: null
   encoding: null   # default: detected
   max_length: null # default: as in training

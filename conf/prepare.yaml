@@ -16,7 +16,7 @@ max_length: 128       # tokens per row, special tokens included
 short_share: 0.1      # of the rows aim at a random shorter length
 next_sentence: false  # rows of two texts, with next-sentence labels
 duplicates: 1         # copies of the corpus, each with its own rows and stored masks
-mask_by: token        # what the stored masks cover: token, word or span
+masking: token        # what the stored masks cover: token, word or span
 mask_rate: 0.15
 max_predictions: null # per row; default: mask_rate x max_length, rounded up
 seed: 42

@@ -15,6 +15,8 @@ class PrepareSettings(CorpusSettings):
 def run(settings: PrepareSettings) -> None:
     from bertlab.interop.opening import with_converted_weights
 
+    if settings.model.ngrams:
+        raise UserError("model.ngrams is a setting of training. To match a list here, use ngrams.file.")
     model = with_converted_weights(settings.model)
     source = model.tokenizer or model.pretrained or model.config or model.base
     if source is None:
@@ -30,8 +32,11 @@ def run(settings: PrepareSettings) -> None:
     for split, counts in manifest["counts"].items():
         shards = manifest["shards"][split]
         print(f"{split}: {counts['rows']:,} rows, {counts['tokens']:,} tokens, {shards:,} shard(s)")
-    dev = "" if settings.test_share else " data.dev=OTHER_SHARDS"
-    log.info("Next: bertlab pretrain data.dir=%s%s, with the same tokenizer.", settings.out, dev)
+    arguments = [f"data.dir={settings.out}", *([] if settings.test_share else ["data.dev=OTHER_SHARDS"])]
+    for key in ("masking", "mask_rate"):  # Training draws its own masks, by its own settings.
+        if (value := getattr(settings, key)) != CorpusSettings.model_fields[key].default:
+            arguments.append(f"task.{key}={value}")
+    log.info("Next: bertlab pretrain %s, with the same tokenizer.", " ".join(arguments))
 
 
 COMMAND = Command(

@@ -14,6 +14,7 @@ from bertlab.settings import flatten, is_placement, is_within, validate
 
 # What a resumed run may change beside its placement. The data may move, as it is compared by content.
 _MAY_CHANGE = ("resume", "progress_bar", "trainer", "data.dir", "data.train", "data.dev", "data.test")
+_MODEL_LOCATIONS = ("model.pretrained", "model.config", "model.tokenizer", "distill.teacher")
 
 
 def resumed_config(request: Request) -> dict[str, Any]:
@@ -37,10 +38,13 @@ def resumed_config(request: Request) -> dict[str, Any]:
     before, after = (
         flatten(validate(request.schema, one).model_dump(mode="json")) for one in (saved, config)
     )
+    # The checkpoint replaces a starting model's weights, and has a hash of the tokenizer and the teacher.
+    moved = [key for key in _MODEL_LOCATIONS if run.last_checkpoint.is_file() and _is_gone(before[key])]
+    may_change = (*_MAY_CHANGE, *moved)
     changes = [
         f"\n  {key}: {before.get(key)} -> {after.get(key)}"
         for key in {**before, **after}
-        if before.get(key) != after.get(key) and not (is_placement(key) or is_within(key, _MAY_CHANGE))
+        if before.get(key) != after.get(key) and not (is_placement(key) or is_within(key, may_change))
     ]
     if changes:
         raise UserError(
@@ -59,13 +63,15 @@ def repeated_config(request: Request, run: RunFolder) -> dict[str, Any]:
     request = replace(request, config_path=None, config_name=None)
     config = _saved_config(request, run)
     _apply(request, config, request.overrides)
-    return config
+    return _without_overruled(request, config)
 
 
 def evaluation_config(request: Request) -> dict[str, Any]:
     """A run brings its own task and data, unless the command names another task."""
     given = request.given.keys()
-    if "data.test" in given and not given & {"split", "data.dev"}:
+    if "data.test" in given and "split" not in given:
+        if "data.dev" in given:
+            raise UserError("eval scores one split. Choose it with split=dev or split=test.")
         request = replace(request, arguments=(*request.arguments, "split=test"))
     checkpoint = request.given.get("checkpoint")
     run = run_of(str(checkpoint.value)) if checkpoint else None
@@ -78,8 +84,6 @@ def evaluation_config(request: Request) -> dict[str, Any]:
     data = _merged(config["data"], saved["data"]) | {"train_size": None}
     if config["split"] not in ("dev", "holdout") or given & {"data.dev", "data.dir"}:
         data["limit"] = None  # It was meant for the splits of training.
-    if "task.max_length" in given:
-        data["max_length"] = None
     if "data.dir" in given:
         data |= dict.fromkeys(["train", "dev", "test"])
     elif data["dir"] and not Path(data["dir"]).exists():  # The run was moved here from another machine.
@@ -91,10 +95,9 @@ def evaluation_config(request: Request) -> dict[str, Any]:
 
 def student_config(request: Request) -> dict[str, Any]:
     """Unless the command chooses a model, a student has its teacher's architecture."""
-    config = request.compose()
+    config = _without_overruled(request, request.compose())
     teacher = config.get("distill", {}).get("teacher")
-    choosing_keys = {"model", "model.pretrained", "model.config", "experiment"}
-    if not teacher or choosing_keys & set(request.given) or request.config_path or request.config_name:
+    if not teacher or _chooses_model(request, config):
         return config
     if run := run_of(str(teacher)):
         model = run.read_config()["model"]
@@ -119,6 +122,31 @@ def run_of(location: str) -> RunFolder | None:
         if is_own and run.exists() and "lr" in run.read_config():
             return run
     return None
+
+
+def _without_overruled(request: Request, config: dict[str, Any]) -> dict[str, Any]:
+    """A recipe's or an earlier run's keys must not undo the command line under another name."""
+    given, overruled = request.given, []
+    if "epochs" in given:
+        overruled += ["max_steps", "time_budget"]
+    if "distill" in given and given["distill"].value == "none":
+        overruled += [f"distill.{key}" for key in config["distill"]]
+    _apply(request, config, [Override("~", key, None) for key in overruled if key not in given])
+    return config
+
+
+def _chooses_model(request: Request, config: Mapping[str, Any]) -> bool:
+    if request.given.keys() & {"model", "model.pretrained", "model.config"}:
+        return True
+    if "experiment" in request.given:
+        plain = request.compose([one for one in request.overrides if one.key != "experiment"])
+        if any(plain[key] != config[key] for key in ("model", "lr")):
+            return True
+    return bool(request.config_path or request.config_name)
+
+
+def _is_gone(location: str | None) -> bool:
+    return location is not None and Path(location).is_absolute() and not Path(location).exists()
 
 
 def _saved_config(request: Request, run: RunFolder) -> dict[str, Any]:

@@ -17,8 +17,9 @@ from bertlab.settings import Settings
 
 _OVERRIDE = re.compile(r"(?P<prefix>\+\+|\+|~|)(?P<key>[\w./@-]+)(?:=(?P<value>.*))?", re.DOTALL)
 
-# Lightning's names for what a key of bertlab's means exactly.
+# Other names for what a key means exactly. A task's own length is only the default of `data.max_length`.
 _ALIASES = {
+    "task.max_length": "data.max_length",
     "trainer.accelerator": "accelerator",
     "trainer.strategy": "strategy",
     "trainer.gradient_clip_val": "optim.clip_norm",

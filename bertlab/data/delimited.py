@@ -54,6 +54,8 @@ def _rows(file: TextFile, layout: _Layout, quoted: bool) -> Iterator[Row]:
         where = f"{file.path}, line {number}"
         if isinstance(cells, BrokenRow):
             yield Row({}, where, str(cells))
+        elif len(layout.names) == 1 and cells == [""]:  # An empty text in quotes, which is no blank line.
+            yield Row({layout.names[0]: ""}, where)
         elif _is_empty(cells) or (len(cells) > 1 and cells == layout.names):
             continue  # Files that were joined end to end repeat their header.
         elif layout.fits(cells):
@@ -89,7 +91,7 @@ def split_records(lines: Lines, delimiter: str, quoted: bool) -> Iterator[tuple[
     while line := returned.popleft() if returned else next(unread, None):
         number, text = line
         if not quoted or '"' not in text:
-            yield number, text.split(delimiter)
+            yield number, text.split(delimiter) if text else []
             continue
         taken.clear()
         # If every line opened a quote that runs to the end of the file, reading again would be quadratic.

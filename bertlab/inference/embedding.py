@@ -12,6 +12,7 @@ from bertlab.data.features import chunked
 from bertlab.data.packing import PackedBatch
 from bertlab.data.tokenization import Budgets, InputEncoder, Tokens
 from bertlab.errors import UserError
+from bertlab.inference.inputs import each_input
 from bertlab.interop.opening import open_model
 from bertlab.models.loading import longest_input
 from bertlab.models.states import BareEncoder
@@ -62,12 +63,11 @@ class Embedder:
             raise UserError(f"batch_size={batch_size} should be at least 1.")
         self.checkpoint = os.path.expanduser(checkpoint)  # noqa: PTH111 (it may be a Hub id)
         stored = open_model(self.checkpoint)
-        depth = stored.config.num_hidden_layers
+        tokenizer, depth = stored.tokenizer(), stored.config.num_hidden_layers
         if not -depth - 1 <= layer <= depth:
             raise UserError(f"layer={layer}, but the model has the layers 0 (its embeddings) to {depth}.")
         self.layer, self.normalize, self._batch_size = layer % (depth + 1), normalize, batch_size
         self._precision = Precision.choose(str(precision), choose_device(device))
-        tokenizer = stored.tokenizer()
         self._encoder = _input_encoder(stored, tokenizer, max_length)
         self._network = BareEncoder(stored, tokenizer, self.layer)
         self._network.to(self._precision.device, self._precision.weights)
@@ -82,7 +82,7 @@ class Embedder:
 
     def stream(self, inputs: Iterable[Input], *, tokens: bool = False) -> Iterator[Embedding]:
         """Each input's vector and, if asked for, its token vectors: in order, and in bounded memory."""
-        texts = map(_texts_of, [inputs] if isinstance(inputs, str) else inputs)
+        texts = map(_texts_of, each_input(inputs))
         batches = _BATCHES_PER_CHUNK_WITH_TOKENS if tokens else _BATCHES_PER_CHUNK
         for chunk in chunked(texts, self._batch_size * batches):
             firsts, seconds = (self._encoder.tokenize(side) for side in zip(*chunk, strict=True))

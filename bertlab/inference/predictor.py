@@ -15,6 +15,7 @@ import torch
 from bertlab.data.features import Encoded, chunked, collate
 from bertlab.data.packing import PackedBatch
 from bertlab.errors import UserError
+from bertlab.inference.inputs import each_input
 from bertlab.inference.passage_cache import Passage, PassageCache, StateType
 from bertlab.inference.transcriber import Transcriber
 from bertlab.interop.opening import open_model
@@ -84,14 +85,15 @@ class Predictor:
         """One prediction for each input, in order, as the lines of `predictions.jsonl`.
 
         An input is a text, a `(text, text_pair)` or `(question, context)` tuple, or a dict with those
-        keys; for multiple choice, a dict with `context`, `question` and `options`. A lone text or dict
-        counts as a list of one.
+        keys; for multiple choice, a dict with `context`, `question` and `options`. A dict's `id` is kept.
+        A lone text or dict counts as a list of one.
         """
-        if isinstance(inputs, str | Mapping):
-            inputs = [inputs]
-        return list(
-            self._stream(self._task.example_from(given, number) for number, given in enumerate(inputs))
-        )
+        inputs = list(each_input(inputs))
+        predictions = self._stream(self._task.example_from(given, n) for n, given in enumerate(inputs))
+        return [
+            prediction | ({"id": given["id"]} if isinstance(given, Mapping) and "id" in given else {})
+            for given, prediction in zip(inputs, predictions, strict=True)
+        ]
 
     def index(self, passages: Passages, out: StrPath, dtype: StateType | None = None) -> int:
         """Add texts or `(id, text)` pairs to the cache in the folder `out`, and answer from it from now on.
@@ -220,9 +222,7 @@ class Predictor:
 
 
 def _as_passages(passages: Iterable[Any]) -> Iterator[tuple[Any, str]]:
-    if isinstance(passages, str | Mapping):
-        passages = [passages] if isinstance(passages, str) else passages.items()
-    for given in passages:
+    for given in passages.items() if isinstance(passages, Mapping) else each_input(passages):
         passage = (None, given) if isinstance(given, str) else given
         if not (isinstance(passage, Sequence) and len(passage) == 2 and isinstance(passage[1], str)):
             raise UserError(f"A passage should be a text or an (id, text) pair, not {given!r:.80}.")

@@ -18,7 +18,7 @@ from bertlab.settings import Probability, Settings, validate
 
 log = logging.getLogger(__name__)
 
-_PADDLE_EPSILON = 1e-5  # Its layer norm's default, which ERNIE's code uses whatever the config says.
+PADDLE_EPSILON = 1e-5  # Its layer norm's default, which ERNIE's code uses whatever the config says.
 _PUBLISHED_HEADS = {768: 12, 1024: 16}  # BERT base and large. No tensor's shape shows the number of heads.
 _ENCODER = ("embeddings.", "encoder.", "pooler.")
 _SHOWN_BY = {
@@ -124,7 +124,7 @@ def _architecture(path: Path, weights: Weights, stated: Mapping[str, Any]) -> _A
                 f"{path} needs its ernie_config.json or model_config.json, with hidden_act. Put it beside "
                 "the weights, or give model.config=FILE."
             )
-        values["layer_norm_eps"] = _PADDLE_EPSILON
+        values["layer_norm_eps"] = PADDLE_EPSILON
     if "num_attention_heads" not in values:
         if (heads := _PUBLISHED_HEADS.get(tensors[WORDS].shape[1])) is None:
             raise UserError(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bertlab.errors import UserError
+from bertlab.interop.architecture import PADDLE_EPSILON
 from bertlab.interop.hints import Hints
 from bertlab.interop.sources import Checkpoint
 from bertlab.models.stored import StoredModel, load_tokenizer
@@ -49,8 +50,15 @@ def read_tokenizer(checkpoint: Checkpoint, hints: Hints) -> Any:
 
 def write_config(file: Path, folder: Path) -> None:
     """A transformers config from ERNIE's or BERT's own JSON file, which names no model type."""
-    model_type = "ernie" if file.name.startswith("ernie") else "bert"
-    atomic.write_json(folder / "config.json", {"model_type": model_type} | _read_object(file))
+    values = _read_object(file)
+    implied: dict[str, Any] = {"model_type": "bert"}
+    if file.name.startswith("ernie"):  # Its code fixes these, where transformers has other defaults.
+        implied = {"model_type": "ernie", "layer_norm_eps": PADDLE_EPSILON}
+        if isinstance(width := values.get("hidden_size"), int):
+            implied["intermediate_size"] = 4 * width
+        if types := values.pop("sent_type_vocab_size", None):
+            values["type_vocab_size"] = types
+    atomic.write_json(folder / "config.json", implied | values)
 
 
 def write_tokenizer(vocabulary: Path, folder: Path) -> None:

@@ -39,6 +39,8 @@ def jasper_weights(path: Path, state: Any, hints: Hints, ignore: Sequence[str]) 
 
     weights = renamed(path, "NVIDIA", names, lambda name: tensors[name].float(), target, str, ignore)
     weights.left_out.extend(tensors.keys() - set(names))
+    if "ema_state_dict" in state:
+        weights.left_out.append("ema_state_dict")
     account_for(
         path, weights.tensors, stored_shapes(empty_model(config)), weights.unknown, weights.original_name
     )

@@ -32,12 +32,12 @@ def with_converted_weights(settings: ModelSettings) -> ModelSettings:
     hints = Hints(**settings.model_dump(include=set(Hints.model_fields)))
     location = _transformers_location(settings.pretrained, hints)
     if location == settings.pretrained:
-        return settings
+        return _with_converted_files(settings)
     return settings.but(pretrained=location, config=None, tokenizer=None)  # The folder has taken them in.
 
 
 def _with_converted_files(settings: ModelSettings) -> ModelSettings:
-    """For random weights, from a lone JSON config and a vocab.txt, which by default lies beside it."""
+    """From a lone JSON config and a vocab.txt, which by default lies beside it."""
     config, vocabulary = Path(settings.config or ""), Path(settings.tokenizer or "")
     if config.suffix == ".json" and config.is_file():
         vocabulary = vocabulary if settings.tokenizer else config.with_name("vocab.txt")
@@ -48,7 +48,8 @@ def _with_converted_files(settings: ModelSettings) -> ModelSettings:
 
 
 def _converted_file(file: Path, write: Callable[[Path, Path], None]) -> str:
-    key = hashlib.sha256(ascii([resources.VERSION, file.name]).encode() + file.read_bytes()).hexdigest()[:24]
+    contents = [one.read_bytes() for one in (file, file.with_name("tokenizer_config.json")) if one.is_file()]
+    key = hashlib.sha256(ascii([resources.VERSION, file.name, contents]).encode()).hexdigest()[:24]
     return _cached(key, lambda folder: write(file, folder))
 
 

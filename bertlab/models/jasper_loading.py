@@ -2,6 +2,7 @@
 
 import logging
 
+from bertlab.data.speech.spectrogram import Hearing
 from bertlab.errors import UserError
 from bertlab.models.jasper import JasperConfig, JasperForCTC
 from bertlab.models.jasper_blueprint import Blueprint, read_blueprint
@@ -47,8 +48,14 @@ def starting_jasper(settings: ModelSettings, blueprint: Blueprint) -> JasperForC
 
 
 def stored_jasper(stored: StoredModel, blueprint: Blueprint) -> JasperForCTC:
-    if stored_blueprint(stored).labels != blueprint.labels:
+    trained = stored_blueprint(stored)
+    if trained.labels != blueprint.labels:
         raise UserError(f"{stored.location} was trained with other labels than model.config has.")
+    for key in Hearing.model_fields:
+        if (value := getattr(trained.input, key)) != getattr(blueprint.input, key):
+            raise UserError(
+                f"{stored.location} was trained with {key} = {value}. Give model.config the same."
+            )
     model, report = read_weights(JasperForCTC, stored, config_of(blueprint))
     misshapen = [name for name, *_ in report["mismatched_keys"]]
     if faulty := [*report["missing_keys"], *report["unexpected_keys"], *misshapen]:

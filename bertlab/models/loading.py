@@ -39,6 +39,8 @@ def trained_model(stored: StoredModel, head: Head, labels: Sequence[str] | None 
     config = for_head(stored.config, head)
     order = None
     if head.kind == "sequence":
+        if stored.config.problem_type == "multi_label_classification":
+            raise UserError(f"{stored.location} gives an input several labels, and bertlab's tasks have one.")
         # transformers calls unnamed outputs LABEL_0, LABEL_1: a match only for classes that are numbers.
         names = labels or stored.labels
         order = head.order_in(names) or head.order_in([name.removeprefix("LABEL_") for name in names])

@@ -38,6 +38,8 @@ class StartingPoint:
             load_tokenizer(settings.tokenizer) if settings.tokenizer else (stored or architecture).tokenizer()
         )
         config = _resized(architecture.config, settings)
+        if stored is not None:
+            _check_heads(stored, config)
         if settings.pre_ln:
             config = _as_pre_ln(config, is_pretrained=stored is not None)
         if stored is None and settings.tokenizer:
@@ -125,6 +127,16 @@ def _resized(config: Any, settings: ModelSettings) -> Any:
             if "dropout" in name and not isinstance(value, bool):
                 setattr(config, name, settings.dropout)
     return config
+
+
+def _check_heads(stored: StoredModel, config: Any) -> None:
+    """Every weight would load, since no shape shows the number of heads."""
+    own, trained = (getattr(one, "num_attention_heads", None) for one in (config, stored.config))
+    if trained not in (None, own) and config.hidden_size == stored.config.hidden_size:
+        raise UserError(
+            f"{stored.location} was trained with {trained} attention heads, and its weights do not work with "
+            f"{own}. Keep them, or train from random weights with model.pretrained=null."
+        )
 
 
 def _as_pre_ln(config: Any, *, is_pretrained: bool) -> Any:

@@ -18,6 +18,7 @@ RESAMPLES = 1000
 CONFIDENCE = 0.95
 _WEIGHTS_AT_ONCE = 4_000_000  # Bounds memory on large dev sets.
 _SCORE_TOLERANCE = 1e-3
+_RATIOS = {"mlm_loss": ("summed_loss", "targets"), "wer": ("errors", "words")}  # Of two fields' sums.
 
 Scorer = Callable[[np.ndarray], np.ndarray]
 
@@ -83,6 +84,9 @@ def scorer(predictions: Sequence[Mapping[str, Any]], objective: Objective) -> Sc
     name = objective.name
     if name in predictions[0]:
         return partial(_mean, np.array([row[name] for row in predictions], dtype=float))
+    if name in _RATIOS:
+        above, below = (np.array([row[field] for row in predictions], dtype=float) for field in _RATIOS[name])
+        return lambda weights: _ratio(weights @ above, weights @ below)
     if name not in {"accuracy", "f1", "macro_f1", "matthews", "pearson", "spearman"}:
         raise Untestable(f"{name} cannot be recomputed from predictions")
     pairs = [[row[column] for row in predictions] for column in ("prediction", "label")]

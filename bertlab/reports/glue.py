@@ -38,23 +38,18 @@ class Glue:
 def glue_table(rankings: Sequence[Ranking]) -> Glue | None:
     """Each model's best row on each task; None unless some model was scored on several tasks."""
     chosen = [(task, row) for task in TASKS for row in _candidates(task, rankings)]
-    starts = defaultdict(set)
-    for _, row in chosen:
-        starts[row.runs[0].model].add(_weights(row.runs[0]))
-
     by_model: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
     for task, row in chosen:
-        run = row.runs[0]
-        model = _model_label(run, name_weights=len(starts[run.model]) > 1)
-        by_model[model].setdefault(task, {key: row.measures[key].mean for key in TASKS[task][1]})
-    if all(len(scores) < 2 for scores in by_model.values()):
+        scores = {key: row.measures[key].mean for key in TASKS[task][1]}
+        by_model[_model_label(row.runs[0])].setdefault(task, scores)
+    if all(len(by_task) < 2 for by_task in by_model.values()):
         return None
 
     tasks = list(dict.fromkeys(task for task, _ in chosen))
     rows = []
-    for model, scores in by_model.items():
-        average = fmean(fmean(task.values()) for task in scores.values())
-        rows.append(GlueRow(model, scores, average if len(scores) == len(tasks) else None))
+    for model, by_task in by_model.items():
+        average = fmean(fmean(scores.values()) for scores in by_task.values())
+        rows.append(GlueRow(model, by_task, average if len(by_task) == len(tasks) else None))
     return Glue(tasks, sorted(rows, key=lambda row: (row.average is None, -(row.average or 0))))
 
 
@@ -65,17 +60,14 @@ def _candidates(task: str, rankings: Sequence[Ranking]) -> list[Row]:
         for ranking in rankings
         if ranking.task == task
         for row in ranking.ranked
-        if all(key in row.measures for key in TASKS[task][1])
+        if all(key in row.measures for key in TASKS[task][1]) and not row.runs[0].is_benchmark
     ]
     largest = max((row.runs[0].scored_on("dev") for row in rows), default=None)
     return [row for row in rows if row.runs[0].scored_on("dev") == largest]
 
 
-def _weights(run: Run) -> str:
-    return str(run.settings.get("model.pretrained") or "random weights")
-
-
-def _model_label(run: Run, name_weights: bool) -> str:
-    label = f"{run.model} from {_weights(run)}" if name_weights else run.model
+def _model_label(run: Run) -> str:
+    is_from_scratch = run.settings["command"] == "train" and not run.settings.get("model.pretrained")
+    label = f"{run.model} from random weights" if is_from_scratch else run.model
     distilled = any(value is not None for key, value in run.settings.items() if key.startswith("distill."))
     return f"{label}, distilled" if distilled else label

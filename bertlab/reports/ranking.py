@@ -107,7 +107,7 @@ def _ranking(runs: list[Run]) -> Ranking:
         rank_of_score: dict[float, int] = {}
         for place, row in enumerate(ranked, start=1):
             row.rank = rank_of_score.setdefault(row.measures[objective.key].mean, place)
-        if len(ranked) > 1:
+        if len(ranked) > 1 and not ranked[0].runs[0].is_benchmark:
             _test_leads(ranked[0], ranked[1 : CHALLENGERS + 1], objective)
     rows.sort(key=lambda row: (row.rank or math.inf, row.status))
     return Ranking(runs[0].task, objective, list(settings), rows)

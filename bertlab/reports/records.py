@@ -49,7 +49,15 @@ class Run:
 
     @property
     def model(self) -> str:
-        return str(self.settings.get("model.name") or self.settings.get("checkpoint") or "unnamed model")
+        """By its preset, unless other weights or another config replace it."""
+        get = self.settings.get
+        origin = get("model.pretrained") or get("model.config")
+        name = origin if origin and origin != get("model.base") else get("model.name")
+        return str(name or get("checkpoint") or "unnamed model")
+
+    @property
+    def is_benchmark(self) -> bool:
+        return self.settings["command"] == "benchmark"
 
     @property
     def score(self) -> float | None:
@@ -125,11 +133,13 @@ def _read_run(name: str, folder: RunFolder) -> Run:
     if "task.name" not in settings:
         raise UserError(f"{folder.config_file} names no task, so this is not a bertlab run.")
     # Taken from the config, because a run that is still going has no results to say it.
-    settings["command"] = "eval" if "checkpoint" in config and "lr" not in config else "train"
+    settings["command"] = "benchmark" if "mode" in config else "train" if "lr" in config else "eval"
     if not folder.results_file.is_file():
         return Run(name, folder, settings)
     results = folder.read_results()
     try:
+        if benchmark := results.get("benchmark"):
+            results = _ranked_by_speed(results, benchmark["mode"])
         objective = _objective(results)
         notes = [results.get("error"), *(results.get("warnings") or [])]
         hashes = (results.get("environment") or {}).get("data") or {}
@@ -156,6 +166,19 @@ def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", value
         else:  # Lists, dates and infinities become text, which can be hashed and written as JSON.
             yield f"{prefix}{key}", str(value)
+
+
+def _ranked_by_speed(results: Mapping[str, Any], mode: str) -> dict[str, Any]:
+    """The score after a few steps says nothing, and nor does which examples it is of."""
+    throughput = dict(results["throughput"])
+    return {
+        **results,
+        "objective": throughput.pop("examples_per_second"),
+        "objective_metric": {"split": mode, "name": "examples_per_second", "maximize": True},
+        "throughput": throughput,
+        "examples": {},
+        "environment": {},
+    }
 
 
 def _objective(results: Mapping[str, Any]) -> Objective | None:

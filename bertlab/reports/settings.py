@@ -9,7 +9,7 @@ from bertlab.reports.records import Run, Setting
 def differing_settings(runs: Sequence[Run]) -> dict[str, str]:
     """The config keys that differ, the seed aside, by the label to show them under.
 
-    A group chosen by name shows once, as `model` for `model.name`, without the keys that follow from it.
+    A group chosen by name shows as `model` for `model.name`, without the keys that only repeat that choice.
     """
     # An evaluation has no learning rate, which does not make it a run with a different one.
     keys_of_command: dict[Setting, set[str]] = defaultdict(set)
@@ -25,11 +25,11 @@ def differing_settings(runs: Sequence[Run]) -> dict[str, str]:
         name = f"{group}.name"
         if key == name:
             labels[group] = key
-        elif _varies_within(concerned, key, name):
+        elif not all(_follows_from_model(settings, key) for settings in concerned):
             labels[key] = key
     return labels
 
 
-def _varies_within(configs: Sequence[dict[str, Setting]], key: str, group_name: str) -> bool:
-    names = {config.get(group_name) for config in configs}
-    return len({(config.get(group_name), config.get(key)) for config in configs}) > len(names)
+def _follows_from_model(settings: dict[str, Setting], key: str) -> bool:
+    is_usual_start = key == "model.pretrained" and settings.get(key) == settings.get("model.base")
+    return is_usual_start or key in ("model.base", "model.default_lr")

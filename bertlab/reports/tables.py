@@ -107,7 +107,8 @@ def glue_scores_table(glue: Glue) -> Table:
 
 
 def _score_keys(ranking: Ranking) -> list[str]:
-    keys = [key for row in ranking.rows for key in row.measures if key.partition("/")[2] in _HEADLINE_METRICS]
+    rows = [row for row in ranking.rows if not row.runs[0].is_benchmark]
+    keys = [key for row in rows for key in row.measures if key.partition("/")[2] in _HEADLINE_METRICS]
     return list(dict.fromkeys([ranking.objective.key, *keys] if ranking.objective else keys))
 
 

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 
 
 def is_percentage(metric: str) -> bool:
-    return not metric.endswith(("loss", "perplexity", "threshold"))
+    return not metric.endswith(("loss", "perplexity", "threshold", "per_second"))
 
 
 def format_score(metric: str, value: float | None) -> str:
     if value is None:
         return "undefined"
+    if metric.endswith("per_second"):
+        return f"{value:,.2f}"
     return f"{100 * value:.2f}" if is_percentage(metric) else f"{value:.4f}"
 
 

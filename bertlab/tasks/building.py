@@ -1,5 +1,7 @@
 """From a config node or a stored model to a task, and to the encoder of its inputs."""
 
+import inspect
+import sys
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, Literal
@@ -20,7 +22,9 @@ def create_task(node: Mapping[str, Any]) -> AnyTask:
     try:
         family = getattr(import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"Cannot import task._target_={target}: {error}") from error
+        raise UserError(
+            f"Cannot import task._target_={target}: {error}. Install its package, or set PYTHONPATH."
+        ) from error
     # A model's files name its task, so a target is checked before it is called.
     if not (isinstance(family, type) and issubclass(family, AnyTask)):
         raise UserError(f"task._target_={target} is not a subclass of bertlab.tasks.TextTask.")
@@ -33,6 +37,13 @@ def task_node(task: AnyTask) -> dict[str, Any]:
     is_own = family.__module__.startswith("bertlab.tasks.")
     target = f"{'bertlab.tasks' if is_own else family.__module__}.{family.__qualname__}"
     return {"_target_": target, **task.model_dump(mode="json")}
+
+
+def foreign_source(task: AnyTask) -> list[str]:
+    """The code of a user's own task family, which may change from one run to the next."""
+    families = (one for one in type(task).__mro__ if issubclass(one, AnyTask))
+    modules = (sys.modules[one.__module__] for one in families if not one.__module__.startswith("bertlab."))
+    return [inspect.getsource(module) for module in modules if hasattr(module, "__file__")]
 
 
 def task_of(stored: StoredModel) -> TextTask | Speech:

@@ -26,7 +26,8 @@ class CorpusSplit:
 
     @classmethod
     def of(cls, name: str, rows: CorpusRows | CorpusStream, corpus: Corpus) -> "CorpusSplit":
-        log.info("%s: %s rows in %d file(s)", name, f"{len(rows):,}", len(corpus.files))
+        part = f"the first {len(rows):,} of " if len(rows) < len(corpus) else ""
+        log.info("%s: %s%s rows in %d file(s)", name, part, f"{len(corpus):,}", len(corpus.files))
         return cls(name, rows, corpus.digest)
 
     @property
@@ -48,7 +49,9 @@ def open_split(task: MaskedLM, data: DataSettings, split: str, tokenizer: Any, l
         raise UserError(f"data.{unused[0]} does not apply to shards, whose rows `bertlab prepare` has fixed.")
     if split not in ("train", "dev", "test"):
         raise UserError(f"Shards have no {split} split. Use train, dev or test.")
-    location = getattr(data, split) or data.dir or (_sample_shards(tokenizer) if task.bundled else None)
+    location = getattr(data, split) or data.dir
+    if location is None and task.bundled and not data.train:
+        location = _sample_shards(tokenizer)
     if location is None:
         raise UserError(
             f"task={task.name} has no {split} data. Give data.dir=SHARDS, made by `bertlab prepare`, "

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -34,6 +35,8 @@ class MaskedLM(Settings):
     mask_rate: Share = _USUAL_RATE
     next_sentence: bool | None = None  # None: where the data has labels and the model a head for them.
     negatives: bool = False
+    ngrams: bool = True
+    validation_rows: PositiveInt | None = 20_000
     bundled: bool = False
 
     @property
@@ -173,4 +176,6 @@ def _graded(logits: MaskedLogits, batch: Batch) -> dict[str, tuple[Tensor, Tenso
 
 def _is_top(scores: Tensor, true: Tensor) -> Tensor:
     """`amax` is vectorised on a CPU and `argmax` is not, which tells over a whole vocabulary."""
+    if scores.device.type != "cpu":  # There, logits come from 16 bits, in which ties are common.
+        return scores.argmax(1) == true
     return scores.gather(1, true[:, None])[:, 0] == scores.amax(1)

@@ -63,14 +63,13 @@ class Speech(Settings):
         ]
 
     def score(self, rows: Utterances, outputs: Sequence[np.ndarray], split: str) -> Scores:
-        from torchmetrics.functional.text import word_error_rate
-
         scores = Scores(self.decode(rows, outputs))
         heard, said, losses = [], [], []
         for prediction, (clip, *_), (loss, *_) in zip(scores.predictions, rows.members, outputs, strict=True):
             if clip.text is None:
                 continue
-            prediction["label"] = clip.text
+            errors = _word_errors(prediction["prediction"], clip.text)
+            prediction.update(label=clip.text, errors=errors, words=len(clip.text.split()))
             heard.append(prediction["prediction"])
             said.append(clip.text)
             if np.isfinite(loss):
@@ -79,12 +78,22 @@ class Speech(Settings):
                 scores.warnings.append(f"{clip.where} has no finite loss, and counts only in the WER.")
         if said:
             loss = defined(fmean(losses)) if losses else None
-            scores.metrics = {"wer": defined(word_error_rate(heard, said)), "loss": loss}
+            errors, words = (
+                sum(one.get(key, 0) for one in scores.predictions) for key in ("errors", "words")
+            )
+            scores.metrics = {"wer": errors / words if words else None, "loss": loss}
         if any(said) and not any(heard):
             scores.warnings.append(
                 f"Collapsed: the model hears nothing in any {split} clip. Try more updates."
             )
         return scores
+
+
+def _word_errors(heard: str, said: str) -> int:
+    from torchmetrics.functional.text import word_error_rate
+
+    words = len(said.split())
+    return round(words * float(word_error_rate(heard, said))) if words else len(heard.split())
 
 
 def _ctc_losses(logits: Frames, batch: SpeechBatch) -> Tensor:

@@ -26,6 +26,7 @@ from bertlab.tasks.speech import Speech
 log = logging.getLogger(__name__)
 
 _ANY_CASE = "[Ll]ibri[Ss]peech"
+_USUAL_SPLITS = ("train", "dev", "test")
 
 
 class SpeechSplits:
@@ -129,15 +130,17 @@ class SpeechSplits:
                 yield speed
 
     def _locate(self, name: str) -> Sequence[str]:
-        if name in ("train", "dev", "test") and (given := getattr(self.data, name)):
+        if name in _USUAL_SPLITS and (given := getattr(self.data, name)):
             return list(map(str, paths_of(given)))
         if found := self._in_corpus(name):
             return found
         if not self.task.folders:
-            raise UserError(f"task={self.task.name} has no {name} data. Give data.{name}=MANIFEST.")
+            advice = f"Give data.{name}=MANIFEST" if name in _USUAL_SPLITS else "Use train, dev or test"
+            raise UserError(f"task={self.task.name} has no {name} data. {advice}.")
+        other_way = f", or data.{name}=FOLDER_OR_MANIFEST" if name in _USUAL_SPLITS else ""
         raise UserError(
             f"Found no {self.task.folders.get(name, name)} folder in {self._root}, or in LibriSpeech "
-            f"there. Give data.dir=FOLDER, or data.{name}=FOLDER_OR_MANIFEST."
+            f"there. Give data.dir=FOLDER{other_way}."
         )
 
     def _in_corpus(self, name: str) -> list[str]:

@@ -14,7 +14,7 @@ from bertlab.data.tokenization import InputEncoder
 from bertlab.errors import UserError
 from bertlab.settings import DataSettings
 from bertlab.tasks.base import TextTask
-from bertlab.tasks.building import task_node
+from bertlab.tasks.building import foreign_source, task_node
 from bertlab.tasks.partition import Split, is_holdout, part_of_train
 
 log = logging.getLogger(__name__)
@@ -116,6 +116,7 @@ class Splits:
             digest,
             encoder.fingerprint,
             task_node(task),
+            *foreign_source(task),
             limit,
             reading.labelled,
             reading.skip_broken,

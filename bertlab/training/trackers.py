@@ -7,6 +7,7 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -132,14 +133,16 @@ class WandbTracker(Tracker):
             _abandon_wandb()
 
 
+def check_tracker(settings: LoggerSettings) -> None:
+    if settings.name == "tensorboard" and find_spec("tensorboard") is None:
+        raise UserError("logger=tensorboard needs its package: pip install tensorboard")
+
+
 def open_tracker(run: RunFolder, settings: LoggerSettings, config: Mapping[str, Any], job: str) -> Tracker:
     if settings.name == "wandb":
         return WandbTracker(run, settings, config, job)
     if settings.name == "tensorboard":
-        try:
-            return TensorBoardTracker(run, settings)
-        except ImportError as error:
-            raise UserError("logger=tensorboard needs its package: pip install tensorboard") from error
+        return TensorBoardTracker(run, settings)
     return Tracker(run)
 
 

@@ -95,6 +95,10 @@ def _measure(
             totals, cached = _summarised(world.exchange(_time_evaluation(job, training, settings)), 1, rate)
         figures["cached"] = cached | {"examples_per_second": totals.examples / totals.seconds}
     record.results["benchmark"] = {"mode": settings.mode, "matrix_product_flops_per_second": rate, **figures}
+    if precision.name == "32-true" and not settings.precision.startswith("32"):
+        record.results["warnings"].append(
+            f"This device lacks precision={settings.precision}, so 32 was timed."
+        )
     if settings.profile:
         record.results["warnings"].append("The profiler was on, so the steps were slower than they are.")
 

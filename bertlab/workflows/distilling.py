@@ -40,6 +40,7 @@ class Lesson:
     task: TextTask
     tokenizer: Any
     inputs: dict[str, str] = field(default_factory=dict)
+    teacher: Teacher | None = None
     teacher_results: dict[str, Any] | None = None
 
     @classmethod
@@ -102,7 +103,8 @@ class Lesson:
             resolved = self.run_settings.but(precision=precision.name)
             location = shared_teacher(resolved, splits, folder, world)
         if location is not None:
-            teacher = Teacher.load(location, self.task, self.tokenizer, self.run_settings.data.max_length)
+            max_length = self.run_settings.data.max_length
+            self.teacher = teacher = Teacher.load(location, self.task, self.tokenizer, max_length)
             teacher.network.to(world.device, precision.weights)
             self.inputs["teacher"] = teacher.network.fingerprint()
             self.teacher_results = teacher.assess(splits, self.run_settings, world, precision)
@@ -140,6 +142,8 @@ class Lesson:
     def _start(self, student: Network, teacher: Teacher | None) -> str:
         start = self.settings.start
         if teacher is None or start == "pretrained":
+            return "pretrained"
+        if start is None and not teacher.descends_from(self.run_settings.model):
             return "pretrained"
         if not can_start_from(student.model, teacher.network.model):
             if start is None:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from bertlab.errors import UserError
 from bertlab.interop.opening import open_model
-from bertlab.models.stored import StoredModel
 from bertlab.runs.folder import RunFolder
 from bertlab.settings import EvalSettings
 from bertlab.tasks import Classification
@@ -13,9 +12,9 @@ from bertlab.tasks.building import create_task, task_node, task_of
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.precision import Precision
 from bertlab.training.world import World
+from bertlab.workflows.leaks import leak_warnings
 from bertlab.workflows.recording import recording
 from bertlab.workflows.setups import setup_of
-from bertlab.workflows.setups.job import NamedSplit
 
 
 def evaluate(settings: EvalSettings, world: World) -> RunFolder:
@@ -39,24 +38,9 @@ def evaluate(settings: EvalSettings, world: World) -> RunFolder:
             outputs = evaluator.outputs(network, split.rows, split.name)
             seconds += time.perf_counter() - started
             record.add_split(split)
-            record.results["warnings"] += _leak_warnings(split, stored)
+            record.results["warnings"] += leak_warnings(split, stored, "model")
             record.add_scores(split.name, evaluator.score_outputs(split.rows, outputs, split.name))
         examples = sum(split.example_count for split in splits)
         tokens = sum(int(split.rows.lengths.sum()) for split in splits)
         record.conclude(settings.split, task, examples, tokens, seconds)
     return record.run
-
-
-def _leak_warnings(split: NamedSplit, stored: StoredModel) -> list[str]:
-    """A part of train is a fair test only if it is the very part that the model's own run held out."""
-    held_out_as = split.describe().get("held_out_as")
-    if held_out_as is None or stored.recipe is None:
-        return []
-    runs = map(RunFolder, Path(stored.location).absolute().parents[:2])  # Above model/, or a snapshot.
-    recorded = [run.read_results()["inputs"].get(split.name, {}) for run in runs if run.status()]
-    if not recorded or recorded[0].get("held_out_as") == held_out_as:
-        return []
-    return [
-        f"These {split.name} examples are not those that the model's run held out of train, because the file "
-        "or the data settings differ. The model may have been trained on some of them."
-    ]

@@ -16,18 +16,23 @@ from bertlab.reports.summary import summarise
 from bertlab.runs import atomic, logs
 from bertlab.runs.environment import describe_environment
 from bertlab.runs.folder import RunFolder
-from bertlab.settings import RunSettings, TrainSettings, flatten
+from bertlab.settings import RunSettings, TrainSettings, flatten, paths_of
 from bertlab.training.memory import peak_memory_mb
 from bertlab.training.precision import Precision
 from bertlab.training.process import blas, tune_for_work
 from bertlab.training.task import Scores, Task
-from bertlab.training.trackers import Tracker, open_tracker
+from bertlab.training.trackers import Tracker, check_tracker, open_tracker
 from bertlab.training.world import World, launch
 from bertlab.workflows.setups.job import NamedSplit
 
 log = logging.getLogger(__name__)
 
 SettingsT = TypeVar("SettingsT", bound=RunSettings)
+
+_KEYS_OF_INPUTS = (
+    *("checkpoint", "model.pretrained", "model.config", "model.tokenizer", "model.ngrams", "distill.teacher"),
+    *("data.dir", "data.train", "data.dev", "data.test"),
+)
 
 
 def run_and_report(workflow: Callable[[SettingsT, World], RunFolder], settings: SettingsT) -> None:
@@ -127,6 +132,7 @@ class Recording:
 def recording(
     settings: RunSettings, world: World, command: str, task: str, model: str
 ) -> Iterator[Recording]:
+    check_tracker(settings.logger)
     results: dict[str, Any] = {
         "status": None,
         "command": command,
@@ -199,8 +205,6 @@ def _claim(settings: RunSettings, name: str, stack: ExitStack) -> tuple[RunFolde
     if not (is_new or resume):
         _check_expendable(run, settings)
     if not (is_new or resume or settings.overwrite):
-        if not run.exists() or "logger" not in run.read_config():
-            raise UserError(f"{run.path} already holds {run.contents()[0].name}. Choose another out=FOLDER.")
         if run.status() == "finished":
             raise UserError(f"{run.path} holds a finished run. Choose another out=, or add overwrite=true.")
         if run.last_checkpoint.is_file():
@@ -214,15 +218,16 @@ def _claim(settings: RunSettings, name: str, stack: ExitStack) -> tuple[RunFolde
 
 
 def _check_expendable(run: RunFolder, settings: RunSettings) -> None:
-    """Not even `overwrite` may delete what the new run reads, or trade a model for a score."""
+    """Not even `overwrite` may delete what is no run's or what the new run reads, or a model for a score."""
     config = flatten(settings.model_dump(mode="json"))
-    for key in ("checkpoint", "model.pretrained", "model.config", "model.tokenizer", "distill.teacher"):
-        if location := config.get(key):
-            path = Path(location).resolve()
+    for key in _KEYS_OF_INPUTS:
+        for path in (one.resolve() for one in paths_of(config.get(key) or [])):
             if path == run.path.resolve() or any(
                 path.is_relative_to(one.resolve()) for one in run.contents()
             ):
-                raise UserError(f"out={run.path} would replace {key}={location}. Choose another out=FOLDER.")
+                raise UserError(f"out={run.path} would replace {key}={path}. Choose another out=FOLDER.")
+    if not run.exists() or "logger" not in run.read_config():
+        raise UserError(f"{run.path} already holds {run.contents()[0].name}. Choose another out=FOLDER.")
     if type(settings) is not TrainSettings and (run.model.exists() or run.checkpoints.exists()):
         raise UserError(f"{run.path} holds a trained model. Choose another out=FOLDER.")
 

@@ -16,7 +16,7 @@ from bertlab.models.loading import build_network, longest_input, trained_model
 from bertlab.models.network import Network
 from bertlab.models.stored import StoredModel
 from bertlab.runs.folder import RunFolder
-from bertlab.settings import DistillSettings, LoggerSettings, TrainSettings
+from bertlab.settings import DistillSettings, LoggerSettings, ModelSettings, TrainSettings
 from bertlab.tasks.base import TextTask
 from bertlab.tasks.building import input_encoder, task_node
 from bertlab.tasks.partition import Split
@@ -119,6 +119,11 @@ class Teacher:
             "flops_per_example": self.network.flops(split.rows.segment_lengths) / split.rows.example_count,
         }
 
+    def descends_from(self, model: ModelSettings) -> bool:
+        """Whether its weights grew out of those that the user chose. A preset is no such choice."""
+        origins = (model.name, self.location, self.stored.recipe and self.stored.recipe.model)
+        return model.pretrained is None or model.label in origins
+
     def _recorded_metrics(self, split: Split, max_length: int) -> dict[str, Any] | None:
         """The teacher's own results, if they are of these very inputs."""
         run, recipe = RunFolder(Path(self.location)), self.stored.recipe
@@ -133,10 +138,13 @@ class Teacher:
 
 def _teacher_settings(student: TrainSettings) -> TrainSettings:
     """The student's run without distillation, and with the pretrained model at its full size."""
-    full_size = dict.fromkeys(student.model.sizes) if student.model.pretrained else {}
+    model = student.model
+    # A narrower student cannot start from its preset's weights, but its teacher can.
+    if model.sizes and (origin := model.pretrained or (None if model.config else model.base)):
+        model = model.but(pretrained=origin, **dict.fromkeys(model.sizes))
     own_keys = {key: getattr(student, key) for key in TrainSettings.model_fields}
     return TrainSettings.model_construct(**own_keys).but(
-        model=student.model.but(**full_size),
+        model=model,
         distill=DistillSettings.model_validate(dict.fromkeys(DistillSettings.model_fields)),
         data=student.data.but(test=None),
         checkpoints=student.checkpoints.but(snapshot_every=None),

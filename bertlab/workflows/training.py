@@ -45,6 +45,7 @@ def _train_and_score(job: Job, record: Recording, precision: Precision) -> None:
     record.steps = lambda: learner.progress.step
     for split in (job.train, *job.scored):
         record.add_split(split)
+    record.results["warnings"] += job.warnings
 
     def write_card(folder: Path, step: int, scores: Mapping[str, Any]) -> None:
         if world.is_first and folder.is_dir():

@@ -1,24 +1,16 @@
 # @package _global_
 # DeFormer's settings for mnli with BERT large. The paper does best here without a teacher.
 defaults:
-  - override /model: bert_large
+  - common/deformer
+  - override /model: bert_large_wwm
+  - override /distill: labels_only
   - override /task: mnli
 
-model:
-  pretrained: google-bert/bert-large-uncased-whole-word-masking
 lr: 1.0e-5
 epochs: 2
-batch_size: 32
-schedule:
-  warmup: 0.15
 data:
   max_length: 120
 task:
   query_length: 32
 distill:
   sep_layers: 20
-  positions: restart
-  start: pretrained
-  alpha: 0
-  beta: 0
-  gamma: 1

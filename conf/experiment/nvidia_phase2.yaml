@@ -13,6 +13,8 @@ micro_batch_size: auto
 precision: 16
 validate_every: 200
 select: last
+data:
+  max_length: 512
 schedule:
   from_start: true
   warmup: 0.128

@@ -13,3 +13,5 @@ task:
   mask_rate: 0.15     # of fresh masks
   next_sentence: null # null: where the shards have its labels and the model has its head
   negatives: false    # make half of the pairs random, for data that has true pairs only
+  ngrams: true        # false passes over the n-grams that shards were prepared with
+  validation_rows: 20000 # training scores only the first rows of dev; null for all

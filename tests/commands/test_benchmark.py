@@ -2,12 +2,14 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 from bertlab.data.features import Features
 from bertlab.models.network import PackedNetwork
+from bertlab.reports.comparison import Comparison, render
 from tests.running import assert_same_weights, refusal, run
 
 SHORT = ["steps=3", "warmup_steps=1", "scored_examples=4"]
@@ -96,3 +98,13 @@ def test_compiled_layers_give_the_same_weights(own_task, monkeypatch):
 
 def test_synthetic_input_excludes_real_data(own_task, capsys):
     assert "Leave out data.train" in refusal(capsys, "benchmark", *own_task(), "synthetic=true")
+
+
+def test_benchmarks_are_ranked_by_speed_in_one_table(own_task):
+    synthetic = [*without_data(own_task()), *SHORT, "synthetic=true", "scored_examples=99", "precision=16"]
+    folders = {size: run("benchmark", f"all/{size}", *synthetic, f"batch_size={size}") for size in (2, 4)}
+    rates = {size: one.read_results()["throughput"]["examples_per_second"] for size, one in folders.items()}
+    comparison = Comparison.of([Path("all")])
+    (ranking,) = comparison.rankings
+    assert [row.settings["batch_size"] for row in ranking.rows] == sorted(rates, key=rates.get, reverse=True)
+    assert "so 32 was timed" in render(comparison, "markdown")

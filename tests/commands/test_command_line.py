@@ -7,7 +7,7 @@ import yaml
 from bertlab import resources
 from bertlab.cli import main
 from bertlab.commands import SUMMARIES
-from bertlab.settings import TrainSettings, validate
+from bertlab.settings import TrainSettings, flatten, validate
 from bertlab.tasks.building import create_task
 from tests.running import ROOT, assert_same_weights, finish, refusal, run, start
 
@@ -25,6 +25,29 @@ def test_a_task_brings_its_model_and_settings_and_the_command_line_wins(capsys):
     assert chosen() == ("bert_tiny", 3e-4, 4)
     assert chosen("task=squad") == ("bert_base", 3e-5, 2)
     assert chosen("epochs=7", "model=bert_large", "lr=1e-4", "task=squad") == ("bert_large", 1e-4, 7)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("deformer_squad_base", {"distill.alpha": 1.1, "distill.sep_layers": 9, "schedule.from_start": True}),
+        ("deformer_squad_base distill=labels_only", {"distill.alpha": 0, "distill.sep_layers": 9}),
+        ("deformer_squad_base distill=none", {"distill.alpha": None, "distill.sep_layers": None}),
+        ("deformer_mnli_base distill=race", {"distill.alpha": 0.4, "distill.positions": "restart"}),
+        ("deformer_qqp_large model=roberta_large", {"model.pretrained": "FacebookAI/roberta-large"}),
+        ("deformer_squad_base task.max_length=512", {"data.max_length": 512}),
+        ("ernie_1 epochs=1", {"max_steps": None}),
+        ("bert_24h epochs=1 max_steps=5", {"time_budget": None, "max_steps": 5}),
+    ],
+)
+def test_the_command_line_wins_over_a_recipe(capsys, arguments, expected):
+    config = flatten(composed(capsys, *f"experiment={arguments}".split()))
+    assert {key: config[key] for key in expected} == expected
+
+
+def test_a_path_under_the_home_folder_need_not_exist_yet(capsys):
+    settings = validate(TrainSettings, composed(capsys, "logger.dir=~/not/there"))
+    assert settings.logger.dir == str(Path.home() / "not/there")
 
 
 OPTIONS = [
@@ -65,6 +88,8 @@ def test_any_path_is_taken_as_typed(capsys, path):
         ("train mrpc", "key=value"),
         ("train resume=nowhere", "not a run folder"),
         ("eval checkpoint=x lr=1", "has no key lr"),
+        ("eval checkpoint=x data.dev=a data.test=b", "split=dev or split=test"),
+        ("prepare input=x out=y model.ngrams=z", "use ngrams.file"),
         ("eval", "checkpoint: needs a value"),
         ("trian", "Did you mean train"),
     ],
@@ -101,12 +126,15 @@ def test_half_precision_on_a_cpu_runs_in_32_bits_and_says_so_once(own_task, caps
     assert folder.read_results()["environment"]["precision"] == "32-true"
 
 
-def test_users_add_a_task_family_of_their_own(own_task, monkeypatch):
+def test_users_add_a_task_family_of_their_own(own_task, monkeypatch, capsys):
     Path("my_tasks.py").write_text(
         "from bertlab.tasks import Regression\n"
         "class Absolute(Regression):\n"
         "    def losses(self, logits, batch):\n"
         "        return {'label': (logits[:, 0] - batch.targets).abs().sum()}\n"
+        "class Uncounted(Regression):\n"
+        "    def losses(self, logits, batch):\n"
+        "        return {'size': logits.square().sum()}\n"
     )
     Path("mine/task").mkdir(parents=True)
     Path("mine/task/absolute.yaml").write_text(
@@ -120,6 +148,12 @@ def test_users_add_a_task_family_of_their_own(own_task, monkeypatch):
     assert run("eval", "again", "checkpoint=run").read_results()["metrics"]["dev"] == pytest.approx(
         scores, abs=1e-5
     )
+    assert "'size'" in refusal(capsys, "train", *own_task("regress"), "task._target_=my_tasks.Uncounted")
+
+    cached = set(resources.cache_root().glob("features-*/*"))
+    Path("my_tasks.py").write_text(Path("my_tasks.py").read_text() + "# Its encode() may have changed.\n")
+    run("eval", "after_an_edit", "checkpoint=run")
+    assert set(resources.cache_root().glob("features-*/*")) > cached
 
 
 def test_setup_lists_every_package():

@@ -5,6 +5,7 @@ import sqlite3
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
 import transformers
 
@@ -166,3 +167,11 @@ def test_an_id_names_one_passage_however_the_cache_is_extended(trained):
     texts = {0: "the red cat", 1: "a blue dog", "a": "the river", "b": "the hill", 7: "a house"}
     for ids in (None, texts):
         assert {one["id"]: one["passage"] for one in model.ask("what", ids=ids, top_k=None)} == texts
+
+
+def test_an_input_keeps_its_id_and_a_whole_table_is_no_input(trained):
+    model = bertlab.load(trained("classify"))
+    predictions = model.predict([{"id": "x7", "text": "a cat", "text_pair": "a dog"}, ("a cat", "a dog")])
+    assert [one["id"] for one in predictions] == ["x7", 1]
+    with pytest.raises(bertlab.UserError, match="one of its columns"):
+        model.predict(pyarrow.table({"text": ["a cat"]}))

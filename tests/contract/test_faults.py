@@ -3,7 +3,9 @@
 import errno
 import math
 import os
+import shutil
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -296,3 +298,27 @@ def test_no_command_replaces_the_model_that_it_reads_or_another_commands_run(own
         assert "Choose another out" in refusal(capsys, *command, "out=run", "overwrite=true")
     assert "Another command" in refusal(capsys, "benchmark", "resume=run")
     assert_same_weights(folder, other)
+
+
+def test_overwrite_deletes_neither_what_is_no_runs_nor_the_new_runs_data(own_task, capsys, monkeypatch):
+    Path("project/model").mkdir(parents=True)
+    assert "already holds model" in refusal(capsys, "train", *own_task(), "out=project", "overwrite=true")
+    assert Path("project/model").is_dir()
+
+    folder = run("train", "run", *own_task())
+    again = ["train", *own_task(), "out=run", "overwrite=true"]
+    assert "would replace data.test" in refusal(capsys, *again, "data.test=[run/predictions/dev.jsonl]")
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    assert "pip install tensorboard" in refusal(capsys, *again, "logger=tensorboard")
+    assert folder.status() == "finished"
+
+
+def test_a_run_resumes_after_its_starting_model_has_moved(own_task, tiny_bert, capsys):
+    shutil.copytree(tiny_bert, "start")
+    folder = run("train", "run", *own_task(), "model.pretrained=start", "select=last")
+    weights = (folder.model / "model.safetensors").read_bytes()
+    folder.results_file.unlink()  # As if it had been killed after its last checkpoint.
+    assert "a different run" in refusal(capsys, "train", "resume=run", f"model.pretrained={tiny_bert}")
+    Path("start").rename("moved")
+    assert main(["train", "resume=run", "model.pretrained=moved"]) == 0
+    assert (folder.model / "model.safetensors").read_bytes() == weights

@@ -207,3 +207,22 @@ def test_the_command(tmp_path, wordpiece, vocabulary, capsys):
     for mistake, message in [("machine=1", "must be below machines"), ("ngrams.min_pmi=2", "does nothing")]:
         assert main([*command, mistake]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_shards_that_would_teach_little_get_a_warning(prepared, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(
+        "bertlab.data.corpus.prepare.log.warning", lambda text, share: warnings.append(text % share)
+    )
+    prepared(next_sentence=True)
+    assert not warnings
+    prepared([f"\N{SNOWMAN}{n}" for n in range(50)], out="odd", next_sentence=True)
+    assert "of the tokens are unknown" in warnings[0]
+    assert "100% of the pairs are random" in warnings[1]
+
+
+def test_a_word_within_a_word_names_no_split(prepared, wordpiece):
+    folder = prepared()
+    (folder / "manifest.json").unlink()
+    renamed = (folder / "train_shard_0.hdf5").rename(folder / "train_enwiki-latest_0.hdf5")
+    assert open_corpus(str(folder), "train", Vocabulary.of(wordpiece)).files == [renamed]

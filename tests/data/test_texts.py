@@ -2,7 +2,7 @@ import pytest
 
 from bertlab.data.labels import Labels
 from bertlab.data.reading import Columns
-from bertlab.data.texts import has_pairs, read_texts, survey
+from bertlab.data.texts import has_pairs, read_inputs, read_texts, survey
 from bertlab.errors import UserError
 
 MOODS = Labels(["bad", "good"])
@@ -147,3 +147,8 @@ def test_plain_lines_are_texts_or_pairs(reading):
 def test_a_single_column_keeps_its_commas(reading, rows):
     examples = read_texts(reading("a.csv", "text\n" + rows, labelled=False), MOODS, pairs=False)
     assert [example.text for example in examples] == ["Well, no", "yes"]
+
+
+def test_an_empty_text_in_quotes_is_a_row_and_a_blank_line_is_not(reading):
+    inputs = read_inputs(reading("texts.csv", 'text\nfirst\n""\n\nlast\n', labelled=False))
+    assert [example.text for example in inputs] == ["first", "", "last"]

@@ -13,7 +13,7 @@ def write_run(path, *, wrong=range(20), task="rte", model="bert_tiny", results=N
     folder = RunFolder(path)
     config = {
         "task": {"name": task},
-        "model": {"name": model, "pretrained": f"hub/{model}"},
+        "model": {"name": model, "base": f"hub/{model}", "pretrained": f"hub/{model}"},
         "data": {"dir": task, "limit": None},
         "distill": {"alpha": None},
         "logger": {"run_name": path.name},

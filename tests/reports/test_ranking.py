@@ -30,8 +30,16 @@ def test_a_model_shows_once_unless_a_key_varies_within_it(tmp_path):
     write_run(tmp_path / "b", model="minilm")
     assert only_ranking(tmp_path).settings == ["model"]
     folder = write_run(tmp_path / "c", model="minilm")
-    folder.config_file.write_text(folder.config_file.read_text().replace("hub/minilm", "mine"))
-    assert only_ranking(tmp_path).settings == ["model", "model.pretrained"]
+    folder.config_file.write_text(folder.config_file.read_text().replace("ed: hub/minilm", "ed: mine"))
+    ranking = only_ranking(tmp_path)
+    assert ranking.settings == ["model", "model.pretrained"]
+    assert [run.model for run in ranking.runs] == ["bert_tiny", "minilm", "mine"]
+
+
+def test_a_key_that_changes_along_with_its_group_is_shown(tmp_path):
+    write_run(tmp_path / "a", optim={"name": "adamw", "weight_decay": 0.5})
+    write_run(tmp_path / "b", optim={"name": "lamb", "weight_decay": 0.01})
+    assert only_ranking(tmp_path).settings == ["optim", "optim.weight_decay"]
 
 
 def test_a_key_that_one_run_adds_differs_but_one_that_evaluation_lacks_does_not(tmp_path):

@@ -198,3 +198,14 @@ def test_librispeech_is_read_as_downloaded(real_data):
     results = run("train", "run", *arguments, "task.max_duration=30").read_results()
     assert results["examples"] == {"train": 54, "dev": 6}
     assert 60 * sum(one["hours"] for one in results["inputs"].values()) == pytest.approx(12.8, abs=0.05)
+
+
+def test_a_trained_model_is_used_only_with_what_it_hears(own_task, capsys):
+    run("train", "run", *own_task("asr"))
+    for rate, message in [(8000, "trained with sample_rate = 16000"), (44100, "n_fft must be at least")]:
+        Path("other.toml").write_text(tiny.JASPER.replace("{features", f"{{sample_rate = {rate}, features"))
+        assert message in refusal(
+            capsys, "train", *own_task("asr"), "model.pretrained=run", "model.config=other.toml"
+        )
+    with pytest.raises(bertlab.UserError, match="is a speech model"):
+        bertlab.Embedder("run")

@@ -1,6 +1,7 @@
 """Pretraining, against transformers' own losses."""
 
 import csv
+import json
 import math
 import signal
 import time
@@ -23,6 +24,7 @@ from bertlab.data.tokenization import InputEncoder
 from bertlab.models.heads import Head
 from bertlab.models.loading import build_network, trained_model
 from bertlab.models.stored import StoredModel
+from bertlab.reports.comparison import Comparison
 from bertlab.tasks import MaskedLM
 from bertlab.training.module import Learner
 from tests import tiny
@@ -216,3 +218,31 @@ def test_ernies_recipe_runs_from_its_own_config_vocabulary_and_file_lists(real_d
     assert (config.model_type, config.hidden_act) == ("ernie", "relu")
     assert scores["mlm_loss"] == pytest.approx(math.log(config.vocab_size), abs=0.1)  # It knows nothing yet.
     assert scores["nsp_loss"] == pytest.approx(math.log(2), abs=0.05)
+
+
+def test_training_scores_the_first_rows_of_dev_and_evaluation_all(own_task):
+    folder = run("pretrain", "run", *own_task("mlm"), "task.validation_rows=3")
+    assert folder.read_results()["examples"] == {"train": 11, "dev": 3}
+    assert run("eval", "scored", "checkpoint=run").read_results()["examples"] == {"dev": 7}
+
+
+def test_a_lead_in_the_loss_is_tested_against_noise(own_task):
+    for rate in (0, 0.01):
+        run("pretrain", f"runs/{rate}", *own_task("mlm"), f"lr={rate}")
+    best, second = Comparison.of([Path("runs")]).rankings[0].rows
+    gap = second.measures["dev/mlm_loss"].mean - best.measures["dev/mlm_loss"].mean
+    assert second.lead.low < gap < second.lead.high
+
+
+def test_ernies_own_config_gives_ernies_architecture_and_a_lone_vocabulary_serves(own_task):
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "sent_type_vocab_size": 4}
+    Path("ernie_config.json").write_text(json.dumps(sizes))
+    vocabulary = tiny.wordpiece().get_vocab()
+    Path("vocab.txt").write_text("\n".join(sorted(vocabulary, key=vocabulary.get)))
+    folder = run(
+        "pretrain", "new", *own_task("mlm"), "model.pretrained=null", "model.config=ernie_config.json"
+    )
+    config = transformers.AutoConfig.from_pretrained(folder.model)
+    assert (config.intermediate_size, config.layer_norm_eps, config.type_vocab_size) == (32, 1e-5, 4)
+    further = run("pretrain", "further", *own_task("mlm"), "model.tokenizer=vocab.txt")
+    assert transformers.AutoTokenizer.from_pretrained(further.model).get_vocab() == vocabulary

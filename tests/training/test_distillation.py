@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from bertlab.cli import main
 from bertlab.data.features import collate
 from bertlab.data.tokenization import InputEncoder
 from bertlab.models.loading import build_network
@@ -198,9 +199,44 @@ def test_a_decomposed_model_trains_further_from_its_own_weights_and_layout(own_t
         "distill=labels_only",
         "distill.sep_layers=1",
         "distill.positions=restart",
+        "task.cached=first",
+        "task.query_length=9",
     )
-    further = [*own_task(), f"model.pretrained={first.path}", "lr=0"]
+    further = [*own_task(), "data.max_length=null", f"model.pretrained={first.path}", "lr=0"]
     assert "distill.teacher=" in refusal(capsys, "train", *further, "distill.alpha=1")
     second = run("train", "second", *further, f"distill.teacher={teacher.path}")
     torch.testing.assert_close(weights(second), weights(first), atol=0, rtol=0)
     assert second.read_results()["metrics"] == first.read_results()["metrics"]
+
+
+def test_a_narrower_student_gets_a_pretrained_teacher_of_full_size(own_task, tiny_bert):
+    narrow = [f"model.base={tiny_bert}", "model.pretrained=null", "model.hidden_size=8"]
+    run("train", "run", *own_task(), *narrow, "distill.sep_layers=0", "lr=0")
+    (taught,) = Path("outputs/teachers").glob("*/model")
+    words = [
+        transformers.AutoModel.from_pretrained(folder).get_input_embeddings().weight
+        for folder in (taught, tiny_bert)
+    ]
+    assert torch.equal(*words)
+
+
+def test_weights_that_the_user_chose_are_not_replaced_by_the_teachers(own_task, teacher):
+    adapted = run("train", "adapted", *own_task(), "seed=1")
+    student = run(
+        "train", "run", *own_task(), "model.pretrained=adapted", f"distill.teacher={teacher.path}", "lr=0"
+    )
+    torch.testing.assert_close(weights(student), weights(adapted), atol=0, rtol=0)
+
+
+def test_a_recipe_that_names_no_model_leaves_the_student_its_teachers(teacher, tiny_bert, capsys):
+    assert main(["train", "--cfg", "job", "experiment=fsdp", f"distill.teacher={teacher.path}"]) == 0
+    assert f"pretrained: {tiny_bert}" in capsys.readouterr().out
+
+
+def test_a_teacher_that_has_seen_the_holdout_is_flagged(own_task, teacher):
+    def is_flagged(out, *overrides):
+        warnings = run("train", out, *own_task(), "data.holdout=0.3", *overrides).read_results()["warnings"]
+        return any("The teacher may have been trained" in warning for warning in warnings)
+
+    assert is_flagged("given", f"distill.teacher={teacher.path}")
+    assert not is_flagged("own", "distill.alpha=1")

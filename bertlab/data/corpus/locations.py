@@ -80,6 +80,6 @@ def _in_folder(folder: Path, split: Split) -> list[Path]:
 
 
 def _split_of(path: Path) -> str | None:
-    """By the last such word in the name, so that pretraining_test_0.hdf5 is a test shard."""
-    words = re.findall("train|test|valid", path.name.lower())
+    """By the last such word in the name, so that pretraining_test_0 is a test shard and train_latest not."""
+    words = re.findall("train|(?<![a-z])(?:test|valid)", path.name.lower())
     return words[-1].replace("valid", "test") if words else None

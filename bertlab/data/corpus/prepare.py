@@ -29,10 +29,12 @@ log = logging.getLogger(__name__)
 
 NGRAM_LIST = "ngrams.txt"
 _CORES_PER_PROCESS = 4  # The tokenizer has its own threads, and about four keep up with the rest of the work.
+_COUNTED = ("tokens", "unknown_tokens", "random_pairs")  # In each shard's attributes.
+_MANY_UNKNOWN, _MANY_RANDOM = 0.05, 0.75
 # The other settings act through the text and the n-gram list, or do not change the shards.
 _SHAPING_SETTINGS = {
     "language", "test_share", "max_length", "short_share", "next_sentence", "duplicates",
-    "mask_by", "mask_rate", "seed", "shard_mb",
+    "masking", "mask_rate", "seed", "shard_mb",
 }  # fmt: skip
 
 
@@ -77,6 +79,7 @@ def prepare(settings: CorpusSettings, tokenizer: Any) -> dict[str, Any]:
     if counts := _count(out, manifest, plan):
         manifest["counts"] = counts
         atomic.write_json(out / MANIFEST, manifest)
+        _warn_if_degenerate(counts["train"])
     return manifest
 
 
@@ -166,20 +169,31 @@ def _write_job(writer: ShardWriter, job: Job, paths: Mapping[int, Path]) -> int:
     return job.characters
 
 
-def _read_counts(path: Path, recipe: str) -> tuple[int, int] | None:
-    """Rows and tokens, unless the shard is absent, unreadable or of another recipe."""
+def _read_counts(path: Path, recipe: str) -> dict[str, int] | None:
+    """None if the shard is absent, unreadable or of another recipe."""
     with suppress(UserError), shards.open_shard(path) as file:
         if file.attrs.get("recipe") == recipe:
-            return len(file["input_ids"]), int(file.attrs["tokens"])
+            return {"rows": len(file["input_ids"])} | {name: int(file.attrs[name]) for name in _COUNTED}
     return None
 
 
 def _count(out: Path, manifest: dict[str, Any], plan: Plan) -> dict[str, dict[str, int]] | None:
-    counts = {split: {"documents": plan.documents[split], "rows": 0, "tokens": 0} for split in SPLITS}
+    nothing = dict.fromkeys(["rows", *_COUNTED], 0)
+    counts = {split: {"documents": plan.documents[split], **nothing} for split in SPLITS}
     for split in SPLITS:
         for name in shard_names(manifest, split):
             if (found := _read_counts(out / name, manifest["recipe"])) is None:
                 return None
-            counts[split]["rows"] += found[0]
-            counts[split]["tokens"] += found[1]
+            counts[split] |= {key: counts[split][key] + count for key, count in found.items()}
     return counts
+
+
+def _warn_if_degenerate(counts: Mapping[str, int]) -> None:
+    if (share := counts["unknown_tokens"] / max(counts["tokens"], 1)) > _MANY_UNKNOWN:
+        log.warning("%.0f%% of the tokens are unknown. Does the tokenizer suit this text?", 100 * share)
+    if (share := counts["random_pairs"] / max(counts["rows"], 1)) > _MANY_RANDOM:
+        log.warning(
+            "%.0f%% of the pairs are random, because a document of one sentence has no true pair. "
+            "See document_per.",
+            100 * share,
+        )

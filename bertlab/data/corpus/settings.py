@@ -41,7 +41,7 @@ class CorpusSettings(Settings):
     short_share: Annotated[float, Field(ge=0, le=1)] = 0.1
     next_sentence: bool = False
     duplicates: PositiveInt = 1
-    mask_by: Literal["token", "word", "span"] = "token"
+    masking: Literal["token", "word", "span"] = "token"
     mask_rate: Share = 0.15
     max_predictions: PositiveInt | None = None
     seed: NonNegativeInt = 42

@@ -24,6 +24,7 @@ class Vocabulary:
     cls_id: int
     sep_id: int
     mask_id: int
+    unknown_id: int | None
     takes_pairs: bool  # Whether a pair is `[CLS] A [SEP] B [SEP]` with type ids 0 and 1.
     ordinary_ids: np.ndarray  # All but the special tokens.
     opens_word: np.ndarray  # bool [size]
@@ -57,6 +58,7 @@ class Vocabulary:
             cls_id=tokenizer.cls_token_id,
             sep_id=tokenizer.sep_token_id,
             mask_id=tokenizer.mask_token_id,
+            unknown_id=tokenizer.unk_token_id,
             takes_pairs=pair.ids.count(tokenizer.sep_token_id) == 2 and 1 in pair.type_ids,
             ordinary_ids=np.flatnonzero(~is_special),
             opens_word=np.array(opens) | is_special,

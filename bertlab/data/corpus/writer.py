@@ -41,6 +41,8 @@ class ShardWriter:
                 "tokenizer": self.vocabulary.name,
                 "vocabulary": self.vocabulary.fingerprint,
                 "tokens": self._segment_lengths(spans).sum(),
+                "unknown_tokens": np.count_nonzero(text.ids == self.vocabulary.unknown_id),
+                "random_pairs": is_random.sum(),
             }
             shards.write_shard(
                 path,
@@ -68,7 +70,7 @@ class ShardWriter:
 
         slots = settings.predictions
         positions, shown = draw_masks(
-            ids, lengths, row_keys, self.vocabulary, settings.mask_by, settings.mask_rate, limit=slots
+            ids, lengths, row_keys, self.vocabulary, settings.masking, settings.mask_rate, limit=slots
         )
         rows = ragged.owners(lengths)[positions]
         counts = np.bincount(rows, minlength=len(lengths))

@@ -30,9 +30,7 @@ def extra(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError as error:
-        raise UserError(
-            f"Speech needs {name}. Install bertlab with its extra: pip install '.[speech]'"
-        ) from error
+        raise UserError(f"Speech needs {name}. Install the extra: pip install 'bertlab[speech]'") from error
 
 
 def duration(path: Path) -> float:

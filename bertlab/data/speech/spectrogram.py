@@ -2,11 +2,11 @@
 
 import math
 from functools import cache
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from bertlab.settings import Settings
@@ -26,6 +26,12 @@ class Hearing(Settings):
     feat_type: Literal["logfbank"] = "logfbank"
     frame_splicing: Literal[1] = 1
     normalize: Literal["per_feature", "all_features"] = "per_feature"
+
+    @model_validator(mode="after")
+    def _window_fits(self) -> Self:
+        if (samples := round(self.window_size * self.sample_rate)) > self.n_fft:
+            raise ValueError(f"a window has {samples} samples, so n_fft must be at least that")
+        return self
 
     @property
     def hop(self) -> int:

@@ -44,6 +44,7 @@ class Job:
     tokenizer: Any = None
     layout: Decomposition | None = None
     inputs: Mapping[str, str] = field(default_factory=dict)  # Hashes of what it reads beside the splits.
+    warnings: Sequence[str] = ()
     further_results: Callable[[float | None], dict[str, Any]] = lambda objective: {}
 
     @property

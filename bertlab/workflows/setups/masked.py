@@ -43,10 +43,11 @@ def for_training(task: MaskedLM, settings: TrainSettings, world: World, precisio
         raise UserError(
             f"data.dir={data.dir} gives train and dev the same rows. Name the latter with data.dev=."
         )
-    if corpus.ngrams and not settings.model.ngrams:
+    if corpus.ngrams and task.ngrams and not settings.model.ngrams:
         start = start.with_ngrams(corpus.ngrams, corpus.ngram_limit)
     train = CorpusSplit.of("train", task.training_rows(corpus, data.limit), corpus)
-    scored = [CorpusSplit.of(name, task.scored_rows(one, data.limit), one) for name, one in corpora.items()]
+    limits = {"dev": min(filter(None, [data.limit, task.validation_rows]), default=None), "test": data.limit}
+    scored = [CorpusSplit.of(name, task.scored_rows(one, limits[name]), one) for name, one in corpora.items()]
 
     torch.manual_seed(settings.seed)
     network = build_network(

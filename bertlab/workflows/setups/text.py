@@ -1,6 +1,7 @@
 """Fine-tuning on labelled texts, with or without a teacher."""
 
 import json
+import logging
 import string
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,10 @@ from bertlab.training.precision import Precision
 from bertlab.training.task import Criterion
 from bertlab.training.world import World
 from bertlab.workflows.distilling import Lesson
+from bertlab.workflows.leaks import leak_warnings
 from bertlab.workflows.setups.job import Examination, Job
+
+log = logging.getLogger(__name__)
 
 COMMAND = "train"
 
@@ -31,6 +35,7 @@ def for_training(task: TextTask, settings: TrainSettings, world: World, precisio
     splits = Splits(task, settings.data)
     task = splits.fit_task("train")
     start = StartingPoint.of(with_converted_weights(settings.model))
+    splits.task = task = _in_layout_of(start, task)
     encoder = input_encoder(task, start.tokenizer, start.config, settings.data.max_length)
     max_length = encoder.max_length
     settings = settings.but(task=task_node(task), data=settings.data.but(max_length=max_length))
@@ -59,6 +64,7 @@ def for_training(task: TextTask, settings: TrainSettings, world: World, precisio
         settings=settings.but(distill=lesson.settings),
         criterion=criterion,
         inputs=inputs | lesson.inputs,
+        warnings=leak_warnings(scored[0], lesson.teacher.stored, "teacher") if lesson.teacher else [],
         further_results=lambda objective: {"distillation": lesson.compare(network, scored[0], objective)},
     )
 
@@ -85,3 +91,17 @@ def write_synthetic(task: TextTask, settings: TrainSettings, count: int, folder:
     records = (task.synthetic_record(number, words, room) for number in range(count))
     atomic.write_lines(folder / "synthetic.jsonl", map(json.dumps, records))
     return folder / "synthetic.jsonl"
+
+
+def _in_layout_of(start: StartingPoint, task: TextTask) -> TextTask:
+    """A decomposed model that goes on with the same kind of task keeps the layout that it has learnt."""
+    stored = start.stored
+    if not (stored and stored.recipe and stored.decomposition and stored.head == task.head_kind):
+        return task
+    kept = {key: stored.recipe.task[key] for key in ("cached", "query_length")}
+    for key, value in kept.items():
+        if getattr(task, key) != value:
+            log.warning(
+                "The decomposed model keeps task.%s=%s, in place of %s.", key, value, getattr(task, key)
+            )
+    return task.but(max_length=stored.recipe.max_length, **kept)
