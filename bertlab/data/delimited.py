@@ -5,7 +5,9 @@ import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import dropwhile, islice
+from pathlib import Path
 
 from bertlab.data.columns import plain
 from bertlab.data.decoding import MAX_LINE, TextFile
@@ -157,7 +159,7 @@ def _find_layout(file: TextFile, known: Collection[str], header: Sequence[str] |
     if known_names(best) < 2 and any(sum(map(bool, it.names)) >= len(best.names) > 1 for it in above):
         return max(first_line, key=lambda layout: len(layout.names))
     if above:
-        log.info("%s: the header is on line %d; the lines above it are a title.", file.path, best.header_line)
+        _note_title(file.path, best.header_line)
     if len(best.names) == 1:
         padding = [
             it.delimiter for it in layouts if it.header_line == best.header_line and it.names == best.names
@@ -167,6 +169,11 @@ def _find_layout(file: TextFile, known: Collection[str], header: Sequence[str] |
             next((it for it in padding if it in line), _NO_DELIMITER), best.names, best.header_line
         )
     return best
+
+
+@cache  # A file is read several times.
+def _note_title(path: Path, header_line: int) -> None:
+    log.info("%s: the header is on line %d; the lines above it are a title.", path, header_line)
 
 
 def _header_cells(line: str, delimiter: str) -> list[str]:
