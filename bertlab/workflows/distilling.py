@@ -21,12 +21,14 @@ from bertlab.tasks.splits import Splits
 from bertlab.training.distillation import Distillation, LossWeights, can_start_from, start_from
 from bertlab.training.precision import Precision
 from bertlab.training.world import World
+from bertlab.workflows.leaks import leak_warnings
 from bertlab.workflows.teachers import Teacher, shared_teacher
 
 log = logging.getLogger(__name__)
 
 _PAPER_WEIGHTS = LossWeights(alpha=1.1, beta=0.5, gamma=0.7, temperature=2.0)  # DeFormer's, for SQuAD.
 _DEFAULT_POSITIONS = "offset"
+_POOR_SHARE = 0.9  # Of the teacher's score.
 
 
 @dataclass
@@ -123,7 +125,19 @@ class Lesson:
             self.settings.sep_layers or 0,
         )
 
-    def compare(self, student: Network, split: Split, objective: float | None) -> dict[str, Any]:
+    def review(
+        self, student: Network, split: Split, objective: float | None
+    ) -> tuple[dict[str, Any], list[str]]:
+        comparison = self._compare(student, split, objective)
+        warnings = leak_warnings(split, self.teacher.stored, "teacher") if self.teacher else []
+        if self.layout and (retained := comparison["retained"]) is not None and retained < _POOR_SHARE:
+            warnings.append(
+                f"The student keeps only {retained:.0%} of its teacher's score. The teacher may compare the "
+                "texts in a layer that is now separated: try fewer distill.sep_layers, or more data."
+            )
+        return {"distillation": comparison}, warnings
+
+    def _compare(self, student: Network, split: Split, objective: float | None) -> dict[str, Any]:
         """Teacher and student side by side, on the split that selected the student."""
         lengths, count = split.rows.segment_lengths, split.rows.example_count
         own = {"objective": objective, "flops_per_example": student.flops(lengths) / count}

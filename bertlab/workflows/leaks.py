@@ -1,13 +1,16 @@
 """Whether a trained model may have seen the examples that it is scored on."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from bertlab.models.stored import StoredModel
 from bertlab.runs.folder import RunFolder
 
+if TYPE_CHECKING:
+    from bertlab.workflows.setups.job import NamedSplit
 
-def leak_warnings(split: Any, stored: StoredModel, role: str) -> list[str]:
+
+def leak_warnings(split: "NamedSplit", stored: StoredModel, role: str) -> list[str]:
     """A part of train is a fair test only if it is the very part that the model's own run held out."""
     held_out_as = split.describe().get("held_out_as")
     if held_out_as is None or stored.recipe is None:

@@ -45,7 +45,6 @@ def _train_and_score(job: Job, record: Recording, precision: Precision) -> None:
     record.steps = lambda: learner.progress.step
     for split in (job.train, *job.scored):
         record.add_split(split)
-    record.results["warnings"] += job.warnings
 
     def write_card(folder: Path, step: int, scores: Mapping[str, Any]) -> None:
         if world.is_first and folder.is_dir():
@@ -79,8 +78,10 @@ def _train_and_score(job: Job, record: Recording, precision: Precision) -> None:
         for past in progress.validations:  # A snapshot is written before its step is scored.
             write_card(record.run.snapshot(past["step"]), past["step"], {selecting.name: past["metrics"]})
     record.conclude(selecting.name, task, progress.examples, progress.tokens, progress.seconds)
+    further, warnings = job.review(record.results["objective"])
+    record.results["warnings"] += warnings
     record.results |= {
         "selection": {"select": settings.select, **candidates},
         "skipped_updates": progress.skipped_updates,
-        **job.further_results(record.results["objective"]),
+        **further,
     }

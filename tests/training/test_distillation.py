@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from copy import deepcopy
 from pathlib import Path
 
@@ -240,3 +241,15 @@ def test_a_teacher_that_has_seen_the_holdout_is_flagged(own_task, teacher):
 
     assert is_flagged("given", f"distill.teacher={teacher.path}")
     assert not is_flagged("own", "distill.alpha=1")
+
+
+@pytest.mark.parametrize(("share", "is_flagged"), [(0.5, True), (0.95, False)])
+def test_a_student_that_falls_far_behind_is_flagged(own_task, teacher, share, is_flagged):
+    overrides = [*own_task(), f"distill.teacher={shutil.copytree(teacher.path, 'teacher')}"]
+    score = run("train", "first", *overrides).read_results()["objective"]
+    results = teacher.read_results()
+    results["metrics"]["dev"]["macro_f1"] = score / share
+    Path("teacher/results.json").write_text(json.dumps(results))
+    warnings = run("train", "second", *overrides).read_results()["warnings"]
+    assert any("keeps only 50%" in warning for warning in warnings) == is_flagged
+    assert any("fewer distill.sep_layers" in warning for warning in warnings) == is_flagged

@@ -44,8 +44,8 @@ class Job:
     tokenizer: Any = None
     layout: Decomposition | None = None
     inputs: Mapping[str, str] = field(default_factory=dict)  # Hashes of what it reads beside the splits.
-    warnings: Sequence[str] = ()
-    further_results: Callable[[float | None], dict[str, Any]] = lambda objective: {}
+    # From the final objective: further keys of the results, and further warnings.
+    review: Callable[[float | None], tuple[dict[str, Any], list[str]]] = lambda objective: ({}, [])
 
     @property
     def problem(self) -> Problem:

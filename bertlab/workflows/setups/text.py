@@ -4,6 +4,7 @@ import json
 import logging
 import string
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -23,7 +24,6 @@ from bertlab.training.precision import Precision
 from bertlab.training.task import Criterion
 from bertlab.training.world import World
 from bertlab.workflows.distilling import Lesson
-from bertlab.workflows.leaks import leak_warnings
 from bertlab.workflows.setups.job import Examination, Job
 
 log = logging.getLogger(__name__)
@@ -64,8 +64,7 @@ def for_training(task: TextTask, settings: TrainSettings, world: World, precisio
         settings=settings.but(distill=lesson.settings),
         criterion=criterion,
         inputs=inputs | lesson.inputs,
-        warnings=leak_warnings(scored[0], lesson.teacher.stored, "teacher") if lesson.teacher else [],
-        further_results=lambda objective: {"distillation": lesson.compare(network, scored[0], objective)},
+        review=partial(lesson.review, network, scored[0]),
     )
 
 
