@@ -22,6 +22,6 @@ lock:
 
 $(INSTALLED): requirements.lock setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements.lock
+	$(BIN)/pip install --quiet $(PIP_ARGS) -r requirements.lock
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
