@@ -187,5 +187,5 @@ def test_tensorboard_holds_the_curves(own_task, given, place):
 
 
 def test_tensorboard_without_its_package_says_what_to_install(own_task, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
     assert "pip install tensorboard" in refusal(capsys, "train", *own_task(), "logger=tensorboard")
