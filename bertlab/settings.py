@@ -66,6 +66,7 @@ class Settings(BaseModel):
         return self.model_copy(update=changes)
 
 
+T = TypeVar("T")
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
@@ -116,6 +117,14 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+MODEL_LOCATIONS = ("model.pretrained", "model.config", "model.tokenizer", "distill.teacher")
+
+
+def model_label(name: T, base: T | None, origin: T | None) -> T:
+    """How results name a model: by its preset, unless other weights or another config replace it."""
+    return origin if origin and origin != base else name
+
+
 class ModelSettings(Settings):
     name: str
     base: Location | None
@@ -135,9 +144,7 @@ class ModelSettings(Settings):
 
     @property
     def label(self) -> str:
-        """How results name the model: by its preset, unless other weights or another config replace it."""
-        origin = self.pretrained or self.config
-        return origin if origin and origin != self.base else self.name
+        return model_label(self.name, self.base, self.pretrained or self.config)
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -10,11 +10,10 @@ from bertlab.composition.overrides import Override
 from bertlab.composition.request import Request
 from bertlab.errors import UserError
 from bertlab.runs.folder import RunFolder
-from bertlab.settings import flatten, is_placement, is_within, validate
+from bertlab.settings import MODEL_LOCATIONS, flatten, is_placement, is_within, validate
 
 # What a resumed run may change beside its placement. The data may move, as it is compared by content.
 _MAY_CHANGE = ("resume", "progress_bar", "trainer", "data.dir", "data.train", "data.dev", "data.test")
-_MODEL_LOCATIONS = ("model.pretrained", "model.config", "model.tokenizer", "distill.teacher")
 
 
 def resumed_config(request: Request) -> dict[str, Any]:
@@ -39,7 +38,7 @@ def resumed_config(request: Request) -> dict[str, Any]:
         flatten(validate(request.schema, one).model_dump(mode="json")) for one in (saved, config)
     )
     # The checkpoint replaces a starting model's weights, and has a hash of the tokenizer and the teacher.
-    moved = [key for key in _MODEL_LOCATIONS if run.last_checkpoint.is_file() and _is_gone(before[key])]
+    moved = [key for key in MODEL_LOCATIONS if run.last_checkpoint.is_file() and _is_gone(before[key])]
     may_change = (*_MAY_CHANGE, *moved)
     changes = [
         f"\n  {key}: {before.get(key)} -> {after.get(key)}"

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from bertlab.errors import UserError
 from bertlab.runs.folder import RunFolder
+from bertlab.settings import model_label
 
 Setting = str | int | float | bool | None
 
@@ -49,10 +50,10 @@ class Run:
 
     @property
     def model(self) -> str:
-        """By its preset, unless other weights or another config replace it."""
         get = self.settings.get
-        origin = get("model.pretrained") or get("model.config")
-        name = origin if origin and origin != get("model.base") else get("model.name")
+        name = model_label(
+            get("model.name"), get("model.base"), get("model.pretrained") or get("model.config")
+        )
         return str(name or get("checkpoint") or "unnamed model")
 
     @property

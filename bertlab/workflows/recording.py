@@ -16,7 +16,7 @@ from bertlab.reports.summary import summarise
 from bertlab.runs import atomic, logs
 from bertlab.runs.environment import describe_environment
 from bertlab.runs.folder import RunFolder
-from bertlab.settings import RunSettings, TrainSettings, flatten, paths_of
+from bertlab.settings import MODEL_LOCATIONS, RunSettings, TrainSettings, flatten, paths_of
 from bertlab.training.memory import peak_memory_mb
 from bertlab.training.precision import Precision
 from bertlab.training.process import blas, tune_for_work
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 SettingsT = TypeVar("SettingsT", bound=RunSettings)
 
 _KEYS_OF_INPUTS = (
-    *("checkpoint", "model.pretrained", "model.config", "model.tokenizer", "model.ngrams", "distill.teacher"),
+    *("checkpoint", *MODEL_LOCATIONS, "model.ngrams"),
     *("data.dir", "data.train", "data.dev", "data.test"),
 )
 
