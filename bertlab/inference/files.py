@@ -19,7 +19,6 @@ from bertlab.inference.transcriber import Transcriber
 from bertlab.inference.writing import write_predictions
 from bertlab.schema import paths_of
 from bertlab.settings import InputSettings, LoadSettings
-from bertlab.tasks import Rank, Regression
 from bertlab.tasks.splits import with_columns
 from bertlab.training.process import tune_for_work
 
@@ -66,9 +65,10 @@ def predict_files(
 def _predict_texts(model: LoadedModel, source: Source, data: InputSettings, out: Path, keep: Given) -> None:
     task = with_columns(model.task, text=data.text, text_pair=data.text_pair, id=data.id)
     reading = Reading(source, task.columns, labelled=False, needs_id=bool(data.id))
-    if isinstance(task, Regression) and model.stored.recipe is None and lists_candidates(reading):
-        task = Rank(name="rank", columns=task.columns)  # A model from elsewhere does not say what it is for.
-    model.task = task = task.fitted(reading)
+    model.task = task
+    if model.may_be_reranker and lists_candidates(reading):
+        model = model.as_reranker()
+    model.task = task = model.task.fitted(reading)
     predictions = (
         with_kept_columns(reading, task.read, model.stream, keep)
         if keep

@@ -23,6 +23,13 @@ def each_input(inputs: Iterable[Any]) -> Iterable[Any]:
     return [inputs] if isinstance(inputs, str | Mapping) else inputs
 
 
+def has_candidates(given: Any) -> bool:
+    match given:
+        case [str(), list() | tuple() | Mapping()] | {"candidates": _}:
+            return True
+    return False
+
+
 def with_usual_keys(given: Any, number: int, columns: Columns, text_keys: Sequence[str]) -> Any:
     """A dict may have the columns of training, which then stand for `id` and for the keys of the texts."""
     if not isinstance(given, Mapping):

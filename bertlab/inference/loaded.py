@@ -1,11 +1,12 @@
 """A trained text model in memory: the steps from examples to predictions, and its passage cache."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from bertlab.inference.shortlist import Shortlist
 from bertlab.models.decomposition import DecomposedNetwork, Segment, segments_of
 from bertlab.models.loading import build_network, trained_model
 from bertlab.models.stored import StoredModel
-from bertlab.tasks import TextTask
+from bertlab.tasks import Rank, Regression, TextTask
 from bertlab.tasks.calibration import Calibration
 from bertlab.tasks.inputs import stored_input_encoder
 from bertlab.training.memory import explaining_out_of_memory
@@ -52,8 +53,23 @@ class LoadedModel:
         self.watch = InputWatch(self.encoder)
 
     @property
+    def device(self) -> torch.device:
+        return self._precision.device
+
+    @property
     def chunk_size(self) -> int:
         return self.batch_size * _BATCHES_PER_CHUNK
+
+    @property
+    def may_be_reranker(self) -> bool:
+        """A model from elsewhere with one output does not say what it is for."""
+        return isinstance(self.task, Regression) and self.stored.recipe is None
+
+    def as_reranker(self) -> Self:
+        """The same network, for queries with lists of candidates."""
+        reranker = copy.copy(self)
+        reranker.task = Rank(name="rank", columns=self.task.columns)
+        return reranker
 
     def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
         if label is not None and not self.task.head.labels:
@@ -92,18 +108,23 @@ class LoadedModel:
         for indices in chunked(order, self.batch_size):
             batch = collate([rows[index] for index in indices])
             with self._computing():
-                logits = self.network(batch.inputs.to(self._precision.device)).logits
+                logits = self.network(batch.inputs.to(self.device)).logits
             outputs.update(zip(indices, self.task.per_row(logits, batch), strict=True))
         self._repair_cache()
         return [outputs[index] for index in range(len(rows))]
 
+    @property
+    def word_vectors(self) -> torch.Tensor:
+        return self._decomposed.word_vectors
+
     def open_cache(self, folder: Path) -> PassageCache:
-        return self._use(PassageCache(folder, self.fingerprint, self._decomposed.word_vectors))
+        return self._use(PassageCache(folder, self.fingerprint, self.word_vectors))
 
     def create_or_open_cache(self, folder: Path, dtype: StateType | None) -> PassageCache:
-        words = self._decomposed.word_vectors
         return self._use(
-            PassageCache.create_or_open(folder, self.fingerprint, words, self.stored.location, dtype)
+            PassageCache.create_or_open(
+                folder, self.fingerprint, self.word_vectors, self.stored.location, dtype
+            )
         )
 
     def lower_states(self, texts: Sequence[str]) -> dict[Segment, torch.Tensor]:

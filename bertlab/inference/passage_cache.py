@@ -8,6 +8,7 @@ import hashlib
 import json
 import logging
 import sqlite3
+import threading
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -23,7 +24,7 @@ from torch import Tensor
 from bertlab.data.batching import Rows
 from bertlab.data.features import chunked
 from bertlab.errors import UserError, counted
-from bertlab.inference.compression import FEWEST_TOKENS_PER_CHANNEL, Compression
+from bertlab.inference.compression import Compression
 from bertlab.models.decomposition import DecomposedNetwork, Segment, segments_of
 from bertlab.runs import atomic
 from bertlab.training.precision import Precision
@@ -59,6 +60,7 @@ class PassageCache:
         """`model` is the fingerprint of the model that will use the cache, and `word_vectors` are its own."""
         self.folder, self._word_vectors = folder, word_vectors
         self._compression: Compression | None = None
+        self._turn = threading.RLock()  # A server's threads share the connection.
         self.hits = self.misses = 0
         self.damaged: set[Segment] = set()  # Found by `read`, and waiting for `repair`.
         if not (folder / FILE_NAME).is_file():
@@ -125,20 +127,13 @@ class PassageCache:
         return f"{changes}-{self._query('SELECT max(rowid) FROM passages')[0][0]}"
 
     @property
-    def needs_sample(self) -> bool:
+    def needs_compression(self) -> bool:
         return self.dtype == "compressed" and not self._query("SELECT 1 FROM compression")
 
-    def fit_compression(self, sample: Mapping[Segment, Tensor]) -> None:
+    def set_compression(self, compression: Compression) -> None:
         """Once for a cache. If several writers arrive together, the first one's holds."""
-        fewest = FEWEST_TOKENS_PER_CHANNEL * self._word_vectors.shape[1]
-        if (tokens := sum(map(len, sample.values()))) < fewest:
-            raise UserError(
-                f"dtype=compressed is fitted to the first passages, and needs {fewest:,} tokens of them. "
-                f"These have {tokens:,}. Index more at once, or use dtype=int8 in another folder."
-            )
-        states = torch.cat([values.float().cpu() for values in sample.values()])
-        weights = Compression.fit(states, torch.cat(list(map(self._words, sample)))).to_bytes()
-        with _explaining_faults(self.folder), self._database:
+        weights = compression.to_bytes()
+        with self._turn, _explaining_faults(self.folder), self._database:
             row = {"id": 1, "weights": weights} | self._checksum(b"", weights)
             self._insert("compression", row, replace=False)
 
@@ -172,7 +167,7 @@ class PassageCache:
 
         A known id gets the new text. A new text without an id gets the next free number.
         """
-        with _explaining_faults(self.folder), self._database:
+        with self._turn, _explaining_faults(self.folder), self._database:
             for segment, values in states.items():
                 digest, stored = _digest(segment), self._stored_form(segment, values)
                 row = {"digest": digest, "states": stored} | self._checksum(digest, stored)
@@ -210,16 +205,16 @@ class PassageCache:
             self.add([], states)
         except UserError as error:  # It may be read-only, and the answers are right all the same.
             log.warning("%s", error)
-        self.damaged -= states.keys()
+        self.damaged.difference_update(states)
 
     def _stored_form(self, segment: Segment, states: Tensor) -> bytes:
         if self.dtype == "compressed":
-            return self._fitted().encode(states.float().cpu(), self._words(segment))
+            return self._fitted().encode(states.float().cpu(), words_of(segment, self._word_vectors))
         return _serialised(states, self.dtype)
 
     def _states_from(self, stored: bytes, segment: Segment) -> Tensor:
         if self.dtype == "compressed":
-            return self._fitted().decode(stored, self._words(segment))
+            return self._fitted().decode(stored, words_of(segment, self._word_vectors))
         return _restored(stored, self.dtype, segment.array.shape[1], self._word_vectors.shape[1])
 
     def _fitted(self) -> Compression:
@@ -230,9 +225,6 @@ class PassageCache:
                 case _:
                     raise self._damage()
         return self._compression
-
-    def _words(self, segment: Segment) -> Tensor:
-        return self._word_vectors[segment.array[0].tolist()].float().cpu()
 
     def _about(self) -> dict[str, Any]:
         try:
@@ -280,7 +272,7 @@ class PassageCache:
         )
 
     def _query(self, statement: str, *parameters: Any) -> list[Any]:
-        with _explaining_faults(self.folder):
+        with self._turn, _explaining_faults(self.folder):
             return self._database.execute(statement, parameters).fetchall()
 
 
@@ -307,6 +299,11 @@ def passages_cached(
                 cache.add([], dict(zip(segments, network.eval().encode(list(segments)), strict=True)))
         network.store = cache
         yield
+
+
+def words_of(segment: Segment, word_vectors: Tensor) -> Tensor:
+    """[tokens, hidden]"""
+    return word_vectors[segment.array[0].tolist()].float().cpu()
 
 
 def _digest(segment: Segment) -> bytes:

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from bertlab.data.features import chunked
 from bertlab.data.tokenization import encodable
 from bertlab.errors import UserError
-from bertlab.inference.compression import ENOUGH_TOKENS_PER_CHANNEL
-from bertlab.inference.inputs import each_input, with_own_id, with_usual_keys
+from bertlab.inference.compression import ENOUGH_TOKENS_PER_CHANNEL, FEWEST_TOKENS_PER_CHANNEL, Compression
+from bertlab.inference.inputs import each_input, has_candidates, with_own_id, with_usual_keys
 from bertlab.inference.loaded import LoadedModel
-from bertlab.inference.passage_cache import Passage, PassageCache, StateType
+from bertlab.inference.passage_cache import FILE_NAME, Passage, StateType, words_of
 from bertlab.inference.transcriber import Transcriber
 from bertlab.interop.opening import open_model
 from bertlab.models.decomposition import Segment
@@ -27,6 +28,7 @@ from bertlab.training.world import choose_device
 
 StrPath = str | os.PathLike[str]
 Passages = Iterable[str | tuple[str | int | None, str]] | Mapping[Any, str]
+_Chunk = list[tuple[Any, str]]
 
 
 def load(
@@ -66,15 +68,15 @@ class Predictor:
         """One prediction for each input, in order, as the lines of `predictions.jsonl`.
 
         An input is a text, a `(text, text_pair)` or `(question, context)` tuple, or a dict with those
-        keys; for multiple choice, a dict with `context`, `question` and `options`. A dict's `id` is kept.
-        A dict may also have the columns that were named in training.
+        keys; for multiple choice, a dict with `context`, `question` and `options`. A reranker also
+        takes `(query, candidates)`. A dict's `id` is kept, and it may have the columns of training.
         A lone text or dict counts as a list of one.
         """
-        model, task = self._model, self._model.task
-        inputs = [
-            with_usual_keys(given, number, task.columns, task.input_keys)
-            for number, given in enumerate(each_input(inputs))
-        ]
+        model, inputs = self._model, list(each_input(inputs))
+        if model.may_be_reranker and all(map(has_candidates, inputs)):
+            model = model.as_reranker()
+        task = model.task
+        inputs = [with_usual_keys(given, n, task.columns, task.input_keys) for n, given in enumerate(inputs)]
         cut_before = model.truncated
         predictions = list(model.stream(task.example_from(given, n) for n, given in enumerate(inputs)))
         model.watch.note_cuts(model.truncated - cut_before)
@@ -86,11 +88,16 @@ class Predictor:
         Returns how many texts were new. Without ids, they are numbered in the order of indexing. An id
         that is indexed again gets the new text.
         """
-        model = self._model
-        cache = model.create_or_open_cache(Path(out).expanduser(), dtype)
-        chunks: Iterator[list[tuple[Any, str]]] = chunked(_as_passages(passages), model.batch_size)
-        if cache.needs_sample:
-            chunks = chain(self._fit_compression(cache, chunks), chunks)
+        model, folder = self._model, Path(out).expanduser()
+        chunks: Iterator[_Chunk] = chunked(_as_passages(passages), model.batch_size)
+        compression = None
+        if dtype == "compressed" and not (folder / FILE_NAME).exists():  # So that a refusal leaves no cache.
+            compression, chunks = self._fit_compression(chunks)
+        cache = model.create_or_open_cache(folder, dtype)
+        if cache.needs_compression:
+            if compression is None:  # Its first writer was stopped early.
+                compression, chunks = self._fit_compression(chunks)
+            cache.set_compression(compression)
         added = 0
         for chunk in chunks:
             new = [text for text in dict.fromkeys(text for _, text in chunk) if text not in cache]
@@ -142,18 +149,23 @@ class Predictor:
             for (passage_id, text), prediction in zip(chunk, self.predict(pairs), strict=True):
                 yield prediction | {"id": passage_id, "passage": text}
 
-    def _fit_compression(
-        self, cache: PassageCache, chunks: Iterator[list[tuple[Any, str]]]
-    ) -> list[list[tuple[Any, str]]]:
-        """Returns the chunks that it took."""
-        enough = ENOUGH_TOKENS_PER_CHANNEL * self._model.stored.config.hidden_size
-        taken = []
+    def _fit_compression(self, chunks: Iterator[_Chunk]) -> tuple[Compression, Iterator[_Chunk]]:
+        """To the first chunks. Returns all of them again."""
+        width, taken = self._model.stored.config.hidden_size, []
         sample: dict[Segment, Tensor] = {}
-        while sum(map(len, sample.values())) < enough and (chunk := next(chunks, None)):
+        tokens = 0
+        while tokens < ENOUGH_TOKENS_PER_CHANNEL * width and (chunk := next(chunks, None)):
             taken.append(chunk)
             sample |= self._model.lower_states([text for _, text in chunk])
-        cache.fit_compression(sample)
-        return taken
+            tokens = sum(map(len, sample.values()))
+        if tokens < (fewest := FEWEST_TOKENS_PER_CHANNEL * width):
+            raise UserError(
+                f"dtype=compressed is fitted to the first passages, and needs {fewest:,} tokens of them. "
+                f"These have {tokens:,}. Index more at once, or use dtype=int8."
+            )
+        states = torch.cat([values.float().cpu() for values in sample.values()])
+        words = torch.cat([words_of(segment, self._model.word_vectors) for segment in sample])
+        return Compression.fit(states, words), chain(taken, chunks)
 
 
 def _as_passages(passages: Iterable[Any]) -> Iterator[tuple[Any, str]]:

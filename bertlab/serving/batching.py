@@ -1,14 +1,20 @@
-"""One thread runs the model, on batches that the waiting requests share."""
+"""The threads that run the model, on batches that the waiting requests share."""
 
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
 from bertlab.data.features import Row
+
+_MOST_LANES = 2
+_PATIENCE = 0.1  # Of the time that the last pass took.
 
 
 @dataclass(eq=False)
@@ -19,58 +25,98 @@ class _Job:
     result: Future[list[np.ndarray]] = field(default_factory=Future)
 
 
-class Batcher:
-    """It never waits for a batch to fill: whatever arrives during one pass forms the next.
+_Batch = list[tuple[_Job, int]]
 
-    The requests take turns row by row, so a large one does not hold up the small ones behind it.
+
+class Batcher:
+    """The requests take turns row by row, so a large one does not hold up the small ones behind it.
+
+    Cores share a small batch badly, as each of them goes through all the weights for a few rows. So with
+    several requests at hand, the `cores` divide into lanes that run their own passes. A lone request has all.
     """
 
-    def __init__(self, compute: Callable[[Sequence[Row]], Sequence[np.ndarray]], batch_size: int) -> None:
-        self._compute, self._batch_size = compute, batch_size
+    def __init__(
+        self, compute: Callable[[Sequence[Row]], Sequence[np.ndarray]], batch_size: int, cores: int = 1
+    ) -> None:
+        self._compute, self._batch_size, self._cores = compute, batch_size, cores
+        self._lanes = self._free_lanes = min(cores, _MOST_LANES)
         self._jobs: deque[_Job] = deque()
+        self._open_rows = 0  # Waiting, or in a pass.
         self._changed = threading.Condition()
         self._is_closed = False
-        self._thread = threading.Thread(target=self._work, name="bertlab-model", daemon=True)
-        self._thread.start()
+        self._threads = [
+            threading.Thread(target=self._work, name="bertlab-model", daemon=True) for _ in range(self._lanes)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     @property
     def is_alive(self) -> bool:
-        return self._thread.is_alive()
+        return all(thread.is_alive() for thread in self._threads)
 
     def submit(self, rows: Sequence[Row]) -> Future[list[np.ndarray]]:
         job = _Job(rows, sorted(range(len(rows)), key=lambda index: len(rows[index]["input_ids"])))
-        job.result.set_running_or_notify_cancel()  # From here on, only the thread settles it.
+        job.result.set_running_or_notify_cancel()  # From here on, only the lanes settle it.
         if not rows:
             job.result.set_result([])
             return job.result
         with self._changed:
             self._jobs.append(job)
-            self._changed.notify()
+            self._open_rows += len(rows)
+            self._changed.notify_all()
         return job.result
 
     def close(self) -> None:
         """Returns once all that was submitted is done."""
         with self._changed:
             self._is_closed = True
-            self._changed.notify()
-        self._thread.join()
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
+        if self._lanes > 1:
+            torch.set_num_threads(self._cores)  # A new thread would begin with a lane's last count.
 
     def _work(self) -> None:
-        while batch := self._next_batch():
+        while turn := self._next_turn():
+            batch, lanes = turn
+            cores = self._cores * lanes // self._lanes
+            if self._lanes > 1 and cores != torch.get_num_threads():  # OpenMP counts for each thread apart.
+                torch.set_num_threads(cores)
+            started = time.monotonic()
             self._run(batch)
+            self._end_turn(batch, lanes, time.monotonic() - started)
 
-    def _next_batch(self) -> list[tuple[_Job, int]]:
-        batch: list[tuple[_Job, int]] = []
+    def _next_turn(self) -> tuple[_Batch, int] | None:
+        """A batch, and how many lanes it has taken."""
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._is_closed)
-            while self._jobs and len(batch) < self._batch_size:
+            self._changed.wait_for(lambda: self._free_lanes if self._jobs else self._is_closed)
+            if not self._jobs:
+                return None
+            lanes = self._free_lanes if len(self._jobs) == 1 else 1
+            self._free_lanes -= lanes
+            # A lane that took more than its share would leave the other with passes of a row or two.
+            size = min(math.ceil(self._open_rows * lanes / self._lanes), self._batch_size)
+            batch: _Batch = []
+            while self._jobs and len(batch) < size:
                 job = self._jobs.popleft()
                 batch.append((job, job.waiting.pop()))
                 if job.waiting:
                     self._jobs.append(job)
-        return batch
+            return batch, lanes
 
-    def _run(self, batch: list[tuple[_Job, int]]) -> None:
+    def _end_turn(self, batch: _Batch, lanes: int, seconds: float) -> None:
+        """Clients that have their answers mostly ask again at once, and the first would get a pass alone."""
+        answered = len({job for job, _ in batch if job.result.done()})
+        with self._changed:
+            self._open_rows -= len(batch)
+            self._changed.wait_for(
+                lambda: self._is_closed or sum(len(job.waiting) for job in self._jobs) >= answered,
+                _PATIENCE * seconds,
+            )
+            self._free_lanes += lanes
+            self._changed.notify_all()
+
+    def _run(self, batch: _Batch) -> None:
         try:
             outputs = self._compute([job.rows[index] for job, index in batch])
         except Exception as error:
@@ -82,13 +128,17 @@ class Batcher:
             for job in jobs:  # Each alone, so that only the one at fault fails.
                 self._run([entry for entry in batch if entry[0] is job])
             return
-        for (job, index), output in zip(batch, outputs, strict=True):
-            job.outputs[index] = output
-            if len(job.outputs) == len(job.rows):
-                job.result.set_result([job.outputs[number] for number in range(len(job.rows))])
+        with self._changed:
+            for (job, index), output in zip(batch, outputs, strict=True):
+                job.outputs[index] = output
+                if len(job.outputs) == len(job.rows):
+                    job.result.set_result([job.outputs[number] for number in range(len(job.rows))])
 
     def _fail(self, job: _Job, error: Exception) -> None:
         with self._changed:
+            if job.result.done():  # It has failed in the other lane too.
+                return
             if job.waiting:
                 self._jobs.remove(job)
-        job.result.set_exception(error)
+                self._open_rows -= len(job.waiting)
+            job.result.set_exception(error)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from prometheus_client import CollectorRegistry, Histogram
 
 from bertlab.data.features import Encoded, Row
@@ -30,6 +31,10 @@ _ROUTES = {
 
 class ServedEmbedder(Embedder):
     """An embedder in the three steps of a `LoadedModel`."""
+
+    @property
+    def device(self) -> torch.device:
+        return self._precision.device
 
     def encode(self, inputs: Sequence[Any]) -> list[Encoded]:
         return [Encoded({}, [row._asdict()], is_cut) for row, is_cut in self._rows(inputs)]
@@ -59,7 +64,8 @@ class Service:
         self._batch_rows = Histogram(
             "bertlab_batch_rows", "Rows in a pass", registry=self.metrics, buckets=sizes
         )
-        self.batcher = Batcher(self._compute, batch_size)
+        cores = torch.get_num_threads() if model.device.type == "cpu" else 1
+        self.batcher = Batcher(self._compute, batch_size, cores)
 
     @property
     def model(self) -> LoadedModel:

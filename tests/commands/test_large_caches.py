@@ -47,7 +47,8 @@ def test_a_compressed_cache_answers_nearly_as_an_exact_one(student):
     exact = [one["prediction"] for one in model.predict(pairs)]
     with pytest.raises(bertlab.UserError, match="needs 320 tokens"):
         model.index(passages[:2], "cache", "compressed")
-    assert model.index(passages, "cache") == len(passages)
+    assert not Path("cache").exists()
+    assert model.index(passages, "cache", "compressed") == len(passages)
     model = bertlab.load(student, index="cache")
     assert 0.9 < np.corrcoef(exact, [one["prediction"] for one in model.predict(pairs)])[0, 1] < 1 - 1e-6
     with closing(sqlite3.connect("cache/passages.sqlite")) as database, database:

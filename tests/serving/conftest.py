@@ -4,6 +4,7 @@ from contextlib import ExitStack, contextmanager
 
 import httpx
 import pytest
+import torch
 import transformers
 
 from bertlab.commands.serve import COMMAND, service_for
@@ -18,6 +19,14 @@ from tests import tiny
 def _no_proxy(monkeypatch):
     for name in ("NO_PROXY", "no_proxy"):
         monkeypatch.setenv(name, "127.0.0.1")
+
+
+@pytest.fixture(params=[1, 2])
+def cores(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

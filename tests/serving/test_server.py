@@ -11,6 +11,7 @@ from random import Random
 
 import httpx
 import pytest
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import bertlab
@@ -44,7 +45,7 @@ def held(server):
             release.set()
 
 
-def test_requests_share_batches_and_none_depends_on_its_neighbours(serve, models):
+def test_requests_share_batches_and_none_depends_on_its_neighbours(serve, models, cores):
     server, rng = serve("classes"), Random(0)
     texts = [tiny.sentence(rng, 40) for _ in range(16)]
     with ThreadPoolExecutor(17) as pool, held(server):
@@ -55,7 +56,7 @@ def test_requests_share_batches_and_none_depends_on_its_neighbours(serve, models
     assert [one.result().json()[0]["scores"] for one in replies] == [
         pytest.approx(one["scores"], abs=1e-5) for one in alone
     ]
-    assert metric(server, "bertlab_batch_rows_count") <= 2
+    assert metric(server, "bertlab_batch_rows_count") <= 3 * cores
 
 
 def test_a_row_that_breaks_a_pass_fails_only_its_own_request_and_small_ones_go_first():
@@ -76,6 +77,48 @@ def test_a_row_that_breaks_a_pass_fails_only_its_own_request_and_small_ones_go_f
     assert (large.result(), small.result()) == ([0.5] * 40, [0.25, 0.125])
     assert isinstance(bad.exception(), ZeroDivisionError)
     assert passes[-3:-1] == [["large"] * 4] * 2
+
+
+@pytest.mark.parametrize("cores", [2], indirect=True)
+def test_a_lone_request_has_all_cores_and_several_run_side_by_side(cores):
+    passes, release, both = [], threading.Event(), threading.Barrier(2, timeout=120)
+
+    def compute(rows):
+        passes.append((len(rows), torch.get_num_threads()))
+        (release.wait if rows[0]["input_ids"] == [0] else both.wait)(120)
+        return [row["input_ids"][0] for row in rows]
+
+    batcher = Batcher(compute, 32, cores)
+    lone = batcher.submit([{"input_ids": [0]}] * 6)
+    until(lambda: passes)
+    several = [batcher.submit([{"input_ids": [number]}]) for number in range(1, 9)]
+    release.set()
+    batcher.close()
+    assert passes == [(6, 2), (4, 1), (4, 1)]
+    assert (lone.result(), [one.result() for one in several]) == ([0] * 6, [[n] for n in range(1, 9)])
+    with ThreadPoolExecutor(1) as later:
+        assert later.submit(torch.get_num_threads).result() == cores
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_request_gets_its_own_outputs_or_its_own_error(seed, cores):
+    def compute(rows):
+        time.sleep(0.0005)
+        return [1 / row["input_ids"][0] for row in rows]
+
+    rng = Random(seed)
+    batcher = Batcher(compute, rng.randint(1, 8), cores)
+    requests = [[rng.randrange(15) for _ in range(rng.randrange(12))] for _ in range(40)]
+
+    def ask(numbers):
+        reply = batcher.submit([{"input_ids": [number]} for number in numbers])
+        return type(reply.exception(120)) if 0 in numbers else reply.result(120)
+
+    with ThreadPoolExecutor(6) as pool:
+        replies = list(pool.map(ask, requests))
+    assert batcher.is_alive
+    batcher.close()
+    assert replies == [ZeroDivisionError if 0 in one else [1 / n for n in one] for one in requests]
 
 
 def test_each_bad_request_gets_its_status_and_cause(serve):

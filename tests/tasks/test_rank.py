@@ -230,3 +230,8 @@ def test_a_cross_encoder_from_elsewhere_ranks_lists_and_scores_pairs(reranker):
         )
     (ranked,), pairs = (tiny.read_lines(Path(f"{name}_out.jsonl")) for name in ("lists", "pairs"))
     assert ranked["scores"] == pytest.approx([pairs[number]["prediction"] for number in ranked["prediction"]])
+    model = bertlab.load(reranker)
+    for given in (("a cat", ["red", "dog"]), {"query": "a cat", "candidates": {0: "red", 1: "dog"}}):
+        (own,) = model.predict([given])
+        assert (own["prediction"], own["scores"]) == (ranked["prediction"], pytest.approx(ranked["scores"]))
+    assert model.predict([("a cat", "red")])[0]["prediction"] == pytest.approx(pairs[0]["prediction"])
