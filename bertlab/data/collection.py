@@ -43,6 +43,7 @@ _TREC_COLUMNS = {
     4: ["query_id", "iteration", "passage_id", "label"],
     6: ["query_id", "iteration", "passage_id", "rank", "run_score", "run_name"],
 }
+_MS_MARCO_RUN = ["query_id", "passage_id", "rank"]
 _BEIR_SUFFIXES = (".jsonl", ".jsonl.gz")
 
 
@@ -98,25 +99,28 @@ def read_corpus(reading: Reading) -> Iterator[tuple[Id | None, str]]:
 
 
 def read_run(source: Source, depth: int) -> dict[Id, list[Id]]:
-    """Each query's best passages, in trec_eval's order: by score, whatever the ranks say."""
+    """Each query's best passages, in trec_eval's order: by score if there is one, whatever the ranks say."""
 
     def parser_for(header: Header) -> Parser[tuple[Id, Id, float]]:
-        if "run_score" not in header.names:
+        if list(header.names) not in (_TREC_COLUMNS[6], _MS_MARCO_RUN):
             raise UserError(
-                f"{header.path} should have TREC's lines: QUERY_ID Q0 PASSAGE_ID RANK SCORE NAME."
+                f"{header.path} should have TREC's lines, QUERY_ID Q0 PASSAGE_ID RANK SCORE NAME, or "
+                "MS MARCO's, QUERY_ID PASSAGE_ID RANK."
             )
+        column, name, sign = (
+            ("run_score", "score", 1) if "run_score" in header.names else ("rank", "rank", -1)
+        )
 
         def parse(row: Row, _: Id) -> tuple[Id, Id, float]:
-            if (score := as_number(row.value("run_score"))) is None:
-                raise BrokenRow(f"its score {shown(row.value('run_score'))} is not a number")
-            return id_in(row, "query_id"), id_in(row, "passage_id"), score
+            if (number := as_number(row.value(column))) is None:
+                raise BrokenRow(f"its {name} {shown(row.value(column))} is not a number")
+            return id_in(row, "query_id"), id_in(row, "passage_id"), sign * number
 
         return parse
 
     scores: dict[Id, dict[Id, float]] = {}
-    for query, passage, score in Reading(source, labelled=False).parse(
-        Layout((), own_format=trec), parser_for
-    ):
+    layout = Layout((), own_format=lambda file, given: trec(file, given) or _ms_marco_run(file))
+    for query, passage, score in Reading(source, labelled=False).parse(layout, parser_for):
         scores.setdefault(query, {})[passage] = score
     return {
         query: heapq.nlargest(depth, own, key=lambda passage: (own[passage], str(passage)))
@@ -131,6 +135,12 @@ def trec(file: TextFile, given: Sequence[str] | None) -> Table | None:
     if given or not names or not re.fullmatch(r"Q?[\d.]+", first[1]) or as_number(first[3]) is None:
         return None
     return (names, _rows(file, names, str.split)) if re.search(r"\d", first[0] + first[2]) else None
+
+
+def _ms_marco_run(file: TextFile) -> Table | None:
+    """Its first line has rank 1. A third field that is anything else may be a score, where more is better."""
+    first = file.start.partition("\n")[0].split()
+    return (_MS_MARCO_RUN, _rows(file, _MS_MARCO_RUN, str.split)) if first[2:] == ["1"] else None
 
 
 def ids_and_texts(file: TextFile, given: Sequence[str] | None) -> Table | None:

@@ -96,8 +96,10 @@ def test_every_layout_reads_alike(files):
     }
 
 
-def test_a_run_is_cut_by_its_scores_and_what_it_misses_is_kept():
-    run = "1 Q0 7 1 0.1 x\n1 Q0 8 2 0.5 x\n1 Q0 9 3 0.5 x\n"
+@pytest.mark.parametrize(
+    "run", ["1 Q0 7 1 0.1 x\n1 Q0 8 2 0.5 x\n1 Q0 9 3 0.5 x\n", "1\t9\t1\n1\t7\t10\n1\t8\t2\n"]
+)
+def test_a_run_is_cut_by_its_scores_or_else_its_ranks_and_what_it_misses_is_kept(run):
     (example,) = read({"qrels.txt": "1 0 7 2\n", "run.txt": run, **BY_IDS}, depth=2)
     assert [one.id for one in example.candidates] == [9, 8]
     assert example.missed == (Candidate(7, "cats purr", 2),)
