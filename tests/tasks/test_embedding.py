@@ -98,6 +98,17 @@ def test_it_keeps_its_pooling_and_pooler_and_is_exported(ranked, scored, tiny_be
     np.testing.assert_allclose(exported, expected, atol=1e-5)
 
 
+@pytest.mark.slow
+def test_a_model_of_sentence_transformers_is_exported(tiny_bert):
+    theirs = SentenceTransformer(str(tiny_bert), device="cpu")
+    theirs.save("theirs")
+    assert main(["export", "checkpoint=theirs", "out=served"]) == 0
+    texts = [TEXTS[0], TEXTS[2]]
+    inputs = dict(tiny.wordpiece()(texts, padding=True, return_tensors="np"))
+    (exported,) = onnxruntime.InferenceSession("served/model.onnx").run(["sentence_embedding"], inputs)
+    np.testing.assert_allclose(exported, theirs.encode(texts, normalize_embeddings=True), atol=1e-5)
+
+
 def test_scored_pairs_and_a_teacher_do_not_depend_on_the_micro_batch_size(scored):
     teacher = run("train", "teacher", *scored).path
     further = tiny.write_lines(Path("more.jsonl"), tiny.examples("regress", 6, seed=2))
