@@ -11,6 +11,7 @@ from bertlab.data.rows import shown
 from bertlab.errors import UserError
 
 Given = str | Sequence[str] | None
+_KEYS_WITH_LISTS = ("data.text", "data.text_pair", "data.label")
 
 ID_NAMES = ("id", "idx", "index")
 
@@ -106,7 +107,7 @@ class Header:
         if found is not None:
             return found
         expected = ", ".join(map(repr, list(dict.fromkeys(candidates(given, usual)))[:4]))
-        if isinstance(given, str) and "," in given:
+        if isinstance(given, str) and "," in given and key in _KEYS_WITH_LISTS:
             raise UserError(f"{self.path} has no column {given!r}. For several, write '{key}=[{given}]'.")
         raise UserError(
             f"{self.path} has no column for the {holds} (looked for {expected}). Its columns are {self}. "

@@ -17,7 +17,7 @@ from bertlab.models.families import OWN_HEAD, HeadKind
 from bertlab.models.hub import Repository
 from bertlab.models.pooling import pooling_of, write_sentence_files
 from bertlab.runs import atomic
-from bertlab.runs.folder import RunFolder
+from bertlab.runs.folder import SWEEP_FILE, RunFolder
 from bertlab.schema import Settings, validate
 
 log = logging.getLogger(__name__)
@@ -226,7 +226,7 @@ def _weights_file(variant: Variant | None) -> str:
 
 def _model_folder(location: str) -> str:
     run = RunFolder(Path(location))
-    if (run.path / "sweep.json").is_file():
+    if (run.path / SWEEP_FILE).is_file():
         raise UserError(f"{location} is a sweep. Name one of the runs in it, which its report.html ranks.")
     if not run.exists() or (run.path / "config.json").is_file():
         return location

@@ -19,6 +19,7 @@ from bertlab.runs import atomic
 RESULTS_FORMAT = 1
 SPARSE_RESULTS_FORMAT = 2  # For many classes, which have no `predicted_as`.
 OUTPUTS = Path("outputs")
+SWEEP_FILE = "sweep.json"  # A folder that has it holds runs, and is none itself.
 PROFILES = {"torch": "trace.json", "python": "profile.txt"}
 
 

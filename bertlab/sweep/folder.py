@@ -12,7 +12,7 @@ from typing import IO, Any, Self
 
 from bertlab.errors import UserError
 from bertlab.runs import atomic
-from bertlab.runs.folder import RunFolder, folder_at, read_json
+from bertlab.runs.folder import SWEEP_FILE, RunFolder, folder_at, read_json
 from bertlab.sweep.liveness import POLL_SECONDS, Dropped, StopSignal, is_locked, locked
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class SweepFolder:
     @contextmanager
     def state(self, kind: str) -> Iterator[dict[str, Any]]:
         """The content of `sweep.json`, to read and change with no other sweep in between."""
-        file = self.path / "sweep.json"
+        file = self.path / SWEEP_FILE
         with locked(self.locks / "state"):
             state = _read_state(file) if file.exists() else {"format": STATE_FORMAT, "kind": kind}
             if state["kind"] != kind:

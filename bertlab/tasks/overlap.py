@@ -20,9 +20,11 @@ def overlap(rows: Features, train: Features, *, has_groups: bool) -> dict[str, i
 
 
 def overlap_warnings(inputs: Mapping[str, Any], split: str, examples: int) -> list[str]:
+    # Groups only steer how bertlab itself divides train.
+    other_way = ", or keep them on one side with data.group=COLUMN" if inputs.get("held_out_as") else ""
     endings = {
         _TEXTS: "have a text that also stands in train, so the score may be too good for new texts. Remove "
-        "the repeats, or keep them on one side with data.group=COLUMN.",
+        f"the repeats{other_way}.",
         _GROUPS: "belong to a group (data.group) that train has too, so the score may be too good for new "
         "groups. Separate the files by group, or let dev be held out of train.",
     }

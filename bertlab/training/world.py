@@ -164,8 +164,8 @@ def _connect(settings: RunSettings, starts_processes: bool) -> World:
             devices, nodes = started
         elif (devices, nodes) != started:
             raise UserError(
-                f"devices={devices} nodes={nodes}, but the launcher started {started[0]} process(es) on each "
-                f"of {counted(started[1], 'node')}. Make them agree, or leave out both keys."
+                f"devices={devices} nodes={nodes}, but the launcher started devices={started[0]} "
+                f"nodes={started[1]}. Make them agree, or leave out both keys."
             )
     elif nodes > 1 and "MASTER_ADDR" not in os.environ:
         raise UserError(f"nodes={nodes} needs torchrun, srun, or MASTER_ADDR, MASTER_PORT and NODE_RANK.")
