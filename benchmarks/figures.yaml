@@ -43,9 +43,9 @@ wikiqa_k5:
     WikiQA, k=5: *map
 scifact_k4:
   table: students
-  run: [bertlab train task=scifact distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=4 task.candidates=20 task.negatives=3 data.train_size=320 logger=csv out=scifact_k4 resume=auto]
+  run: [bertlab train task=scifact distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=4 logger=csv out=scifact_k4 resume=auto]
   rows:
-    SciFact, k=4, trained on 320 queries, with 20 candidates a query: nDCG@10 {dev[ndcg_at_10]:.1%}, which is {distillation[retained]:.1%} of the teacher's {distillation[teacher][objective]:.1%}; BM25 has {dev[first_stage_ndcg_at_10]:.1%}
+    SciFact, k=4, with 100 candidates a query: nDCG@10 {dev[ndcg_at_10]:.1%}, which is {distillation[retained]:.1%} of the teacher's {distillation[teacher][objective]:.1%}; BM25 has {dev[first_stage_ndcg_at_10]:.1%}
 wikiqa_caches:
   needs: [wikiqa_k4, wikiqa_k5]
   table: students
@@ -101,12 +101,16 @@ tagging_speed:
     Tagging 1,000 texts with `dslim/bert-base-NER`: "{lead} the pipeline, batched and sorted; {same} texts get the same entities"
 embedding_speed:
   table: speed
-  run: ["embedding_training.py {DATA}/glue/STS-B"]
-  find:
-    - '^bertlab +Spearman (?P<score>[\d.]+), (?P<rate>[\d.]+)'
-    - '^sentence-transformers +Spearman (?P<their_score>[\d.]+), (?P<their_rate>[\d.]+)'
+  run: ["embedding_training.py {DATA}/glue/STS-B --rounds 2"]
+  find: &embedding ['^Speed: (?P<lead>.*)', '^Score: (?P<scores>.*)']
   rows:
-    Training embeddings on STS-B, one epoch and one round: "{rate} pairs/s against {their_rate} in sentence-transformers; Spearman {score} against {their_score}"
+    Training `all-MiniLM-L6-v2` on STS-B for one epoch, with two seeds: "{lead} sentence-transformers; Spearman on dev {scores}"
+scifact_embedding:
+  table: speed
+  run: ["embedding_training.py {DATA}/ranking/scifact"]
+  find: *embedding
+  rows:
+    The same on SciFact, with one seed. 162 held-out queries search the whole corpus: "{lead} sentence-transformers; nDCG@10 {scores}"
 serving:
   table: speed
   run: ["serving.py distilbert/distilbert-base-uncased-finetuned-sst-2-english {DATA}/glue/SST-2/dev.tsv"]

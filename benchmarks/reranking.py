@@ -87,11 +87,15 @@ def contest(scorers: Mapping[str, Scorer], lines: Sequence[Mapping[str, Any]]) -
 
 def plot(figures: Mapping[str, Mapping[str, float]], file: str) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
     figure = Figure((7, 4), layout="constrained")
     axes = figure.subplots(subplot_kw={"xscale": "log", "xlabel": "ms a query", "ylabel": "nDCG@10"})
     for (name, one), marker in zip(figures.items(), "os^vD<>PX*" * len(figures), strict=False):
         axes.scatter(1000 * one["seconds"], 100 * one["ndcg_at_10"], marker=marker, label=name)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(ScalarFormatter())
+    axes.xaxis.set_minor_formatter(NullFormatter())
     figure.legend(loc="outside right upper")
     figure.savefig(file, dpi=110)
 
