@@ -31,11 +31,16 @@ wnut17_trainer:
   rows:
     WNUT-17, the Trainer with the same settings: entity F1 {f1}%
 
+wikiqa_k3:
+  table: students
+  run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=3 logger=csv out=wikiqa_k3 resume=auto]
+  rows:
+    WikiQA, k=3: &map MAP {dev[map]:.1%}, which is {distillation[retained]:.1%} of the teacher's {distillation[teacher][objective]:.1%}
 wikiqa_k4:
   table: students
   run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=4 logger=csv out=wikiqa_k4 resume=auto]
   rows:
-    WikiQA, k=4: &map MAP {dev[map]:.1%}, which is {distillation[retained]:.1%} of the teacher's {distillation[teacher][objective]:.1%}
+    WikiQA, k=4: *map
 wikiqa_k5:
   table: students
   run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=5 logger=csv out=wikiqa_k5 resume=auto]
@@ -47,9 +52,9 @@ scifact_k4:
   rows:
     SciFact, k=4, with 100 candidates a query: nDCG@10 {dev[ndcg_at_10]:.1%}, which is {distillation[retained]:.1%} of the teacher's {distillation[teacher][objective]:.1%}; BM25 has {dev[first_stage_ndcg_at_10]:.1%}
 wikiqa_caches:
-  needs: [wikiqa_k4, wikiqa_k5]
+  needs: [wikiqa_k3, wikiqa_k4, wikiqa_k5]
   table: students
-  run: ["reranking.py {DATA}/ranking/wikiqa/WikiQA-dev.tsv wikiqa_k4 wikiqa_k5 --plot {DOCS}/images/reranking.png"]
+  run: ["reranking.py {DATA}/ranking/wikiqa/WikiQA-dev.tsv wikiqa_k3 wikiqa_k4 wikiqa_k5 --plot {DOCS}/images/reranking.png"]
   find:
     - '^k=4, fp32: .* (?P<plain_mb>[\d.]+) MB'
     - '^k=4, compressed: .* (?P<small_mb>[\d.]+) MB'

@@ -74,22 +74,19 @@ def read_queries(reading: Reading) -> Iterator[tuple[Id, str]]:
 
 def read_corpus(reading: Reading) -> Iterator[tuple[Id | None, str]]:
     """Each passage's id, if it has one, and its text. A title goes before it, unless a column is named."""
+    hashes: dict[Id, int] = {}  # Of each id's text.
 
     def parser_for(header: Header) -> Parser[tuple[Id | None, str]]:
         column = _text_column(header, reading, PASSAGE_NAMES, "passage")
         title = None if isinstance(reading.columns.text, str) else header.find(["title"])
         ids = _id_column(header, reading, PASSAGE_ID_NAMES, DOCUMENT_ID_NAMES)
-        last: tuple[Id | None, str] = (None, "")
 
         def parse(row: Row, _: Id) -> tuple[Id | None, str]:
-            nonlocal last
             heading = row.text(title).strip() if title and row.value(title) else ""
-            before, last = last, (id_in(row, ids) if ids else None, f"{heading} {row.text(column)}".strip())
-            if ids and before[0] == last[0] and before != last:
-                raise BrokenRow(
-                    f"the row before has the same {ids!r}, and each passage needs an id of its own"
-                )
-            return last
+            own, text = id_in(row, ids) if ids else None, f"{heading} {row.text(column)}".strip()
+            if own is not None and hashes.setdefault(own, hash(text)) != hash(text):
+                raise BrokenRow(f"an earlier row has the {ids} {own!r} too, and each passage needs its own")
+            return own, text
 
         return parse
 
@@ -105,7 +102,7 @@ def read_run(source: Source, depth: int) -> dict[Id, list[Id]]:
         if list(header.names) not in (_TREC_COLUMNS[6], _MS_MARCO_RUN):
             raise UserError(
                 f"{header.path} should have TREC's lines, QUERY_ID Q0 PASSAGE_ID RANK SCORE NAME, or "
-                "MS MARCO's, QUERY_ID PASSAGE_ID RANK."
+                "MS MARCO's, QUERY_ID PASSAGE_ID RANK, with rank 1 in the first line."
             )
         column, name, sign = (
             ("run_score", "score", 1) if "run_score" in header.names else ("rank", "rank", -1)
@@ -114,6 +111,10 @@ def read_run(source: Source, depth: int) -> dict[Id, list[Id]]:
         def parse(row: Row, _: Id) -> tuple[Id, Id, float]:
             if (number := as_number(row.value(column))) is None:
                 raise BrokenRow(f"its {name} {shown(row.value(column))} is not a number")
+            if name == "rank" and (number < 1 or number % 1):
+                raise BrokenRow(
+                    f"its rank {number:g} should be 1, 2, 3 or so on (scores need TREC's six fields)"
+                )
             return id_in(row, "query_id"), id_in(row, "passage_id"), sign * number
 
         return parse

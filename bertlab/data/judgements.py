@@ -66,6 +66,7 @@ class Query:
     where: str
     mentions: list[Mention] = field(default_factory=list)
     is_ordered: bool = False  # Whether the file lists candidates, rather than only saying which are right.
+    has_negatives: bool = False  # In a column of their own, so it is known even if no label is read.
 
 
 def read_judgements(reading: Reading) -> list[Query]:
@@ -78,6 +79,10 @@ def read_judgements(reading: Reading) -> list[Query]:
             reading.report(row.where, BrokenRow(f"the query {row.id!r} has another text at {query.where}"))
         elif query is not row:
             query.mentions += row.mentions
+            query.has_negatives |= row.has_negatives
+    if {one.grade for query in queries.values() for one in query.mentions} == {1}:
+        for query in queries.values():  # A label that is always 1 only says which are right.
+            query.is_ordered = False
     return list(queries.values())
 
 
@@ -141,7 +146,8 @@ class _Parser:
         if self._passages and not mentions:
             raise BrokenRow("it has no passage")
         query_id = id_in(row, self._query_id) if self._query_id else None
-        return Query(query_id, text, row.where, mentions, self._is_ordered)
+        has_negatives = any(_listed(row, column) for column in self._negatives)
+        return Query(query_id, text, row.where, mentions, self._is_ordered, has_negatives)
 
     def _mentions(self, row: Row, number: int) -> Iterator[Mention]:
         passages, cell = self._passages, row.value(self._passages)

@@ -1,5 +1,6 @@
 """Each query with the candidates to rank: those that its file lists, those of a run, or BM25's."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import count
@@ -13,6 +14,8 @@ from bertlab.data.rows import BrokenRow
 from bertlab.data.sources import Source
 from bertlab.errors import UserError
 
+log = logging.getLogger(__name__)
+
 
 def read_rankings(reading: Reading, depth: int) -> Iterator[RankExample]:
     """`depth` is how many candidates a query takes from BM25 or from a run."""
@@ -25,6 +28,10 @@ def read_rankings(reading: Reading, depth: int) -> Iterator[RankExample]:
     run = read_run(beside["run"], depth) if "run" in beside else None
     is_by_ids = run is not None or any(one.text is None for query in queries for one in query.mentions)
     corpus = _Corpus(beside.get("corpus"), queries, needs_id=is_by_ids)
+    if corpus.is_given and not is_by_ids and all(query.is_ordered for query in queries):
+        log.warning(
+            "%s lists each query's candidates, so it takes none from data.corpus.", reading.source.description
+        )
     is_empty = True
     for number, query in enumerate(queries):
         query.id = number if query.id is None else query.id
@@ -123,7 +130,7 @@ def _example(query: Query, corpus: _Corpus, run: dict[Id, list[Id]] | None, dept
         ranked = run[query.id]
     elif has_own:
         ranked = list(texts)
-    elif not corpus.is_given and 0 in grades.values():  # The file's order would give the labels away.
+    elif not corpus.is_given and query.has_negatives:  # The file's order would give the labels away.
         ranked = corpus.in_bm25_order(query.text, texts)
     else:
         found = corpus.best(query.text, depth + 1)

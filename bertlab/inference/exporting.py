@@ -18,7 +18,6 @@ from bertlab.runs import atomic
 from bertlab.tasks import Embedding, MultiLabel, TextTask
 from bertlab.tasks.building import task_of
 from bertlab.tasks.calibration import Calibration
-from bertlab.tasks.inputs import own_length
 from bertlab.training.precision import Precision
 
 log = logging.getLogger(__name__)
@@ -33,8 +32,10 @@ def export(stored: StoredModel, checkpoint: str, folder: Path, *, int8: bool) ->
             f"{checkpoint} has an n-gram encoder, whose matching of n-grams ONNX cannot express. "
             "Serve it with bertlab.load."
         )
-    if not isinstance(text_task := _sentence_task(stored) or task_of(stored, checkpoint), TextTask):
+    if not isinstance(text_task := task_of(stored, checkpoint), TextTask):
         raise UserError(f"{stored.location} is a speech model, and only text models can be exported.")
+    if isinstance(text_task, Embedding) and (own := sentence_recipe(stored)) and not own.normalize:
+        log.warning("The graph scales its vectors to length 1, which %s itself does not.", stored.location)
     if getattr(stored.config, OWN_HEAD, None):
         raise UserError(f"{checkpoint} has its task's own head, which is not exported. Use bertlab.load.")
     model = LoadedModel(
@@ -74,17 +75,6 @@ def export(stored: StoredModel, checkpoint: str, folder: Path, *, int8: bool) ->
     tokenizer.backend_tokenizer.no_padding()
     tokenizer.save_pretrained(folder)
     return about
-
-
-def _sentence_task(stored: StoredModel) -> Embedding | None:
-    """For a model that sentence-transformers has trained."""
-    if stored.recipe or stored.head or not (own := sentence_recipe(stored)):
-        return None
-    if not own.normalize:
-        log.warning("The graph scales its vectors to length 1, which %s itself does not.", stored.location)
-    if own.lower_case:
-        log.warning("%s expects its texts in lower case, so the server must convert them.", stored.location)
-    return Embedding(name="embedding", pooling=own.pooling, max_length=own_length(stored, own.max_length))
 
 
 def _segment_templates(encoder: InputEncoder) -> dict[str, Any]:

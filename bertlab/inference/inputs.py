@@ -23,9 +23,9 @@ def each_input(inputs: Iterable[Any]) -> Iterable[Any]:
     return [inputs] if isinstance(inputs, str | Mapping) else inputs
 
 
-def has_candidates(given: Any) -> bool:
+def is_for_ranking(given: Any) -> bool:
     match given:
-        case [str(), list() | tuple() | Mapping()] | {"candidates": _}:
+        case [str(), list() | tuple() | Mapping()] | {"candidates": _} | {"query": _, "passage": _}:
             return True
     return False
 

@@ -14,7 +14,7 @@ import torch
 from bertlab.data.features import Encoded, Row, chunked, collate
 from bertlab.data.packing import PackedBatch
 from bertlab.errors import UserError
-from bertlab.inference.inputs import InputWatch
+from bertlab.inference.inputs import InputWatch, is_for_ranking
 from bertlab.inference.passage_cache import Passage, PassageCache, StateType
 from bertlab.inference.shortlist import Shortlist
 from bertlab.models.decomposition import DecomposedNetwork, Segment, segments_of
@@ -70,6 +70,10 @@ class LoadedModel:
         reranker = copy.copy(self)
         reranker.task = Rank(name="rank", columns=self.task.columns)
         return reranker
+
+    def for_inputs(self, inputs: Iterable[Any]) -> Self:
+        """For the inputs of the Python API."""
+        return self.as_reranker() if self.may_be_reranker and any(map(is_for_ranking, inputs)) else self
 
     def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
         if label is not None and not self.task.head.labels:

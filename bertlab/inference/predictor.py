@@ -1,6 +1,7 @@
 """A trained model, ready for new input: the Python API over `LoadedModel`."""
 
 import heapq
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from bertlab.data.features import chunked
 from bertlab.data.tokenization import encodable
-from bertlab.errors import UserError
+from bertlab.errors import UserError, counted
 from bertlab.inference.compression import ENOUGH_TOKENS_PER_CHANNEL, FEWEST_TOKENS_PER_CHANNEL, Compression
-from bertlab.inference.inputs import each_input, has_candidates, with_own_id, with_usual_keys
+from bertlab.inference.inputs import each_input, with_own_id, with_usual_keys
 from bertlab.inference.loaded import LoadedModel
 from bertlab.inference.passage_cache import FILE_NAME, Passage, StateType, words_of
 from bertlab.inference.transcriber import Transcriber
@@ -25,6 +26,8 @@ from bertlab.tasks import Speech
 from bertlab.tasks.building import task_of
 from bertlab.training.precision import Precision
 from bertlab.training.world import choose_device
+
+log = logging.getLogger(__name__)
 
 StrPath = str | os.PathLike[str]
 Passages = Iterable[str | tuple[str | int | None, str]] | Mapping[Any, str]
@@ -72,9 +75,8 @@ class Predictor:
         takes `(query, candidates)`. A dict's `id` is kept, and it may have the columns of training.
         A lone text or dict counts as a list of one.
         """
-        model, inputs = self._model, list(each_input(inputs))
-        if model.may_be_reranker and all(map(has_candidates, inputs)):
-            model = model.as_reranker()
+        inputs = list(each_input(inputs))
+        model = self._model.for_inputs(inputs)
         task = model.task
         inputs = [with_usual_keys(given, n, task.columns, task.input_keys) for n, given in enumerate(inputs)]
         cut_before = model.truncated
@@ -89,7 +91,7 @@ class Predictor:
         that is indexed again gets the new text.
         """
         model, folder = self._model, Path(out).expanduser()
-        chunks: Iterator[_Chunk] = chunked(_as_passages(passages), model.batch_size)
+        chunks: Iterator[_Chunk] = chunked(_noting_shared_ids(_as_passages(passages)), model.batch_size)
         compression = None
         if dtype == "compressed" and not (folder / FILE_NAME).exists():  # So that a refusal leaves no cache.
             compression, chunks = self._fit_compression(chunks)
@@ -174,6 +176,20 @@ def _as_passages(passages: Iterable[Any]) -> Iterator[tuple[Any, str]]:
         if not (isinstance(passage, Sequence) and len(passage) == 2 and isinstance(passage[1], str)):
             raise UserError(f"A passage should be a text or an (id, text) pair, not {given!r:.80}.")
         yield None if passage[0] is None else _plain_id(passage[0]), encodable(passage[1])
+
+
+def _noting_shared_ids(passages: Iterable[tuple[Any, str]]) -> Iterator[tuple[Any, str]]:
+    hashes: dict[Any, int] = {}
+    shared = []
+    for own, text in passages:
+        if own is not None and hashes.setdefault(own, hash(text)) != hash(text):
+            shared.append(own)
+        yield own, text
+    if shared:
+        log.warning(
+            "%s replaced an earlier one with the same id, such as %r. Give each passage its own id.",
+            counted(len(shared), "passage"), shared[0],
+        )  # fmt: skip
 
 
 def _plain_id(given: Any) -> str | int:

@@ -29,15 +29,21 @@ _Batch = list[tuple[_Job, int]]
 
 
 class Batcher:
-    """The requests take turns row by row, so a large one does not hold up the small ones behind it.
+    """The requests take turns row by row, so a small one waits for a pass, not for all of a large one.
 
     Cores share a small batch badly, as each of them goes through all the weights for a few rows. So with
     several requests at hand, the `cores` divide into lanes that run their own passes. A lone request has all.
     """
 
     def __init__(
-        self, compute: Callable[[Sequence[Row]], Sequence[np.ndarray]], batch_size: int, cores: int = 1
+        self,
+        compute: Callable[[Sequence[Row]], Sequence[np.ndarray]],
+        batch_size: int,
+        cores: int = 1,
+        tokens_per_core: float = math.inf,
     ) -> None:
+        """A pass is full once it has `batch_size` rows, or `tokens_per_core` for each of its cores."""
+        self._tokens_per_core = tokens_per_core
         self._compute, self._batch_size, self._cores = compute, batch_size, cores
         self._lanes = self._free_lanes = min(cores, _MOST_LANES)
         self._jobs: deque[_Job] = deque()
@@ -96,10 +102,12 @@ class Batcher:
             self._free_lanes -= lanes
             # A lane that took more than its share would leave the other with passes of a row or two.
             size = min(math.ceil(self._open_rows * lanes / self._lanes), self._batch_size)
+            room = self._tokens_per_core * self._cores * lanes / self._lanes
             batch: _Batch = []
-            while self._jobs and len(batch) < size:
+            while self._jobs and len(batch) < size and room > 0:
                 job = self._jobs.popleft()
-                batch.append((job, job.waiting.pop()))
+                batch.append((job, index := job.waiting.pop()))
+                room -= len(job.rows[index]["input_ids"])
                 if job.waiting:
                     self._jobs.append(job)
             return batch, lanes

@@ -19,6 +19,7 @@ from bertlab.serving.refusals import Refusal
 from bertlab.tasks import Span, Tag
 from bertlab.tasks.base import sigmoid
 
+_TOKENS_PER_CORE = 1024  # In a pass. A CPU gains nothing from more, and other requests would wait for it.
 _ROUTES = {
     "vectors": "/embed or /v1/embeddings",
     "classes": "/predict",
@@ -46,6 +47,9 @@ class ServedEmbedder(Embedder):
         return ({} for _ in examples)
 
 
+Model = LoadedModel | ServedEmbedder
+
+
 class Result(NamedTuple):
     prediction: dict[str, Any]  # As from `predict`.
     output: np.ndarray  # Of its first row: the logits, or the vector.
@@ -53,9 +57,7 @@ class Result(NamedTuple):
 
 
 class Service:
-    def __init__(
-        self, model: LoadedModel | ServedEmbedder, name: str, batch_size: int, max_inputs: int
-    ) -> None:
+    def __init__(self, model: Model, name: str, batch_size: int, max_inputs: int) -> None:
         self.name, self.max_inputs, self._model = name, max_inputs, model
         self.kind = _kind_of(model)
         self.max_length = model.encoder.max_length if isinstance(model, LoadedModel) else model.max_length
@@ -64,14 +66,22 @@ class Service:
         self._batch_rows = Histogram(
             "bertlab_batch_rows", "Rows in a pass", registry=self.metrics, buckets=sizes
         )
-        cores = torch.get_num_threads() if model.device.type == "cpu" else 1
-        self.batcher = Batcher(self._compute, batch_size, cores)
+        if model.device.type == "cpu":
+            self.batcher = Batcher(self._compute, batch_size, torch.get_num_threads(), _TOKENS_PER_CORE)
+        else:
+            self.batcher = Batcher(self._compute, batch_size)
 
     @property
     def model(self) -> LoadedModel:
         if not isinstance(self._model, LoadedModel):
             raise self._wrong_kind()
         return self._model
+
+    @property
+    def _room(self) -> str:
+        if isinstance(self._model, LoadedModel) and (budgets := self._model.encoder.budgets):
+            return f"{budgets.first} tokens for its first text and {budgets.second} for its second"
+        return f"{self.max_length} tokens"
 
     def require(self, *kinds: str) -> None:
         if self.kind not in kinds:
@@ -83,16 +93,15 @@ class Service:
     async def run(self, inputs: Sequence[Any], *, truncate: bool = True) -> list[Result]:
         """The inputs are those of the Python API. They are tokenized apart, so an error stays here."""
         self._check_count(len(inputs))
-        encoded = await asyncio.to_thread(self._encode, inputs)
+        model = self._model.for_inputs(inputs) if isinstance(self._model, LoadedModel) else self._model
+        encoded = await asyncio.to_thread(self._encode, model, inputs)
         for number in (number for number, one in enumerate(encoded) if one.truncated and not truncate):
-            raise Refusal(
-                413, f"Input {number} does not fit {self.max_length} tokens, and truncate is false."
-            )
+            raise Refusal(413, f"Input {number} does not fit {self._room}, and truncate is false.")
         outputs = await asyncio.wrap_future(self.batcher.submit([row for one in encoded for row in one.rows]))
         # A thread's start costs more than decoding a few rows, and many would stall the other requests.
         if len(outputs) > 4:
-            return await asyncio.to_thread(self._decode, encoded, outputs)
-        return self._decode(encoded, outputs)
+            return await asyncio.to_thread(_decode, model, encoded, outputs)
+        return _decode(model, encoded, outputs)
 
     async def predictions(self, inputs: Sequence[Any]) -> list[dict[str, Any]]:
         task = self.model.task
@@ -147,7 +156,10 @@ class Service:
         model = self.model
         if model.cache is None:
             raise Refusal(424, "This server has no passages. Start it with index=CACHE.")
-        self._check_count(candidates)
+        if candidates > self.max_inputs:
+            raise Refusal(
+                413, f"candidates={candidates} is over max_inputs={self.max_inputs}. Ask for fewer."
+            )
         merit, question = model.merit(label), question.strip()
         passages = await asyncio.to_thread(model.candidates_for, question, candidates)
         results = await self.run([model.pair_of(question, text) for _, text in passages]) if passages else []
@@ -165,29 +177,28 @@ class Service:
                 413, f"The request has {count:,} inputs, and max_inputs={self.max_inputs}. Split it."
             )
 
-    def _encode(self, inputs: Sequence[Any]) -> list[Encoded]:
-        if isinstance(self._model, ServedEmbedder):
-            return self._model.encode(inputs)
-        task = self._model.task
+    def _encode(self, model: Model, inputs: Sequence[Any]) -> list[Encoded]:
+        if isinstance(model, ServedEmbedder):
+            return model.encode(inputs)
+        task = model.task
         examples = [task.example_from(given, number) for number, given in enumerate(inputs)]
         self._check_count(sum(map(task.input_count, examples)))
-        return task.encode(examples, self._model.encoder)
+        return task.encode(examples, model.encoder)
 
     def _compute(self, rows: Sequence[Row]) -> list[np.ndarray]:
         self._batch_rows.observe(len(rows))
         return self._model.outputs(rows)
 
-    def _decode(self, encoded: Sequence[Encoded], outputs: Sequence[np.ndarray]) -> list[Result]:
-        results, first = [], 0
-        for example, prediction in zip(encoded, self._model.decode(encoded, outputs), strict=True):
-            results.append(
-                Result(prediction, outputs[first], sum(len(row["input_ids"]) for row in example.rows))
-            )
-            first += len(example.rows)
-        return results
+
+def _decode(model: Model, encoded: Sequence[Encoded], outputs: Sequence[np.ndarray]) -> list[Result]:
+    results, first = [], 0
+    for example, prediction in zip(encoded, model.decode(encoded, outputs), strict=True):
+        results.append(Result(prediction, outputs[first], sum(len(row["input_ids"]) for row in example.rows)))
+        first += len(example.rows)
+    return results
 
 
-def _kind_of(model: LoadedModel | ServedEmbedder) -> str:
+def _kind_of(model: Model) -> str:
     if isinstance(model, ServedEmbedder):
         return "vectors"
     task = model.task

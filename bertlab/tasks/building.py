@@ -1,5 +1,6 @@
 """From a config node or a stored model to a task."""
 
+import logging
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
@@ -7,12 +8,25 @@ from typing import Any
 
 from bertlab.errors import UserError
 from bertlab.models.heads import MULTI_LABEL
+from bertlab.models.sentence_transformers import sentence_recipe
 from bertlab.models.stored import StoredModel
 from bertlab.runs.trust import check_stored_task
 from bertlab.schema import validate
-from bertlab.tasks import Choice, Classification, MultiLabel, Regression, Span, Speech, Tag, TextTask
+from bertlab.tasks import (
+    Choice,
+    Classification,
+    Embedding,
+    MultiLabel,
+    Regression,
+    Span,
+    Speech,
+    Tag,
+    TextTask,
+)
 from bertlab.tasks.inputs import own_length
 from bertlab.tasks.task import Task
+
+log = logging.getLogger(__name__)
 
 
 def create_task(node: Mapping[str, Any]) -> Task:
@@ -48,6 +62,11 @@ def task_of(stored: StoredModel, given: str) -> TextTask | Speech:
     if stored.head == "tokens":
         return Tag(name="tag", max_length=own_length(stored))
     if stored.head is None:
+        if own := sentence_recipe(stored):
+            if own.lower_case:
+                log.warning("%s expects its texts in lower case, so convert them first.", stored.location)
+            length = own_length(stored, own.max_length)
+            return Embedding(name="embedding", pooling=own.pooling, max_length=length)
         raise UserError(
             f"{stored.location} has no task head. Fine-tune it first: bertlab train model.pretrained=MODEL"
         )

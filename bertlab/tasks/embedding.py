@@ -1,5 +1,6 @@
 """Embeddings: each text becomes one vector by itself, and the cosine of two vectors scores their pair."""
 
+import logging
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -35,6 +36,8 @@ from bertlab.tasks.regression import correlations
 from bertlab.tasks.splits import Splits
 from bertlab.training.problem import Problem
 from bertlab.training.task import Objective, Scores
+
+log = logging.getLogger(__name__)
 
 _SCORE_STEPS = 10**6  # Targets are whole numbers, and only the order of the scores counts.
 
@@ -178,6 +181,9 @@ class Similarity(Embedding):
         return encoded
 
     def training_rows(self, rows: Features, *, reads_labels: bool, is_taught: bool) -> Drawable:
+        for key in ("metric", "candidates", "negatives"):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                log.warning("task.%s has no effect on scored pairs, which are judged by spearman.", key)
         return rows
 
     def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:

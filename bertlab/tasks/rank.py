@@ -148,8 +148,9 @@ class Rank(TextTask):
         )
         if not is_pointwise and (not lists or len(rows) == rows.example_count):
             raise UserError(
-                "No query has two passages to tell apart. Give each several, or data.corpus=FILE for BM25 to "
-                "find them, or learn from single pairs with task.loss=pointwise."
+                "No query has two passages to tell apart. Give each several, or give only the relevant ones "
+                "and data.corpus=FILE for BM25 to find others, or learn from single pairs with "
+                "task.loss=pointwise."
             )
         if lists.unused_queries:
             log.info(

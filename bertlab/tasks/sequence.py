@@ -36,9 +36,9 @@ class SequenceTask(TextTask):
         return [*super().cached_columns(), *(pair[self.cached == "second"] for pair in PAIR_NAMES)]
 
     def example_from(self, given: Any, number: int) -> TextExample:
-        if isinstance(given, Mapping):
-            given = [given[key] for key in ("text", "text_pair") if key in given]
         texts = [given] if isinstance(given, str) else given
+        if isinstance(given, Mapping):
+            texts = [given[key] for key in ("text", "text_pair") if key in given]
         sizes = {None: (1, 2), False: (1,), True: (2,)}[self.pairs]
         if (
             not isinstance(texts, Sequence)
@@ -46,6 +46,8 @@ class SequenceTask(TextTask):
             or not all(isinstance(t, str) for t in texts)
         ):
             form = "a (text, text_pair) tuple of strings" if self.pairs else "a string"
+            if isinstance(given, Mapping):
+                form = "a dict with a string under " + ("text and text_pair" if self.pairs else "text")
             raise UserError(f"Input {number} should be {form} for this model, not {given!r:.80}.")
         return TextExample(
             number, texts[0].strip(), texts[1].strip() if texts[1:] else None, None, f"input {number}"

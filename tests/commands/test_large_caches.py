@@ -57,6 +57,15 @@ def test_a_compressed_cache_answers_nearly_as_an_exact_one(student):
         bertlab.load(student, index="cache").predict(pairs[:1])
 
 
+def test_an_id_with_two_texts_in_one_call_is_pointed_out(student, caplog):
+    model = bertlab.load(student)
+    model.index([("a", "red"), ("b", "dog"), ("a", "red")], "cache")
+    model.index([("a", "cat")], "cache")
+    assert "replaced" not in caplog.text
+    model.index([("c", "hill"), ("b", "dog"), ("c", "blue")], "cache")
+    assert "1 passage replaced an earlier one with the same id, such as 'c'" in caplog.text
+
+
 def test_candidates_follow_the_passages_as_they_change(student):
     writer = bertlab.load(student)
     writer.index({"a": "red cat", 7: "blue dog", "c": "green bird"}, "cache")

@@ -70,6 +70,10 @@ def grades(examples):
             "corpus.tsv": CORPUS,
         },
         {
+            "all_right.csv": "query,passage,label\nwhy do cats purr,cats purr,1\ndo dogs bark,dogs bark,1\n",
+            "corpus.tsv": CORPUS,
+        },
+        {
             "qrels.txt": "1 0 7 1\n2 0 8 1\n",
             "corpus.txt": CORPUS,
             "queries.txt": "topic_id\tquery\n" + QUERIES,
@@ -105,6 +109,18 @@ def test_a_run_is_cut_by_its_scores_or_else_its_ranks_and_what_it_misses_is_kept
     assert example.missed == (Candidate(7, "cats purr", 2),)
 
 
+@pytest.mark.parametrize("labelled", [True, False])
+def test_triples_keep_their_own_passages_whether_or_not_the_labels_are_read(labelled):
+    examples = read({"a.csv": "query,positive,negative\ncat,red,cat\ndog,dog,blue\n"}, labelled=labelled)
+    assert [[one.text for one in each.candidates] for each in examples] == [["cat", "red"], ["dog", "blue"]]
+
+
+def test_a_corpus_that_adds_no_candidates_is_pointed_out(caplog):
+    examples = read({"a.csv": "query,passage,label\na,b,1\na,c,0\n", "corpus.tsv": CORPUS})
+    assert grades(examples) == {"a": {"b": 1, "c": 0}}
+    assert "takes none from data.corpus" in caplog.text
+
+
 def test_a_query_is_not_its_own_candidate_but_may_share_an_id():
     files = {
         "qrels.txt": "7 0 9 1\n8 0 9 1\n",
@@ -127,7 +143,7 @@ def test_a_query_is_not_its_own_candidate_but_may_share_an_id():
         ({"a.txt": "1 0 1 1\n", **BY_IDS, "corpus.tsv": "key\ttext\n" + CORPUS}, "has no column for those"),
         (
             {"a.txt": "1 0 7 1\n", **BY_IDS, "corpus.tsv": "7\ta\n7\tb\n"},
-            "line 2: the row before has the same",
+            "line 2: an earlier row has the id 7 too",
         ),
         ({"a.csv": "query,note\na,b\n"}, "no column for the passage"),
         ({"a.txt": "1 0 7 1\n"}, "data.queries=FILE"),
@@ -137,7 +153,14 @@ def test_a_query_is_not_its_own_candidate_but_may_share_an_id():
             "a.txt, line 2: data.corpus has no passage with the id 5",
         ),
         ({"a.txt": "1 0 7 1\n2 0 8\n", **BY_IDS}, "line 2: it has 3 fields"),
-        ({"a.txt": "1 0 7 1\n", **BY_IDS, "corpus.tsv": CORPUS + "7\tother\n"}, "two texts with the id 7"),
+        (
+            {"a.txt": "1 0 7 1\n", **BY_IDS, "corpus.tsv": CORPUS + "7\tother\n"},
+            "line 4: an earlier row has the id 7",
+        ),
+        ({"a.txt": "1 0 7 1\n", **BY_IDS, "queries.tsv": QUERIES + "1\tother\n"}, "two texts with the id 1"),
+        ({"a.txt": "1 0 7 1\n", "run.txt": "1 7 1\n1 8 0.4\n", **BY_IDS}, "line 2: its rank 0.4 should be"),
+        ({"a.txt": "1 0 7 1\n", "run.txt": "1 7 1\n1 8 0\n", **BY_IDS}, "line 2: its rank 0 should be"),
+        ({"a.txt": "1 0 7 1\n", "run.txt": "1 7 2\n1 8 1\n", **BY_IDS}, "rank 1 in the first line"),
         (
             {"a.txt": "2 0 7 1\n", "run.txt": "1 Q0 7 1 1 x\n", **BY_IDS},
             "data.run has no line for the query 2",

@@ -79,6 +79,22 @@ def test_a_row_that_breaks_a_pass_fails_only_its_own_request_and_small_ones_go_f
     assert passes[-3:-1] == [["large"] * 4] * 2
 
 
+def test_long_rows_make_short_passes():
+    passes = []
+    batcher = Batcher(lambda rows: passes.append(len(rows)) or rows, 8, tokens_per_core=100)
+    batcher.submit([{"input_ids": [0] * length} for length in [300, 60, 60, 60] + [5] * 16])
+    batcher.close()
+    assert passes == [1, 2, 8, 8, 1]
+
+
+def test_a_cross_encoder_from_elsewhere_ranks_lists_as_in_python(serve, models):
+    inputs = [["a cat", ["red", "dog", "a hill"]], {"query": "a cat", "passage": "red"}]
+    ranking, pair = serve("scores").post("/predictions", json={"inputs": inputs}).json()
+    own_ranking, own_pair = bertlab.load(models["scores"]).predict(inputs)
+    assert ranking == own_ranking | {"scores": pytest.approx(own_ranking["scores"], abs=1e-5)}
+    assert pair == pytest.approx(own_pair, abs=1e-5)
+
+
 @pytest.mark.parametrize("cores", [2], indirect=True)
 def test_a_lone_request_has_all_cores_and_several_run_side_by_side(cores):
     passes, release, both = [], threading.Event(), threading.Barrier(2, timeout=120)

@@ -109,6 +109,20 @@ def test_a_model_of_sentence_transformers_is_exported(tiny_bert):
     np.testing.assert_allclose(exported, theirs.encode(texts, normalize_embeddings=True), atol=1e-5)
 
 
+def test_a_model_of_sentence_transformers_scores_pairs_by_its_cosine(tiny_bert):
+    theirs = SentenceTransformer(str(tiny_bert), device="cpu")
+    theirs.save("theirs")
+    query, passage = theirs.encode([TEXTS[0], TEXTS[2]], normalize_embeddings=True)
+    (answer,) = bertlab.load("theirs").ask(TEXTS[0], [TEXTS[2]])
+    assert answer["prediction"] == pytest.approx(query @ passage, abs=1e-5)
+
+
+def test_scored_pairs_point_out_the_settings_for_queries(scored, caplog):
+    run("train", "run", *scored, "task.negatives=5")
+    warnings = [one for one in caplog.messages if "no effect" in one]
+    assert warnings == ["task.negatives has no effect on scored pairs, which are judged by spearman."]
+
+
 def test_scored_pairs_and_a_teacher_do_not_depend_on_the_micro_batch_size(scored):
     teacher = run("train", "teacher", *scored).path
     further = tiny.write_lines(Path("more.jsonl"), tiny.examples("regress", 6, seed=2))

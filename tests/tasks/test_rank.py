@@ -217,7 +217,9 @@ def test_predict_export_and_benchmark(trained, own_task):
 def test_settings_that_would_do_nothing_are_refused(own_task, beir, capsys):
     assert "is for task=rank" in refusal(capsys, "train", *own_task(), f"data.corpus={beir}/corpus.jsonl")
     assert "Leave out data.group" in refusal(capsys, "train", *own_task("rank"), "data.group=id")
-    tiny.write_table(Path("lone.csv"), [{"query": word, "passage": word, "label": 1} for word in tiny.WORDS])
+    tiny.write_table(
+        Path("lone.csv"), [{"query": word, "passage": word, "label": int(word < "m")} for word in tiny.WORDS]
+    )
     assert "No query has two passages" in refusal(capsys, "train", *own_task("rank"), "data.train=lone.csv")
 
 
@@ -234,4 +236,7 @@ def test_a_cross_encoder_from_elsewhere_ranks_lists_and_scores_pairs(reranker):
     for given in (("a cat", ["red", "dog"]), {"query": "a cat", "candidates": {0: "red", 1: "dog"}}):
         (own,) = model.predict([given])
         assert (own["prediction"], own["scores"]) == (ranked["prediction"], pytest.approx(ranked["scores"]))
-    assert model.predict([("a cat", "red")])[0]["prediction"] == pytest.approx(pairs[0]["prediction"])
+    for pair in (("a cat", "red"), {"query": "a cat", "passage": "red"}):
+        assert model.predict([pair])[0]["prediction"] == pytest.approx(pairs[0]["prediction"])
+    with pytest.raises(bertlab.UserError, match=r"a string under text for this model, not \{'body'"):
+        model.predict([{"body": "a cat"}])
