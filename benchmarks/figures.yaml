@@ -35,22 +35,31 @@ wikiqa_k3:
   table: students
   run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=3 logger=csv out=wikiqa_k3 resume=auto]
   rows:
-    WikiQA, k=3: &map MAP {dev[map]:.1%}, which is {distillation[retained]:.1%} of the teacher's {distillation[teacher][objective]:.1%}
+    WikiQA, k=3: &ranking MAP {dev[map]:.1%} against the teacher's {distillation[teacher][metrics][map]:.1%}, nDCG@10 {dev[ndcg_at_10]:.1%} against {distillation[teacher][metrics][ndcg_at_10]:.1%}
 wikiqa_k4:
   table: students
   run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=4 logger=csv out=wikiqa_k4 resume=auto]
   rows:
-    WikiQA, k=4: *map
+    WikiQA, k=4: *ranking
 wikiqa_k5:
   table: students
   run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=5 logger=csv out=wikiqa_k5 resume=auto]
   rows:
-    WikiQA, k=5: *map
+    WikiQA, k=5: *ranking
 scifact_k4:
   table: students
   run: [bertlab train task=scifact distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=4 logger=csv out=scifact_k4 resume=auto]
   rows:
-    SciFact, k=4, with 100 candidates a query: nDCG@10 {dev[ndcg_at_10]:.1%}, which is {distillation[retained]:.1%} of the teacher's {distillation[teacher][objective]:.1%}; BM25 has {dev[first_stage_ndcg_at_10]:.1%}
+    SciFact, k=4, with 100 candidates a query: *ranking
+    SciFact, the order of BM25: MAP {dev[first_stage_map]:.1%}, nDCG@10 {dev[first_stage_ndcg_at_10]:.1%}
+scifact_cache:
+  needs: [scifact_k4]
+  table: students
+  run: ["ranking_cache.py {DATA}/ranking/scifact/corpus.jsonl scifact_k4"]
+  find: ['^fp32: (?P<plain>.*)', '^compressed: (?P<small>.*)', '^(?P<ratio>.*) smaller']
+  rows:
+    SciFact, k=4, from a cache of all 5,183 abstracts: "{plain}"
+    The same, compressed: "{small}, which is {ratio} smaller"
 wikiqa_caches:
   needs: [wikiqa_k3, wikiqa_k4, wikiqa_k5]
   table: students
