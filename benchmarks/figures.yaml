@@ -128,7 +128,7 @@ scifact_embedding:
 serving:
   table: speed
   run: ["serving.py distilbert/distilbert-base-uncased-finetuned-sst-2-english {DATA}/glue/SST-2/dev.tsv"]
-  find: ['(?P<rate>[\d.]+) texts/s, (?P<share>\d+%).*?; (?P<latency>p50.*?);']
+  find: ['(?P<rate>[\d.]+) texts/s, (?P<share>\d+%).*?; (?P<latency>p50.*)']
   rows:
     Serving DistilBERT to 16 clients, in the last of three rounds: "{rate} texts/s, which is {share} of offline `predict`; {latency}"
 reranking_speed:
