@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 _IMAGES = 16  # With fewer, and one thread, PyTorch would not hand a 1x1 convolution to oneDNN.
-_FEWEST_ROWS = 64  # Below this, reordering the weights for oneDNN costs more than it gains.
+_FEWEST_ROWS = 64  # Below this, reordering the weights for a convolution costs more than it gains.
 _TENSOR_CORE_WIDTH, _NARROWEST_VOCABULARY = 64, 1024
 
 # MKL, which PyTorch's 32-bit products use, runs at half of oneDNN's rate on AMD's processors with AVX-512.
@@ -19,7 +19,9 @@ PREFERS_ONEDNN = (
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs = len(weight)
-    if _suits_onednn(rows):  # A 1x1 convolution is the same product, and PyTorch's public way to oneDNN.
+    if _suits_onednn(rows) and _is_only_predicting():  # This way, oneDNN reads the weights where they lie.
+        return functional.linear(rows.to_mkldnn(), weight, bias).to_dense()
+    if _suits_onednn(rows) and len(rows) >= _FEWEST_ROWS:  # As a 1x1 convolution, autograd's way to oneDNN.
         images = rows.reshape(_IMAGES, -1, 1, rows.shape[1]).permute(0, 3, 1, 2)
         return (
             functional.conv2d(images, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(-1, outputs)
@@ -36,9 +38,10 @@ class Linear(nn.Linear):
 
 
 def project(rows: Tensor, *layers: nn.Module) -> Tensor:
-    """The outputs of several layers side by side: one product, unless one of them is wrapped."""
+    """The outputs of several layers side by side: as a rule, one product. A wrapped layer runs by itself."""
     plain = [layer for layer in layers if type(layer) is Linear and layer.bias is not None]
-    if len(plain) < len(layers):
+    # Joining the weights copies them, which for a few rows costs more than joining the outputs.
+    if len(plain) < len(layers) or (rows.is_cpu and _is_only_predicting() and len(rows) < rows.shape[1]):
         return torch.cat([layer(rows) for layer in layers], 1)
     return linear(rows, torch.cat([one.weight for one in plain]), torch.cat([one.bias for one in plain]))
 
@@ -51,10 +54,11 @@ def use_fast_products(model: nn.Module) -> None:
 
 def _suits_onednn(rows: Tensor) -> bool:
     is_float32 = rows.is_cpu and rows.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return (
-        PREFERS_ONEDNN
-        and is_float32
-        and rows.ndim == 2
-        and len(rows) >= _FEWEST_ROWS
-        and len(rows) % _IMAGES == 0
-    )
+    if not (PREFERS_ONEDNN and is_float32 and rows.ndim == 2 and rows.numel()):
+        return False
+    return len(rows) < _FEWEST_ROWS or len(rows) % _IMAGES == 0  # Each shape costs it a new kernel.
+
+
+def _is_only_predicting() -> bool:
+    """Neither autograd nor the compiler is to see a tensor in oneDNN's layout."""
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling())

@@ -1,5 +1,6 @@
 """Timing the steps of the real loops, and the yardsticks to hold them against."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -129,6 +130,9 @@ def counted_flops(network: Network, inputs: Any, precision: Precision) -> int:
             torch.no_grad(),
         ):
             stack.enter_context(context)
-        counter = stack.enter_context(FlopCounterMode(display=False))
+        unknown = {
+            torch.ops.aten.mkldnn_linear: lambda rows, weight, *_, **__: 2 * rows[0] * math.prod(weight)
+        }
+        counter = stack.enter_context(FlopCounterMode(display=False, custom_mapping=unknown))
         network.eval()(inputs)
     return counter.get_total_flops()

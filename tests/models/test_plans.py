@@ -17,6 +17,8 @@ from bertlab.models import linear
 from bertlab.models.loading import build_network
 from bertlab.models.plans import PackedPlanner
 from bertlab.settings import DataSettings
+from bertlab.training.precision import Precision
+from bertlab.training.stopwatch import counted_flops
 from tests.gpu.test_kernels import random_batch, stock_model
 from tests.models.test_packed import gradients, layout, pack, padded, pairs, stock, stock_logits
 from tests.running import run
@@ -60,7 +62,7 @@ class Products(TorchDispatchMode):
         self.shapes = Counter()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.__name__.partition(".")[0] in ("mm", "addmm", "bmm", "convolution"):
+        if function.__name__.partition(".")[0] in ("mm", "addmm", "bmm", "convolution", "mkldnn_linear"):
             self.shapes[function, *(one.shape for one in args if isinstance(one, torch.Tensor))] += 1
         return function(*args, **kwargs or {})
 
@@ -122,6 +124,22 @@ def test_both_routes_to_a_product_give_transformers_gradients(monkeypatch, prefe
         logits = build_network(own, tokenizer, "span")(pack(tokenizer, pairs())).logits
     assert any("convolution" in key[0].__name__ for key in products.shapes) == prefers_onednn
     torch.testing.assert_close(gradients(own, logits), gradients(model, expected), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("head", ["sequence", "span"])
+@pytest.mark.parametrize("prefers_onednn", [False, True])
+def test_both_routes_predict_as_transformers_and_count_the_same_flops(monkeypatch, prefers_onednn, head):
+    (model, tokenizer), (own, _) = stock("bert", head), stock("bert", head)
+    network, batch = build_network(own, tokenizer, head).eval(), pack(tokenizer, pairs())
+    precision = Precision.choose("32", torch.device("cpu"))
+    monkeypatch.setattr(linear, "PREFERS_ONEDNN", False)
+    flops = counted_flops(network, batch, precision)
+    monkeypatch.setattr(linear, "PREFERS_ONEDNN", prefers_onednn)
+    with Products() as products, torch.no_grad():
+        logits = network(batch).logits
+    assert any("mkldnn" in key[0].__name__ for key in products.shapes) == prefers_onednn
+    torch.testing.assert_close(logits, stock_logits(model, head, padded(model, tokenizer, pairs())))
+    assert counted_flops(network, batch, precision) == flops
 
 
 def test_the_loader_makes_every_plan_of_student_and_teacher(own_task, monkeypatch):
