@@ -128,9 +128,9 @@ scifact_embedding:
 serving:
   table: speed
   run: ["serving.py distilbert/distilbert-base-uncased-finetuned-sst-2-english {DATA}/glue/SST-2/dev.tsv"]
-  find: ['(?P<rate>[\d.]+) texts/s, (?P<share>\d+%).*?; (?P<latency>p50.*)']
+  find: ['(?P<rate>[\d.]+) texts/s, .*?; (?P<latency>p50.*)', '^Median: (?P<share>.*)']
   rows:
-    Serving DistilBERT to 16 clients, in the last of three rounds: "{rate} texts/s, which is {share} of offline `predict`; {latency}"
+    Serving DistilBERT to 16 clients on the same cores: "{share} of offline `predict`. The last round: {rate} texts/s; {latency}"
 reranking_speed:
   needs: [scifact_k4, wikiqa_k5]
   table: speed

@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("checkpoint", help="a classifier")
     parser.add_argument("file", type=Path, help="one text a line, up to its first tab")
     parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     texts = [line.split("\t")[0] for line in options.file.read_text("utf-8").splitlines()]
     command = [sys.executable, "-m", "bertlab", "serve", f"checkpoint={options.checkpoint}", "port=0"]
@@ -56,6 +56,7 @@ def main() -> None:
                 found[0] for line in server.stderr if (found := re.search(r"http://[\d.:]+", line))
             )
             model.predict(texts[:64]), asyncio.run(under_load(address, texts[:64], options.clients))
+            shares = []
             for _ in range(options.rounds):
                 started = time.perf_counter()
                 expected = model.predict(texts)
@@ -65,6 +66,7 @@ def main() -> None:
                     len(texts) / (between - started),
                     len(texts) / (time.perf_counter() - between),
                 )
+                shares.append(online / offline)
                 same = sum(a["prediction"] == b["prediction"] for a, b in zip(served, expected, strict=True))
                 p50, p99 = 1000 * np.percentile(seconds, [50, 99])
                 print(
@@ -73,6 +75,7 @@ def main() -> None:
                     f"the server has {psutil.Process(server.pid).memory_info().rss / 2**20:,.0f} MB",
                     flush=True,
                 )
+            print(f"Median: {np.median(shares):.0%} ({', '.join(f'{one:.0%}' for one in shares)})")
         finally:
             server.terminate()
 

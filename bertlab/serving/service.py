@@ -1,8 +1,9 @@
 """What the served model can do, whichever route asks for it."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +20,9 @@ from bertlab.serving.refusals import Refusal
 from bertlab.tasks import Span, Tag
 from bertlab.tasks.base import sigmoid
 
+T = TypeVar("T")
+
+_FEW_ROWS, _FEW_CHARACTERS = 4, 1000
 _TOKENS_PER_CORE = 1024  # In a pass. A CPU gains nothing from more, and other requests would wait for it.
 _ROUTES = {
     "vectors": "/embed or /v1/embeddings",
@@ -94,14 +98,12 @@ class Service:
         """The inputs are those of the Python API. They are tokenized apart, so an error stays here."""
         self._check_count(len(inputs))
         model = self._model.for_inputs(inputs) if isinstance(self._model, LoadedModel) else self._model
-        encoded = await asyncio.to_thread(self._encode, model, inputs)
+        is_small = len(inputs) <= _FEW_ROWS and len(str(inputs)) <= _FEW_CHARACTERS
+        encoded = await _computed(partial(self._encode, model, inputs), is_small)
         for number in (number for number, one in enumerate(encoded) if one.truncated and not truncate):
             raise Refusal(413, f"Input {number} does not fit {self._room}, and truncate is false.")
         outputs = await asyncio.wrap_future(self.batcher.submit([row for one in encoded for row in one.rows]))
-        # A thread's start costs more than decoding a few rows, and many would stall the other requests.
-        if len(outputs) > 4:
-            return await asyncio.to_thread(_decode, model, encoded, outputs)
-        return _decode(model, encoded, outputs)
+        return await _computed(partial(_decode, model, encoded, outputs), len(outputs) <= _FEW_ROWS)
 
     async def predictions(self, inputs: Sequence[Any]) -> list[dict[str, Any]]:
         task = self.model.task
@@ -188,6 +190,11 @@ class Service:
     def _compute(self, rows: Sequence[Row]) -> list[np.ndarray]:
         self._batch_rows.observe(len(rows))
         return self._model.outputs(rows)
+
+
+async def _computed(work: Callable[[], T], is_small: bool) -> T:
+    """Handing small work to a thread costs more than doing it, and large work would stall other requests."""
+    return work() if is_small else await asyncio.to_thread(work)
 
 
 def _decode(model: Model, encoded: Sequence[Encoded], outputs: Sequence[np.ndarray]) -> list[Result]:
