@@ -46,6 +46,11 @@ wikiqa_k5:
   run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=5 logger=csv out=wikiqa_k5 resume=auto]
   rows:
     WikiQA, k=5: *ranking
+scifact_k3:
+  table: students
+  run: [bertlab train task=scifact distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=3 task.negatives=3 logger=csv out=scifact_k3 resume=auto]
+  rows:
+    SciFact, k=3, with 100 candidates a query and `task.negatives=3`: *ranking
 scifact_k4:
   table: students
   run: [bertlab train task=scifact distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=4 logger=csv out=scifact_k4 resume=auto]
@@ -53,12 +58,12 @@ scifact_k4:
     SciFact, k=4, with 100 candidates a query: *ranking
     SciFact, the order of BM25: MAP {dev[first_stage_map]:.1%}, nDCG@10 {dev[first_stage_ndcg_at_10]:.1%}
 scifact_cache:
-  needs: [scifact_k4]
+  needs: [scifact_k3]
   table: students
-  run: ["ranking_cache.py {DATA}/ranking/scifact/corpus.jsonl scifact_k4"]
+  run: ["ranking_cache.py {DATA}/ranking/scifact/corpus.jsonl scifact_k3"]
   find: ['^fp32: (?P<plain>.*)', '^compressed: (?P<small>.*)', '^(?P<ratio>.*) smaller']
   rows:
-    SciFact, k=4, from a cache of all 5,183 abstracts: "{plain}"
+    SciFact, k=3, from a cache of all 5,183 abstracts: "{plain}"
     The same, compressed: "{small}, which is {ratio} smaller"
 wikiqa_caches:
   needs: [wikiqa_k3, wikiqa_k4, wikiqa_k5]
@@ -132,20 +137,21 @@ serving:
   rows:
     Serving DistilBERT to 16 clients on the same cores: "{share} of offline `predict`. The last round: {rate} texts/s; {latency}"
 reranking_speed:
-  needs: [scifact_k4, wikiqa_k5]
+  needs: [wikiqa_k3, wikiqa_k4, wikiqa_k5]  # A student's speed does not depend on what it was trained on.
   table: speed
   run:
     - bertlab eval task=scifact checkpoint=cross-encoder/ms-marco-MiniLM-L6-v2 data.limit=6 logger=csv out=six_queries overwrite=true
-    - "reranking.py {DATA}/ranking/scifact/corpus.jsonl scifact_k4 wikiqa_k5 --queries six_queries --bi-encoder ''"
+    - "reranking.py {DATA}/ranking/scifact/corpus.jsonl wikiqa_k3 wikiqa_k4 wikiqa_k5 --queries six_queries --bi-encoder ''"
   find:
     - 'within (?P<gap>\S+)'
     - '^bertlab, no cache .* (?P<uncached>[\d.]+x)'
+    - '^k=3, fp32  .* (?P<k3>[\d.]+x)'
+    - '^k=3, compressed  .* (?P<k3_small>[\d.]+x)'
     - '^k=4, fp32  .* (?P<k4>[\d.]+x)'
-    - '^k=4, compressed  .* (?P<k4_small>[\d.]+x)'
     - '^k=5, fp32  .* (?P<k5>[\d.]+x)'
   rows:
     Reranking 100 SciFact abstracts without a cache, median of six queries: "{uncached} `CrossEncoder.predict`, with its scores to {gap}"
-    The same from a cache: "{k4} at k=4 ({k4_small} if compressed), {k5} at k=5"
+    The same from a cache: "{k3} at k=3 ({k3_small} if compressed), {k4} at k=4, {k5} at k=5"
 answering_speed:
   table: speed
   run: ["cached_answering.py {DATA}/squad/full/dev-v1.1.json --sep-layers 9 --questions 32 --rounds 2"]
