@@ -32,7 +32,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=".") as cache:
             model = bertlab.load(options.student, device="cpu")
             model.index(texts, cache, dtype)
-            sizes.append(sum(file.stat().st_size for file in Path(cache).iterdir()))
+            model.ask(lines[0]["query"], candidates=1)  # Builds the BM25 index, which is part of the size.
+            sizes.append(sum(file.stat().st_size for file in Path(cache).rglob("*")))
             found = [
                 measures(ranked["prediction"], dict.fromkeys(line["relevant"], 1))
                 for ranked, line in zip(model.predict(inputs), lines, strict=True)

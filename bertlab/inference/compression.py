@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, pad
 
-RATIO = 18  # To 32-bit states. With the texts and the indices beside them, a cache is then 16 times smaller.
+RATIO = 19  # To 32-bit states. With its texts and indices, a large cache is then 16 times smaller.
 FEWEST_TOKENS_PER_CHANNEL, ENOUGH_TOKENS_PER_CHANNEL = 10, 100  # To fit it on.
 
 # For a standard normal in 0 to 8 bits: the best step of a uniform quantiser, and its error (Max, 1960).

@@ -38,7 +38,6 @@ FILE_NAME = "passages.sqlite"
 StateType = Literal["fp32", "fp16", "int8", "compressed"]
 
 _SCHEMA = """
-PRAGMA page_size = 16384;
 CREATE TABLE about (settings TEXT NOT NULL);
 CREATE TABLE passages (id TEXT UNIQUE NOT NULL, digest BLOB NOT NULL, text TEXT NOT NULL, checksum INTEGER);
 CREATE INDEX passages_by_text ON passages (digest);
@@ -100,6 +99,8 @@ class PassageCache:
                     closing(sqlite3.connect(aside)) as new,
                     new,
                 ):
+                    # Large pages are faster to read, but a passage's last one is partly empty.
+                    new.execute(f"PRAGMA page_size = {4096 if dtype == 'compressed' else 16384}")
                     new.executescript(_SCHEMA)
                     new.execute("INSERT INTO about VALUES (?)", [json.dumps(about)])
         cache = cls(folder, model, word_vectors)

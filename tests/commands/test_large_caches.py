@@ -23,12 +23,12 @@ def student(tmp_path_factory, own_task):
 
 def test_the_error_is_near_the_bound_for_its_bits():
     generator = torch.Generator().manual_seed(0)
-    words, noise = torch.randn(2, 8000, 90, generator=generator)
-    rotation, spreads = torch.linalg.qr(torch.randn(90, 90, generator=generator))[0], 0.95 ** torch.arange(90)
-    states = 5 + 3 * torch.nn.functional.layer_norm(words, [90]).flip(1) + noise * spreads @ rotation
+    words, noise = torch.randn(2, 8000, 95, generator=generator)
+    rotation, spreads = torch.linalg.qr(torch.randn(95, 95, generator=generator))[0], 0.95 ** torch.arange(95)
+    states = 5 + 3 * torch.nn.functional.layer_norm(words, [95]).flip(1) + noise * spreads @ rotation
     compression = Compression.from_bytes(Compression.fit(states[:6000], words[:6000]).to_bytes())
     stored = compression.encode(states[6000:], words[6000:])
-    assert 18 * len(stored) == states[6000:].nbytes
+    assert 19 * len(stored) == states[6000:].nbytes
     error = (compression.decode(stored, words[6000:]) - states[6000:]).square().sum(1).mean()
 
     # Shannon's reverse water-filling: no code of this length does better on a Gaussian.
@@ -38,6 +38,18 @@ def test_the_error_is_near_the_bound_for_its_bits():
     )
     bound = variances.clamp(max=level).sum()
     assert bound < error < 2.5 * bound
+
+
+def test_a_stored_code_keeps_its_own_rate(monkeypatch):
+    states, words = torch.randn(2, 1000, 90, generator=torch.Generator().manual_seed(0))
+    with monkeypatch.context() as earlier:
+        earlier.setattr("bertlab.inference.compression.RATIO", 18)
+        code = Compression.fit(states, words)
+        stored = code.encode(states, words)
+        decoded = code.decode(stored, words)
+    reopened = Compression.from_bytes(code.to_bytes())
+    assert reopened.encode(states, words) == stored and 18 * len(stored) == states.nbytes
+    assert torch.equal(reopened.decode(stored, words), decoded)
 
 
 def test_a_compressed_cache_answers_nearly_as_an_exact_one(student):
