@@ -1,13 +1,19 @@
 """Embedding training, against sentence-transformers' losses and vectors."""
 
+import random
 from pathlib import Path
 
+import datasets
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from scipy.stats import spearmanr
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import (
+    SentenceTransformer,
+    SentenceTransformerTrainer,
+    SentenceTransformerTrainingArguments,
+)
 from sentence_transformers.sentence_transformer.losses import CoSENTLoss, MultipleNegativesRankingLoss
 from torch.nn.functional import normalize
 
@@ -49,6 +55,34 @@ def test_the_losses_are_sentence_transformers(tiny_bert):
     torch.testing.assert_close(
         pairs / 6, CoSENTLoss(model).compute_loss_from_embeddings([own[::2], own[1::2]], labels)
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [MultipleNegativesRankingLoss, CoSENTLoss])
+def test_without_dropout_and_shuffling_it_learns_what_sentence_transformers_learns(loss):
+    rng, count, updates = random.Random(0), 12, 10  # Each update has all rows, so their order has no effect.
+    texts = [(tiny.sentence(rng), tiny.sentence(rng, 30)) for _ in range(count)]
+    if loss is CoSENTLoss:
+        rows = [{"sentence1": a, "sentence2": b, "score": rng.random()} for a, b in texts]
+    else:
+        rows = [{"anchor": a, "positive": b} for a, b in texts]
+    start = tiny.save_model("start", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    file = tiny.write_lines(Path("rows.jsonl"), rows)
+    keys = [f"data.train={file}", f"data.dev={file}", f"model.pretrained={start}", "task.negatives=0"]
+    keys += [f"batch_size={count}", f"epochs={updates}", "lr=1e-3", "optim.eps=1e-8", "select=last"]
+    own = run("train", "own", "task=embedding", *keys)
+
+    theirs = SentenceTransformer(start, device="cpu")
+    before = theirs.encode(texts[0], normalize_embeddings=True)
+    arguments = SentenceTransformerTrainingArguments(
+        "theirs", per_device_train_batch_size=count, num_train_epochs=updates, learning_rate=1e-3,
+        warmup_steps=0.1, weight_decay=0.01, use_cpu=True, save_strategy="no", report_to="none",
+    )  # fmt: skip
+    SentenceTransformerTrainer(theirs, arguments, datasets.Dataset.from_list(rows), loss=loss(theirs)).train()
+    after = theirs.encode(texts[0], normalize_embeddings=True)
+
+    assert np.abs(after - before).max() > 0.05
+    np.testing.assert_allclose(bertlab.embed(own.path, texts[0]), after, atol=1e-4)
 
 
 def test_a_right_passage_is_no_negative_wherever_it_stands_in_the_update():
