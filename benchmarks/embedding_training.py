@@ -103,6 +103,7 @@ def own(model_name: str, file: Path, seed: int, out: Path) -> float:
     write_lines(dev := file.with_stem("dev"), read_lines(file)[:8])
     keys = {"model.pretrained": model_name, "data.train": file, "data.dev": dev, "task.negatives": 0}
     keys |= {"data.max_length": MAX_LENGTH, "batch_size": BATCH_SIZE, "lr": LR, "seed": seed, "out": out}
+    keys["optim.eps"] = 1e-8  # The rival's default. Ours is BERT's, which changes the steps by about 6%.
     words = [f"{key}={value}" for key, value in keys.items()]
     python("-m", "bertlab", "train", "task=embedding", *words, "select=last", "accelerator=cpu", "logger=csv")
     return json.loads((out / "results.json").read_bytes())["throughput"]["examples_per_second"]
