@@ -174,7 +174,7 @@ def main() -> None:
             loaded[k, "plain"].index([passage for _, passage in pairs], scratch / f"plain_cache_{k}")
 
         actions: dict[Any, Callable[[], Any]] = {k: partial(one.predict, pairs) for k, one in loaded.items()}
-        actions["padded"] = padded_answering(model, tokenizer, pairs, loaded[0]._precision)
+        actions["padded"] = padded_answering(model, tokenizer, pairs, loaded[0]._model._precision)
         rounds = [{key: seconds(action) for key, action in actions.items()} for _ in range(options.rounds)]
         if options.profile:
             with cProfile.Profile() as calls:
@@ -188,7 +188,7 @@ def main() -> None:
         [(len(tokenizer(one).input_ids), len(tokenizer(two).input_ids) - 1) for one, two in pairs]
     )
     bounds = {
-        k: loaded[0]._network.flops(lengths) / loaded[k]._network.flops(lengths, True)
+        k: loaded[0]._model.network.flops(lengths) / loaded[k]._model.network.flops(lengths, True)
         for k in options.sep_layers
     }
     for k in options.sep_layers:
