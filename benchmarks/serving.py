@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("checkpoint", help="a classifier")
     parser.add_argument("file", type=Path, help="one text a line, up to its first tab")
     parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15, help="one round is off by ten points or so")
     options = parser.parse_args()
     texts = [line.split("\t")[0] for line in options.file.read_text("utf-8").splitlines()]
     command = [sys.executable, "-m", "bertlab", "serve", f"checkpoint={options.checkpoint}", "port=0"]
@@ -75,7 +75,8 @@ def main() -> None:
                     f"the server has {psutil.Process(server.pid).memory_info().rss / 2**20:,.0f} MB",
                     flush=True,
                 )
-            print(f"Median: {np.median(shares):.0%} ({', '.join(f'{one:.0%}' for one in shares)})")
+            spread = f"{len(shares)} rounds, from {min(shares):.0%} to {max(shares):.0%}"
+            print(f"Median: {np.median(shares):.0%} ({spread})")
         finally:
             server.terminate()
 
