@@ -76,7 +76,7 @@ wikiqa_caches:
     - '^k=4, compressed +(?P<small>[\d.]+)'
     - '^bi-encoder +(?P<bi>[\d.]+)'
   rows:
-    WikiQA, k=4, from a compressed cache: MAP {small}% against {plain}%, in {small_mb} MB against {plain_mb}, with the texts and the code
+    WikiQA, k=4, from a compressed cache: MAP {small}% against {plain}%, in {small_mb} MB against {plain_mb}, with the texts and the parameters
     WikiQA, the bi-encoder `all-MiniLM-L6-v2`: MAP {bi}%
 
 mrpc_speed:
