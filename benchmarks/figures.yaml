@@ -58,12 +58,14 @@ scifact_k4:
     SciFact, k=4, with 100 candidates a query: *ranking
     SciFact, the order of BM25: MAP {dev[first_stage_map]:.1%}, nDCG@10 {dev[first_stage_ndcg_at_10]:.1%}
 scifact_cache:
-  needs: [scifact_k3]
+  needs: [wikiqa_k3]
   table: students
-  run: ["ranking_cache.py {DATA}/ranking/scifact/corpus.jsonl scifact_k3"]
+  run:  # The first command only lists the held-out queries with their candidates.
+    - bertlab train task=scifact model=bert_tiny max_steps=1 logger=csv out=candidates resume=auto
+    - "ranking_cache.py {DATA}/ranking/scifact/corpus.jsonl wikiqa_k3 --queries candidates"
   find: ['^fp32: (?P<plain>.*)', '^compressed: (?P<small>.*)', '^(?P<ratio>.*) smaller']
   rows:
-    SciFact, k=3, from a cache of all 5,183 abstracts: "{plain}"
+    SciFact, with WikiQA's k=3 student, from a cache of all 5,183 abstracts: "{plain}"
     The same, compressed: "{small}, which is {ratio} smaller"
 wikiqa_caches:
   needs: [wikiqa_k3, wikiqa_k4, wikiqa_k5]

@@ -1,6 +1,8 @@
 """The size of a whole corpus's cache, exact and compressed, and a reranker's dev scores from each.
 
-python benchmarks/ranking_cache.py CORPUS STUDENT
+python benchmarks/ranking_cache.py CORPUS STUDENT [--queries RUN]
+
+The queries and their candidates are those of the student's dev split, or of the run in --queries.
 """
 
 import argparse
@@ -21,10 +23,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("corpus", help="the passages with their ids")
     parser.add_argument("student", type=Path)
+    parser.add_argument("--queries", type=Path, metavar="RUN")
     options = parser.parse_args()
     tune_for_work()
     texts = dict(read_corpus(Reading(open_files(options.corpus))))
-    predictions = (options.student / "predictions/dev.jsonl").read_bytes().splitlines()
+    predictions = ((options.queries or options.student) / "predictions/dev.jsonl").read_bytes().splitlines()
     lines = [one for one in map(json.loads, predictions) if one["relevant"]]
     inputs = [(line["query"], {own: texts[own] for own in line["prediction"]}) for line in lines]
     sizes = []
