@@ -15,7 +15,7 @@ import torch
 from contest import python
 
 import bertlab
-from bertlab.training.memory import peak_memory_mb
+from bertlab.training.runtime.memory import peak_memory_mb
 
 
 def ask(student: str, cache: str, questions: Path) -> None:

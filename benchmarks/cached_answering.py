@@ -26,13 +26,13 @@ import transformers
 from contest import python
 
 import bertlab
-from bertlab.inference.passage_cache import FILE_NAME
-from bertlab.models.matching import set_matching
-from bertlab.models.stored import Recipe, save_model
+from bertlab.inference.cache.store import FILE_NAME
+from bertlab.models.decomposed.matching import set_matching
+from bertlab.models.io.stored import Recipe, save_model
 from bertlab.tasks import Span
-from bertlab.tasks.inputs import decomposition_for, input_encoder
-from bertlab.training.precision import Precision
-from bertlab.training.process import tune_for_work
+from bertlab.tasks.base import decomposition_for, input_encoder
+from bertlab.training.runtime.precision import Precision
+from bertlab.training.runtime.process import tune_for_work
 
 LENGTH, BATCH_SIZE = 320, 16
 Pairs = list[tuple[str, str]]

@@ -16,7 +16,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 import bertlab
-from bertlab.data.reading import Reading
+from bertlab.data.reader import SplitReader
 from bertlab.data.sources import open_files
 from bertlab.data.texts import read_inputs
 
@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--limit", type=int)
     options = parser.parse_args()
-    examples = read_inputs(Reading(open_files(options.input), labelled=False))
+    examples = read_inputs(SplitReader(open_files(options.input), labelled=False))
     texts = [example.text for example in islice(examples, options.limit)]
 
     peer = SentenceTransformer(MODEL, device="cpu")

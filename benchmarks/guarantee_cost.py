@@ -19,7 +19,7 @@ from bertlab.cli import main
 from bertlab.runs.folder import RunFolder
 from bertlab.training.checkpoint import CheckpointStore
 from bertlab.training.module import Learner
-from bertlab.training.world import World
+from bertlab.training.runtime.world import World
 
 PARTS = {
     "checkpoints, checked and flushed": [(CheckpointStore, "save"), (CheckpointStore, "save_best")],

@@ -20,7 +20,7 @@ import transformers
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from turns import wait_for_turn
 
-from bertlab.training.memory import peak_memory_mb
+from bertlab.training.runtime.memory import peak_memory_mb
 
 Rows = list[dict[str, Any]]
 

@@ -53,7 +53,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=20)
     options = parser.parse_args()
     configure_logging()
-    for module in ("bertlab.workflows.training", "transformers.models.bert.modeling_bert"):
+    for module in ("bertlab.workflows.train", "transformers.models.bert.modeling_bert"):
         import_module(module)  # Once, for all the forks.
 
     chance, same, killed = random.Random(0), 0, 0

@@ -12,11 +12,11 @@ from pathlib import Path
 from statistics import fmean
 
 import bertlab
-from bertlab.data.collection import read_corpus
-from bertlab.data.reading import Reading
+from bertlab.data.reader import SplitReader
 from bertlab.data.sources import open_files
-from bertlab.tasks.rank_scoring import measures
-from bertlab.training.process import tune_for_work
+from bertlab.tasks.ranking.collection import read_corpus
+from bertlab.tasks.ranking.metrics import measures
+from bertlab.training.runtime.process import tune_for_work
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--queries", type=Path, metavar="RUN")
     options = parser.parse_args()
     tune_for_work()
-    texts = dict(read_corpus(Reading(open_files(options.corpus))))
+    texts = dict(read_corpus(SplitReader(open_files(options.corpus))))
     predictions = ((options.queries or options.student) / "predictions/dev.jsonl").read_bytes().splitlines()
     lines = [one for one in map(json.loads, predictions) if one["relevant"]]
     inputs = [(line["query"], {own: texts[own] for own in line["prediction"]}) for line in lines]

@@ -19,11 +19,11 @@ import numpy as np
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import bertlab
-from bertlab.data.collection import read_corpus
-from bertlab.data.reading import Reading
+from bertlab.data.reader import SplitReader
 from bertlab.data.sources import open_files
-from bertlab.tasks.rank_scoring import best_first, measures
-from bertlab.training.process import tune_for_work
+from bertlab.tasks.ranking.collection import read_corpus
+from bertlab.tasks.ranking.metrics import best_first, measures
+from bertlab.training.runtime.process import tune_for_work
 
 RIVAL = "CrossEncoder"
 Scorer = Callable[[str, Sequence[Any]], Sequence[float]]  # From a query and its candidates' ids.
@@ -117,7 +117,7 @@ def main() -> None:
         : options.count
     ]
     wanted = {passage for line in lines for passage in line["prediction"]}
-    texts = {own: text for own, text in read_corpus(Reading(open_files(options.corpus))) if own in wanted}
+    texts = {own: text for own, text in read_corpus(SplitReader(open_files(options.corpus))) if own in wanted}
     with tempfile.TemporaryDirectory(dir=".") as folder:
         figures = contest(dict(contestants(options, texts, Path(folder))), lines)
     print(f"{f'{len(lines)} queries':<20}{'MAP':>8}{'nDCG@10':>9}{'ms a query':>12}{'lead':>8}")

@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 
 import bertlab
-from bertlab.training.process import tune_for_work
+from bertlab.training.runtime.process import tune_for_work
 
 
 async def under_load(address: str, texts: Sequence[str], clients: int) -> tuple[list[Any], list[float]]:

@@ -16,10 +16,10 @@ import h5py
 import numpy as np
 from transformers import AutoTokenizer
 
-from bertlab.data.batching import Batching, Sharing, Updates
 from bertlab.data.corpus import shards
 from bertlab.data.corpus.dataset import Corpus, Masking, Vocabulary, open_corpus
-from bertlab.tasks.masked_lm import CorpusStream
+from bertlab.data.sampler import Batching, MicroBatcher, Updates
+from bertlab.tasks.mlm.task import CorpusStream
 
 LENGTH, PREDICTIONS = 128, 20
 
@@ -42,7 +42,7 @@ def generate(rows: int, vocabulary: Vocabulary) -> shards.Columns:
 def rows_per_second(corpus: Corpus, masking: Masking, batch: int) -> float:
     """One epoch of the updates that training's loader asks for."""
     rows = CorpusStream(corpus, masking, with_pairs=False, limit=None)
-    updates, batching = Updates(rows, 0, Sharing(0, 1, batch)), Batching(rows, 0, batch)
+    updates, batching = Updates(rows, 0, MicroBatcher(0, 1, batch)), Batching(rows, 0, batch)
     start = time.process_time()
     for stretch in islice(batching, batching.updates_per_epoch):
         updates[stretch]

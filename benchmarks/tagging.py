@@ -18,7 +18,7 @@ from peer import WNUT17_TAGS, Job, tagged_sentences, wnut17_rows
 from seqeval.metrics import f1_score
 
 import bertlab
-from bertlab.training.process import tune_for_work
+from bertlab.training.runtime.process import tune_for_work
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZE = 32

@@ -77,7 +77,7 @@ def in_turns(
 
 
 def _waiting_when_warm(record: logging.LogRecord) -> bool:
-    from bertlab.workflows.benchmarking import WARM
+    from bertlab.workflows.benchmark import WARM
 
     if record.msg == WARM:
         wait_for_turn()
@@ -87,5 +87,5 @@ def _waiting_when_warm(record: logging.LogRecord) -> bool:
 if __name__ == "__main__":
     from bertlab.entry import run
 
-    logging.getLogger("bertlab.workflows.benchmarking").addFilter(_waiting_when_warm)
+    logging.getLogger("bertlab.workflows.benchmark").addFilter(_waiting_when_warm)
     run("benchmark")

@@ -8,7 +8,7 @@ from bertlab.resources import VERSION
 
 if TYPE_CHECKING:
     from bertlab.api import Run, evaluate, train
-    from bertlab.inference.embedding import Embedder, embed
+    from bertlab.inference.embedder import Embedder, embed
     from bertlab.inference.predictor import load
 
 __version__ = VERSION
@@ -16,7 +16,7 @@ __all__ = ["Embedder", "Run", "UserError", "embed", "evaluate", "load", "train"]
 
 _MODULE_OF = {
     "load": "inference.predictor",
-    **dict.fromkeys(["embed", "Embedder"], "inference.embedding"),
+    **dict.fromkeys(["embed", "Embedder"], "inference.embedder"),
     **dict.fromkeys(["train", "evaluate", "Run"], "api"),
 }
 

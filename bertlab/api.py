@@ -14,15 +14,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from bertlab.composition.overrides import as_value
-from bertlab.composition.request import Request
+from bertlab.compose.overrides import as_value
+from bertlab.compose.request import Request
+from bertlab.config.roles import Role, keys_with
+from bertlab.config.schema import Supplied, as_list, validate
+from bertlab.config.settings import TrainSettings
 from bertlab.errors import Interrupted, UserError
-from bertlab.roles import Role, keys_with
 from bertlab.runs import atomic, logs
 from bertlab.runs.folder import OUTPUTS, RunFolder
 from bertlab.runs.trust import OBJECT, TARGET
-from bertlab.schema import Supplied, as_list, validate
-from bertlab.settings import TrainSettings
 
 _PLAIN = (str, int, float, os.PathLike, type(None))
 _PARTS = ("callbacks.", "optim", "logger", "trainer.")  # What may be given as an object.
@@ -79,8 +79,9 @@ def _run(name: str, overrides: tuple[str, ...], keys: dict[str, Any]) -> Run:
         config = command.configure(replace(request, arguments=tuple(typed)))
         settings = validate(command.schema, _with_objects(config, objects))
         with _as_found():
-            from bertlab.training.world import launch
-            from bertlab.workflows import evaluating, training
+            from bertlab.training.runtime.world import launch
+            from bertlab.workflows import evaluate as evaluating
+            from bertlab.workflows import train as training
 
             workflow: Any = training.train if name == "train" else evaluating.evaluate
             try:

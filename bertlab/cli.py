@@ -11,13 +11,13 @@ from pathlib import Path
 import yaml
 
 from bertlab.commands import SUMMARIES, Command
-from bertlab.composition.describing import describe
-from bertlab.composition.request import Request
+from bertlab.compose.help import describe
+from bertlab.compose.request import Request
+from bertlab.config.schema import validate
 from bertlab.errors import Interrupted, RunError, UserError, did_you_mean
 from bertlab.resources import VERSION
 from bertlab.runs.atomic import is_out_of_space
 from bertlab.runs.logs import configure_logging
-from bertlab.schema import validate
 
 _OF_A_BAD_PATH = (
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.ENOENT),

@@ -3,7 +3,7 @@
 import sys
 from typing import NoReturn
 
-from bertlab.training.process import tune_before_imports
+from bertlab.training.runtime.process import tune_before_imports
 
 
 def run(*command: str) -> NoReturn:

@@ -9,19 +9,13 @@ from typing import Any
 from pydantic import BaseModel
 
 from bertlab.commands import SUMMARIES
-from bertlab.composition.describing import (
-    as_typed,
-    comments_in,
-    group_meanings,
-    root_meanings,
-    search_defaults,
-)
-from bertlab.composition.request import Request
+from bertlab.compose.help import as_typed, comments_in, group_meanings, root_meanings, search_defaults
+from bertlab.compose.request import Request
+from bertlab.config.schema import flatten
+from bertlab.config.settings import TrainSettings
 from bertlab.resources import CONF
-from bertlab.schema import flatten
-from bertlab.settings import TrainSettings
 from bertlab.sweep.settings import SearchSettings
-from bertlab.tasks.building import create_task
+from bertlab.tasks.registry import create_task
 
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """<!-- Written by `make docs`, from the settings classes and the comments in conf/. -->

@@ -29,7 +29,7 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _each_confusion_matrix_drawn_once():
     """Drawing is a third of a tiny run's time, so a run with known classes gets the earlier picture."""
-    from bertlab.workflows import recording
+    from bertlab.reports import recording
 
     draw, pictures = recording.draw_confusion_matrix, {}
 
@@ -90,3 +90,38 @@ def own_task(tmp_path_factory, tiny_bert):
         return [*data, f"model.pretrained={tiny_bert}", "batch_size=5", "epochs=1", "lr=1e-3"]
 
     return overrides
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Writes text or bytes under the test's folder, exactly as given."""
+
+    def save(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
+
+
+@pytest.fixture
+def reader(save):
+    """A reader of one new file."""
+    from bertlab.data.reader import SplitReader
+    from bertlab.data.sources import open_files
+
+    def reader(name, content, encoding=None, names=None, sheet=None, **options):
+        source = open_files(str(save(name, content)), encoding=encoding)
+        return SplitReader(source.laid_out(names, sheet), **options)
+
+    return reader
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from tests.hub_standin import HubStandin
+
+    with HubStandin(tmp_path / "hub-cache") as standin:
+        standin.connect(monkeypatch)
+        yield standin

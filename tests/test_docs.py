@@ -12,8 +12,8 @@ import pytest
 from benchmarks import figures
 from bertlab.cli import main
 from bertlab.commands import SUMMARIES
+from bertlab.config.schema import flatten
 from bertlab.runs.folder import RunFolder
-from bertlab.schema import flatten
 from bertlab.sweep import direction
 from bertlab.sweep.launching import Launching
 from docs import make_reference

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bertlab.composition.request import Request
-from bertlab.schema import Settings
+from bertlab.compose.request import Request
+from bertlab.config.schema import Settings
 
 SUMMARIES = {
     "train": "fine-tune or distil a model",

@@ -4,10 +4,10 @@ from typing import Any, Self
 from pydantic import PositiveInt, model_validator
 
 from bertlab.commands import Command
+from bertlab.config.schema import Files, Location
+from bertlab.config.settings import InputSettings, LoadSettings
 from bertlab.errors import UserError
 from bertlab.runs.folder import RunFolder
-from bertlab.schema import Files, Location
-from bertlab.settings import InputSettings, LoadSettings
 
 _SHOWN_CHARACTERS = 200
 
@@ -47,8 +47,7 @@ def run(settings: AskSettings) -> None:
     if chosen and (chosen.suffix.lower() not in (".csv", ".jsonl") or chosen.exists()):
         raise UserError(f"out={chosen} should be a .csv or .jsonl file that is not there yet.")
 
-    from bertlab.inference.asking import answer_file, asker
-    from bertlab.inference.files import load_for_command, text_model
+    from bertlab.inference.files import answer_file, asker, load_for_command, text_model
 
     predictor = text_model(load_for_command(settings, max_length=data.max_length, index=settings.index))
     ask = asker(predictor, passages, settings.candidates, top_k=settings.top_k, label=settings.label)

@@ -2,10 +2,10 @@ import logging
 from typing import Any
 
 from bertlab.commands import Command, train
-from bertlab.composition.request import Request
+from bertlab.compose.request import Request
+from bertlab.config.schema import is_within
+from bertlab.config.settings import BenchmarkSettings
 from bertlab.errors import UserError
-from bertlab.schema import is_within
-from bertlab.settings import BenchmarkSettings
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +20,8 @@ def configure(request: Request) -> dict[str, Any]:
 
 
 def run(settings: BenchmarkSettings) -> None:
-    from bertlab.workflows.benchmarking import benchmark
-    from bertlab.workflows.recording import run_and_report
+    from bertlab.reports.recording import run_and_report
+    from bertlab.workflows.benchmark import benchmark
 
     run_and_report(benchmark, settings)
 

@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Literal
 
 from bertlab.commands import Command
-from bertlab.schema import Files, Location, Settings, paths_of
+from bertlab.config.schema import Files, Location, Settings, paths_of
 
 log = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@ import logging
 from pathlib import Path
 
 from bertlab.commands import Command
+from bertlab.config.schema import Location, Settings, as_list
+from bertlab.config.settings import Hints
 from bertlab.errors import UserError
-from bertlab.interop.hints import Hints
-from bertlab.runs.output import new_folder
-from bertlab.schema import Location, Settings, as_list
+from bertlab.runs.folder import new_folder
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +22,9 @@ def run(settings: ConvertSettings) -> None:
     if not source.exists():
         raise UserError(f"input={source} does not exist.")
     with new_folder(settings.out) as folder:
-        from bertlab.interop.accounting import named
-        from bertlab.interop.conversion import convert
-        from bertlab.interop.sources import Checkpoint
+        from bertlab.interop.convert.conversion import convert
+        from bertlab.interop.convert.sources import Checkpoint
+        from bertlab.interop.convert.verify import named
         from bertlab.reports.model_card import write_conversion_card
 
         if (checkpoint := Checkpoint.find(source)) is None:

@@ -1,9 +1,9 @@
 from typing import Literal
 
 from bertlab.commands import Command
-from bertlab.runs.output import new_folder
-from bertlab.schema import Location
-from bertlab.settings import InferenceSettings, InputSettings
+from bertlab.config.schema import Location
+from bertlab.config.settings import InferenceSettings, InputSettings
+from bertlab.runs.folder import new_folder
 
 
 class EmbedSettings(InferenceSettings):
@@ -16,7 +16,7 @@ class EmbedSettings(InferenceSettings):
 
 
 def run(settings: EmbedSettings) -> None:
-    from bertlab.data.reading import Columns, Reading
+    from bertlab.data.reader import Columns, SplitReader
     from bertlab.data.sources import open_files
 
     data = settings.data
@@ -25,9 +25,8 @@ def run(settings: EmbedSettings) -> None:
             data.columns, data.sheet
         )
 
-        from bertlab.inference.embedding import Embedder
-        from bertlab.inference.embedding_files import embed_file
-        from bertlab.training.process import tune_for_work
+        from bertlab.inference.embedder import Embedder, embed_file
+        from bertlab.training.runtime.process import tune_for_work
 
         tune_for_work()
         embedder = Embedder(
@@ -37,8 +36,8 @@ def run(settings: EmbedSettings) -> None:
             **settings.model_dump(include={"pooling", "layer", "normalize", "precision", "batch_size"}),
         )
         columns = Columns().named(text=data.text, text_pair=data.text_pair, id=data.id)
-        reading = Reading(source, columns, labelled=False, needs_id=True)
-        embed_file(embedder, reading, folder, tokens=settings.tokens)
+        reader = SplitReader(source, columns, labelled=False, needs_id=True)
+        embed_file(embedder, reader, folder, tokens=settings.tokens)
     print(settings.out)
 
 

@@ -1,11 +1,11 @@
 from bertlab.commands import Command
-from bertlab.composition.inheritance import evaluation_config
-from bertlab.settings import EvalSettings
+from bertlab.compose.from_run import evaluation_config
+from bertlab.config.settings import EvalSettings
 
 
 def run(settings: EvalSettings) -> None:
-    from bertlab.workflows.evaluating import evaluate
-    from bertlab.workflows.recording import run_and_report
+    from bertlab.reports.recording import run_and_report
+    from bertlab.workflows.evaluate import evaluate
 
     run_and_report(evaluate, settings)
 

@@ -2,9 +2,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from bertlab.commands import Command
+from bertlab.config.schema import Location, Settings
 from bertlab.errors import UserError
-from bertlab.runs.output import new_folder
-from bertlab.schema import Location, Settings
+from bertlab.runs.folder import new_folder
 
 
 class ExportSettings(Settings):
@@ -17,8 +17,8 @@ def run(settings: ExportSettings) -> None:
     if absent := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
         raise UserError(f"Export needs {', '.join(absent)}. Install the extra: pip install 'bertlab[export]'")
     with new_folder(settings.out) as folder:
-        from bertlab.inference.exporting import export
-        from bertlab.interop.opening import open_model
+        from bertlab.inference.export import export
+        from bertlab.interop.load import open_model
         from bertlab.reports.model_card import write_export_card
 
         stored = open_model(settings.checkpoint)

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from bertlab.commands import Command
-from bertlab.schema import Location, Settings
-from bertlab.settings import InferenceSettings, Names
+from bertlab.config.schema import Location, Settings
+from bertlab.config.settings import InferenceSettings, Names
 
 
 class PassageSettings(Settings):

@@ -2,10 +2,10 @@ from pathlib import Path
 from typing import Literal
 
 from bertlab.commands import Command
+from bertlab.config.schema import Location, paths_of
+from bertlab.config.settings import InferenceSettings, InputSettings, Names
 from bertlab.errors import UserError
 from bertlab.runs.folder import RunFolder
-from bertlab.schema import Location, paths_of
-from bertlab.settings import InferenceSettings, InputSettings, Names
 
 _OTHER_TABLES = ("tsv", "txt", "json", "parquet", "xls", "xlsx", "ods", "gz")
 

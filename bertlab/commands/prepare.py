@@ -3,9 +3,9 @@ import shlex
 from collections.abc import Iterator
 
 from bertlab.commands import Command
+from bertlab.config.settings import ModelSettings
 from bertlab.data.corpus.settings import CorpusSettings
 from bertlab.errors import UserError, counted
-from bertlab.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ class PrepareSettings(CorpusSettings):
 
 
 def run(settings: PrepareSettings) -> None:
-    from bertlab.interop.opening import with_converted_weights
+    from bertlab.interop.load import with_converted_weights
 
     if settings.model.ngrams:
         raise UserError("model.ngrams is a setting of training. To match a list here, use ngrams.file.")
@@ -27,7 +27,7 @@ def run(settings: PrepareSettings) -> None:
         raise UserError("Name a tokenizer: model=bert_base, or model.tokenizer=FOLDER_OR_HUB_ID.")
 
     from bertlab.data.corpus.prepare import prepare
-    from bertlab.models.stored import load_tokenizer
+    from bertlab.models.io.stored import load_tokenizer
 
     manifest = prepare(settings, load_tokenizer(source))
     if "counts" not in manifest:

@@ -3,8 +3,8 @@ from functools import partial
 from typing import Any
 
 from bertlab.commands import Command, train
-from bertlab.composition.request import Request
-from bertlab.settings import TrainSettings
+from bertlab.compose.request import Request
+from bertlab.config.settings import TrainSettings
 
 _CHOOSING_DATA = {"data.dir", "data.train", "data.dev", "task", "experiment"}
 
@@ -18,8 +18,8 @@ def configure(request: Request) -> dict[str, Any]:
 
 
 def run(settings: TrainSettings) -> None:
-    from bertlab.workflows import training
-    from bertlab.workflows.recording import run_and_report
+    from bertlab.reports.recording import run_and_report
+    from bertlab.workflows import train as training
 
     run_and_report(partial(training.train, command="pretrain"), settings)
 

@@ -4,7 +4,7 @@ from typing import Annotated
 from pydantic import Field
 
 from bertlab.commands import Command
-from bertlab.schema import Location, Settings
+from bertlab.config.schema import Location, Settings
 
 
 class PushSettings(Settings):
@@ -15,7 +15,7 @@ class PushSettings(Settings):
 
 
 def run(settings: PushSettings) -> None:
-    from bertlab.interop.publishing import push
+    from bertlab.interop.hub import push
 
     print(
         push(Path(settings.checkpoint), settings.repo, private=settings.private, overwrite=settings.overwrite)

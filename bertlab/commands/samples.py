@@ -3,9 +3,9 @@ import shutil
 from pathlib import Path
 
 from bertlab.commands import Command
+from bertlab.config.schema import Location, Settings
 from bertlab.resources import SAMPLES
-from bertlab.runs.output import new_folder
-from bertlab.schema import Location, Settings
+from bertlab.runs.folder import new_folder
 
 
 class SamplesSettings(Settings):

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from bertlab.commands import Command
+from bertlab.config.schema import Location
+from bertlab.config.settings import LoadSettings
 from bertlab.errors import UserError
-from bertlab.schema import Location
-from bertlab.settings import LoadSettings
 
 if TYPE_CHECKING:
     from bertlab.serving.service import Service
@@ -45,7 +45,7 @@ def run(settings: ServeSettings) -> None:
 
         from bertlab.serving.app import serve
         from bertlab.serving.gate import Limits
-        from bertlab.training.process import tune_for_work
+        from bertlab.training.runtime.process import tune_for_work
 
         service = service_for(settings)
         tune_for_work()
@@ -55,7 +55,7 @@ def run(settings: ServeSettings) -> None:
 def service_for(settings: ServeSettings) -> "Service":
     from bertlab.inference.files import text_model
     from bertlab.inference.predictor import load
-    from bertlab.interop.opening import open_model
+    from bertlab.interop.load import open_model
     from bertlab.serving.service import ServedEmbedder, Service
 
     checkpoint = settings.checkpoint

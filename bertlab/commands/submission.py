@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from bertlab.commands import Command
-from bertlab.schema import Files, Location, Settings, paths_of
+from bertlab.config.schema import Files, Location, Settings, paths_of
 
 
 class SubmissionSettings(Settings):

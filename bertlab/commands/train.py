@@ -1,15 +1,15 @@
 from typing import Any
 
 from bertlab.commands import Command
-from bertlab.composition.inheritance import (
+from bertlab.compose.from_run import (
     new_config,
     repeated_config,
     resumed_config,
     run_to_repeat,
     started_or_resumed,
 )
-from bertlab.composition.request import Request
-from bertlab.settings import TrainSettings
+from bertlab.compose.request import Request
+from bertlab.config.settings import TrainSettings
 
 
 def configure(request: Request) -> dict[str, Any]:
@@ -21,8 +21,8 @@ def configure(request: Request) -> dict[str, Any]:
 
 
 def run(settings: TrainSettings) -> None:
-    from bertlab.workflows.recording import run_and_report
-    from bertlab.workflows.training import train
+    from bertlab.reports.recording import run_and_report
+    from bertlab.workflows.train import train
 
     run_and_report(train, settings)
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bertlab.data.scripts import UNSPACED
+from bertlab.data.tokenizer import UNSPACED
 
 # A word of two letters or more, or one character of a script without spaces.
 _TERM = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]{{2,}}")

@@ -21,8 +21,8 @@ import pyarrow as pa
 import torch
 from filelock import FileLock
 
-from bertlab.data.batching import Rows, epoch_order
-from bertlab.data.packing import Batch, PackedBatch, starts_of
+from bertlab.data.batch import Batch, PackedBatch, starts_of
+from bertlab.data.sampler import Rows, epoch_order
 from bertlab.resources import cache_root
 from bertlab.runs import atomic
 from bertlab.runs.checksums import checksum_of

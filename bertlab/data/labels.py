@@ -1,13 +1,30 @@
-"""Class names, and the many ways in which files spell them."""
+"""Labels: the class or score in a cell, the ways in which files spell it, and a train split's classes."""
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
-from bertlab.data.rows import as_integer
+from bertlab.data.formats.csv import Remark
+from bertlab.data.rows import BrokenRow, as_integer, as_number, as_text, parse_nested, shown
+from bertlab.errors import UserError
 
 _TRUTH_VALUES = {"false": "0", "true": "1"}
+TAG = re.compile(r"O|[BIESLU]-\S+")
+# In `label_key`'s spelling. Among words these may well be classes, and hashtags too.
+NO_NUMBER = re.compile(r"n/?a|nan|null|none|-?inf|[-?]|#[a-z/0]+[!?]?")
+# What spreadsheets in the commoner languages, pandas and database dumps write for a gap.
+_GAP = re.compile(r"#(N/A|N/D|N/B|NV|Н/Д|[¡¿]?[A-Z/0]+[!?])|<NA>|\\N")
+_THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+MAX_CLASSES = 10_000
+
+_SEPARATOR = re.compile(r"\s*[,;|]\s*")
+_HALVES_AND_QUARTERS = re.compile(r"-?\d+,(5|25|75)0*")
+_LIST_THEM = "If these are the classes, list them in task.labels."
+
+Spellings = Mapping[str, Counter[str]]  # For each class's key, how often it is spelled in each way.
 
 
 def as_it_looks(text: str) -> str:
@@ -55,3 +72,199 @@ class Labels:
 
     def __repr__(self) -> str:
         return f"Labels({list(self.names)})"
+
+
+def single_label(cell: Any, column: str, text: str) -> str:
+    """Annotation tools write even one label as a list. `text` is what the cell labels."""
+    value = parse_nested(cell) if isinstance(cell, str) else cell
+    if isinstance(value, list):
+        if len(value) > 1 or any(isinstance(it, list | dict) for it in value):
+            raise BrokenRow(
+                f"{column!r} is a list, {shown(value)}, and not one class: {_task_for(value, text)}"
+            )
+        cell = value[0] if value else None
+    label = as_text(cell, column).strip()
+    if not label or _GAP.fullmatch(label):
+        holds = f": the cell holds {shown(label)}" if label else ""
+        raise BrokenRow(f"its label ({column!r}) is missing{holds}")
+    return label
+
+
+def _task_for(labels: list[Any], text: str) -> str:
+    are_tags = all(isinstance(it, list | dict) or TAG.fullmatch(str(it)) for it in labels)
+    if are_tags or len(set(map(str, labels))) < len(labels) == len(text.split()):
+        return "tags for the words of a text need task=tag"
+    return "several labels for a text need task=multilabel"
+
+
+def class_in(cell: Any, column: str, text: str, labels: Labels, *, required: bool) -> str | None:
+    if not isinstance(cell, list) and (name := labels.find(as_text(cell, column))) is not None:
+        return name
+    if not required and (cell == [] or _GAP.fullmatch(str(cell).strip())):
+        return None
+    value = single_label(cell, column, text)
+    if (name := labels.find(value)) is not None:
+        return name
+    if NO_NUMBER.fullmatch(label_key(value)) or (as_integer(value) == -1 and not required):
+        if required:
+            raise BrokenRow(f"its label is missing (the cell holds {shown(value)})")
+        return None
+    known = ", ".join(map(shown, labels.names[:20])) + (", ..." if len(labels.names) > 20 else "")
+    raise BrokenRow(f"the label {shown(value)} was not seen in training, where the labels are {known}")
+
+
+def score_in(cell: Any, column: str, decimal_mark: str) -> float:
+    value = as_text(cell, column).strip()
+    score = as_number(value)
+    if score is None:
+        raise BrokenRow(f"the score {shown(value)} is not a finite number")
+    unclear = _THOUSANDS_OR_DECIMALS.fullmatch(value)
+    if unclear and unclear[1] != decimal_mark and isinstance(cell, str):
+        mark, decimal = "comma" if unclear[1] == "," else "point", value.replace(unclear[1], decimal_mark)
+        raise BrokenRow(
+            f"the {mark} in {shown(value)} may mark decimals or thousands, so it is {score} or "
+            f"{score * 1e3:.0f} (write {decimal} or {score * 1e3:.0f})"
+        )
+    return score
+
+
+def inspect_scores(cells: Iterable[Any]) -> tuple[bool, str]:
+    """Whether every score is the Hub's placeholder -1, and the first mark that can only be a decimal one."""
+    hidden = True
+    for cell in cells:
+        text = str(cell).strip()
+        if (score := as_number(text)) is None:
+            continue
+        hidden = hidden and score == -1
+        if "," in text and not _THOUSANDS_OR_DECIMALS.fullmatch(text):
+            return False, ","
+        if "." in text and not hidden and not _THOUSANDS_OR_DECIMALS.fullmatch(text):
+            break
+    return hidden, "."
+
+
+class Tally:
+    """The labels seen so far."""
+
+    def __init__(self) -> None:
+        self._spellings: dict[str, Counter[str]] = defaultdict(Counter)
+        self._first_places: dict[str, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._spellings)
+
+    def add(self, spelling: str, where: str, count: int = 1) -> None:
+        self._spellings[label_key(spelling)][spelling] += count
+        self._first_places.setdefault(spelling, where)
+
+    def classes(self, description: str, remark: Remark, *, may_combine: bool = False) -> Labels:
+        """Sorted, and each under its commonest spelling."""
+        if not may_combine:
+            _refuse_combinations(self._first_places)
+        spellings = self._spellings
+        real = {key: counts for key, counts in spellings.items() if not NO_NUMBER.fullmatch(key)}
+        if len(real) > 1 and _are_numbers(real):
+            spellings = real  # Among numbers, NA marks a gap. Among words it may well be a class.
+        _check_count(spellings, description)
+        numeric = _are_numbers(spellings)
+        order = sorted(spellings, key=lambda key: (as_number(key) if numeric else 0, key))
+        names = {key: _name(spellings[key]) for key in order}
+        if merged := [_merger(spellings[key]) for key in order if len(_looks(spellings[key])) > 1]:
+            remark(
+                "merged labels",
+                f"In {description}, these spellings are read as one class each: {'; '.join(merged[:10])}"
+                f"{'; ...' * (len(merged) > 10)}. To keep them apart, list all classes in task.labels.",
+            )
+        for key in names.keys() - real.keys() - {"none"}:
+            if not key.startswith("#"):
+                remark(
+                    f"label {key}",
+                    f"{self._first_places[names[key]]}: {shown(names[key])} is read as a class. If it marks "
+                    "a missing label, list the real classes in task.labels.",
+                )
+        return Labels(list(names.values()))
+
+
+def split_combinations(cells: Collection[str]) -> dict[str, list[str]]:
+    """Each cell's labels. The strongest mark that occurs separates, and weaker ones where parts recur."""
+    parts, is_split = {cell: [cell] for cell in cells}, False
+    for mark in ("|", ";", ",", "\n", " "):
+        names = {name for split in parts.values() for name in split}
+        recur = _joined_by_spaces(names) if mark == " " else not is_split or _joined_by_marks(names)
+        if recur and any(mark in name for name in names):
+            is_split = True
+            for cell, split in parts.items():
+                parts[cell] = [part.strip() for name in split for part in name.split(mark) if part.strip()]
+    return parts
+
+
+def _name(counts: Counter[str]) -> str:
+    return max(sorted(counts), key=lambda spelling: (spelling == as_it_looks(spelling), counts[spelling]))
+
+
+def _looks(counts: Counter[str]) -> list[str]:
+    return sorted(set(map(as_it_looks, counts)))
+
+
+def _merger(counts: Counter[str]) -> str:
+    return " and ".join(map(shown, _looks(counts)))
+
+
+def _are_numbers(spellings: Spellings) -> bool:
+    return all(as_number(key) is not None for key in spellings)
+
+
+def _refuse_combinations(first_places: Mapping[str, str]) -> None:
+    """A cell such as "0,2" is no class of its own."""
+    labels = first_places.keys()
+    tags = [
+        it
+        for it in labels
+        if len(words := it.replace(",", " ").split()) > 1 and all(map(TAG.fullmatch, words))
+    ]
+    if lists := tags or _joined_by_marks(labels) or _joined_by_spaces(labels):
+        need = "Tags for words need task=tag." if tags else "Several labels for a text need task=multilabel."
+        raise UserError(
+            f"{first_places[lists[0]]}: {shown(lists[0])} looks like a list of labels. {need} {_LIST_THEM}"
+        )
+
+
+def _joined_by_marks(labels: Collection[str]) -> list[str]:
+    """Those whose parts recur, unless most are names such as "Arts, crafts" or all are ratings, as 2,5."""
+    parts = {label: _SEPARATOR.split(label) for label in labels}
+    uses = Counter(part for split in parts.values() for part in set(split))
+    compound = [label for label in labels if len(parts[label]) > 1]
+    joined = [label for label in compound if all(uses[part] > 1 for part in parts[label])]
+    any_stands_alone = any(part in labels for label in joined for part in parts[label])
+    are_ratings = all(map(_HALVES_AND_QUARTERS.fullmatch, compound))
+    return joined if any_stands_alone and 2 * len(joined) >= len(compound) and not are_ratings else []
+
+
+def _joined_by_spaces(labels: Collection[str]) -> list[str]:
+    """It takes more than one "science fiction" beside "science" and "fiction"."""
+    compound = [label for label in labels if " " in label]
+    joined = [label for label in compound if all(word in labels for word in label.split())]
+    return joined if len(joined) > max(1, len(compound) / 2) else []
+
+
+def _check_count(spellings: Spellings, description: str) -> None:
+    classes = len(spellings)
+    rows = sum(counts.total() for counts in spellings.values())
+    examples = ", ".join(shown(next(iter(counts))) for counts in list(spellings.values())[:3])
+    if classes == 0:
+        raise UserError(f"No row of {description} has a label. Name their column with data.label=NAME.")
+    if classes == 1:
+        raise UserError(
+            f"Every row of {description} has the label {examples}, and a classifier needs two classes. "
+            "If another column holds the labels, name it with data.label=NAME."
+        )
+    numeric = _are_numbers(spellings)
+    fractions = numeric and any(as_integer(key) is None for key in spellings)
+    if classes > MAX_CLASSES or (classes > 10 and (fractions or classes > 0.9 * rows)):
+        advice = "For scores use task=regress; otherwise name" if numeric else "Name"
+        raise UserError(
+            f"The labels of {description} look like {'scores' if fractions else 'ids or free text'}, not "
+            f"classes: {classes:,} different values in {rows:,} rows, such as {examples}. "
+            f"{advice} the column that holds the classes with data.label=NAME."
+            + (f" {_LIST_THEM}" if classes <= MAX_CLASSES else "")
+        )

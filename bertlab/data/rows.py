@@ -1,14 +1,20 @@
-"""One record of any file format, and its cells as the types that the readers need."""
+"""One record of any file format, its cells as the types that the readers need, and records inside it."""
 
+import ast
+import json
 import math
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _INTEGER = re.compile(r"([+-]?\d{1,18})([.,]0*)?")
+_MAX_LITERAL = 100_000
+# Strings come first, so that nothing inside one is touched.
+_NUMPY_SYNTAX = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(\s+(?=['"]))?|\barray|,\s*dtype=\w+""")
 
 
 class BrokenRow(Exception):
@@ -79,3 +85,43 @@ def shown(value: object) -> str:
     """A value, short enough for a message."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def children(parent: Row, key: str, noun: str) -> Iterator[Row]:
+    """The records listed under `key`, each with its parent's context; or the parent, if it lists none."""
+    if key not in parent.cells:
+        yield parent
+        return
+    records = parent.cells[key]
+    if not isinstance(records, list):
+        yield Row({}, parent.where, f"{key!r} should be a list, but is {shown(records)}")
+        return
+    inherited = {
+        name: value for name, value in parent.cells.items() if name not in (key, "id", "idx", "index")
+    }
+    for number, record in enumerate(records, start=1):
+        where = f"{parent.where}, {noun} {number}"
+        if isinstance(record, dict):
+            yield Row(inherited | record, where)
+        else:
+            yield Row({}, where, f"it should be a JSON object, but is {shown(record)}")
+
+
+def parse_nested(cell: str) -> Any:
+    """The list or dict that a cell spells in JSON, Python's or NumPy's notation; else the cell itself."""
+    text = cell.strip()
+    if not text.startswith(("[", "{")):
+        return cell
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        if len(text) > _MAX_LITERAL:
+            return cell
+    # NumPy prints no commas between strings, which Python would join into one.
+    text = _NUMPY_SYNTAX.sub(lambda match: (match[1] or "") + ("," if match[2] else ""), text)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return cell
+    return value if isinstance(value, list | dict) else cell

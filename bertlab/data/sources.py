@@ -11,14 +11,19 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from bertlab.data.decoding import TextFile, open_bytes
-from bertlab.data.hub import HubSnapshot, HubUnavailable
-from bertlab.data.hub_splits import split_files, splits_of
-from bertlab.data.json_layouts import splits_within
-from bertlab.data.labelled_text import class_of, root_of_classes
-from bertlab.data.parquet import is_parquet
-from bertlab.data.split_names import name_among, split_suggested_by
-from bertlab.data.workbooks import WORKBOOK_SUFFIXES
+from bertlab.data.formats.excel import WORKBOOK_SUFFIXES
+from bertlab.data.formats.fasttext import class_of, root_of_classes
+from bertlab.data.formats.json import splits_within
+from bertlab.data.formats.parquet import is_parquet
+from bertlab.data.formats.text import TextFile, open_bytes
+from bertlab.data.hub import (
+    HubSnapshot,
+    HubUnavailable,
+    name_among,
+    split_files,
+    split_suggested_by,
+    splits_of,
+)
 from bertlab.errors import UserError
 
 GROUPS = ("middle", "high")  # RACE's parts, which are scored apart.

@@ -6,12 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
-from bertlab.data.classes import MAX_CLASSES, Tally
 from bertlab.data.columns import Given, Header, plain
-from bertlab.data.examples import TextExample
-from bertlab.data.label_cells import class_in, inspect_scores, score_in, single_label
-from bertlab.data.labels import Labels
-from bertlab.data.reading import Layout, Parser, Reading
+from bertlab.data.labels import MAX_CLASSES, Labels, Tally, class_in, inspect_scores, score_in, single_label
+from bertlab.data.reader import Layout, Parser, SplitReader
 from bertlab.data.rows import BrokenRow, Row
 from bertlab.errors import UserError
 
@@ -43,107 +40,119 @@ _TAG_NAMES = ("ner_tags", "tags", "pos_tags", "labels")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
 
 
+@dataclass(frozen=True, slots=True)
+class TextExample:
+    """One text or a pair, to classify or to score."""
+
+    id: str | int
+    text: str
+    text_pair: str | None
+    # A class as `Labels.names` spells it, a list of those, a score, or None if unlabelled.
+    label: str | list[str] | float | None
+    where: str  # For messages, such as "train.csv, line 7".
+
+
 @dataclass(frozen=True)
 class Survey:
     labels: Labels
     pairs: bool
 
 
-def survey(reading: Reading) -> Survey:
+def survey(reader: SplitReader) -> Survey:
     """The classes of a train split, sorted, and whether its examples are pairs."""
-    pairs = has_pairs(reading)
+    pairs = has_pairs(reader)
 
     def parser_for(header: Header) -> Parser[tuple[str, str]]:
-        texts = text_columns(header, reading, pairs)
-        column = choose_column(header, reading, _FOR_CLASSES, reading.columns.label, holds="label")
+        texts = text_columns(header, reader, pairs)
+        column = choose_column(header, reader, _FOR_CLASSES, reader.columns.label, holds="label")
 
         def parse(row: Row, _: str | int) -> tuple[str, str]:
-            label = single_label(row.value(column), column, texts_in(row, texts, reading)[0])
+            label = single_label(row.value(column), column, texts_in(row, texts, reader)[0])
             return (whole[1] if (whole := _WHOLE_NUMBER.fullmatch(label)) else label), row.where
 
         return parse
 
     tally = Tally()
-    for spelling, where in reading.aside().parse(LAYOUT, parser_for):
+    for spelling, where in reader.aside().parse(LAYOUT, parser_for):
         tally.add(spelling, where)
         if len(tally) > MAX_CLASSES:
             break
-    return Survey(tally.classes(reading.source.description, reading.remark), pairs)
+    return Survey(tally.classes(reader.source.description, reader.remark), pairs)
 
 
-def has_pairs(reading: Reading) -> bool:
+def has_pairs(reader: SplitReader) -> bool:
     """Whether the data has a second text, going by its columns."""
-    if reading.columns.text or reading.columns.text_pair:
-        return bool(reading.columns.text_pair)
-    header, _ = reading.table(reading.source.files[0], LAYOUT)
+    if reader.columns.text or reader.columns.text_pair:
+        return bool(reader.columns.text_pair)
+    header, _ = reader.table(reader.source.files[0], LAYOUT)
     return _usual_pair(header) is not None
 
 
-def has_scored_pairs(reading: Reading) -> bool:
+def has_scored_pairs(reader: SplitReader) -> bool:
     """Whether the data has two texts of one kind, rather than a query and its passages."""
-    columns = reading.columns
+    columns = reader.columns
     if columns.text or columns.text_pair:
         return bool(columns.text and columns.text_pair and columns.label)
-    header = _first_header(reading)
+    header = _first_header(reader)
     alike = (pair for pair in PAIR_NAMES if pair[0] not in ("question", "query"))
     return any(all(header.find([name]) for name in pair) for pair in alike)
 
 
-def are_lone_texts(reading: Reading) -> bool:
-    return len(_first_header(reading).names) == 1
+def are_lone_texts(reader: SplitReader) -> bool:
+    return len(_first_header(reader).names) == 1
 
 
-def _first_header(reading: Reading) -> Header:
-    return reading.table(reading.source.files[0], replace(LAYOUT, plain_columns=("text",)))[0]
+def _first_header(reader: SplitReader) -> Header:
+    return reader.table(reader.source.files[0], replace(LAYOUT, plain_columns=("text",)))[0]
 
 
-def read_texts(reading: Reading, labels: Labels | None, *, pairs: bool) -> Iterator[TextExample]:
+def read_texts(reader: SplitReader, labels: Labels | None, *, pairs: bool) -> Iterator[TextExample]:
     """The examples of a split. Without `labels`, a label is a score."""
     plain_columns = ("text", "text_pair") if pairs else ("text",)
     usual = _FOR_SCORES if labels is None else _FOR_CLASSES
 
     def parser_for(header: Header) -> Parser[TextExample]:
-        texts = plain_columns if header.is_plain_text else text_columns(header, reading, pairs)
+        texts = plain_columns if header.is_plain_text else text_columns(header, reader, pairs)
         column = None
-        if reading.labelled or (reading.labelled is None and header.find(usual, reading.columns.label)):
-            column = choose_column(header, reading, usual, reading.columns.label, holds="label")
+        if reader.labelled or (reader.labelled is None and header.find(usual, reader.columns.label)):
+            column = choose_column(header, reader, usual, reader.columns.label, holds="label")
         decimal_mark = "."
         if column is not None and labels is None:
-            rows = reading.table(header.path, LAYOUT)[1]
+            rows = reader.table(header.path, LAYOUT)[1]
             hidden, decimal_mark = inspect_scores(row.value(column) for row in rows)
-            column = None if hidden and not reading.labelled else column
+            column = None if hidden and not reader.labelled else column
 
         def label_of(row: Row, text: str) -> str | float | None:
             value = row.value(column)
             if column is None or value is None:
-                if reading.labelled:
+                if reader.labelled:
                     raise BrokenRow(f"its label ({column!r}) is missing")
                 return None
             if labels is None:
                 return score_in(value, column, decimal_mark)
-            return class_in(value, column, text, labels, required=bool(reading.labelled))
+            return class_in(value, column, text, labels, required=bool(reader.labelled))
 
         def parse(row: Row, example_id: str | int) -> TextExample:
-            text, *second = texts_in(row, texts, reading)
+            text, *second = texts_in(row, texts, reader)
             return TextExample(example_id, text, second[0] if pairs else None, label_of(row, text), row.where)
 
         return parse
 
-    return reading.parse(replace(LAYOUT, plain_columns=plain_columns), parser_for)
+    return reader.parse(replace(LAYOUT, plain_columns=plain_columns), parser_for)
 
 
-def read_inputs(reading: Reading) -> Iterator[TextExample]:
+def read_inputs(reader: SplitReader) -> Iterator[TextExample]:
     """Unlabelled texts. Each has a second text if its file has a column for one and the cell is filled."""
-    columns = reading.columns
+    columns = reader.columns
     plain_columns = ("text", "text_pair") if columns.text_pair else ("text",)
 
     def parser_for(header: Header) -> Parser[TextExample]:
         if header.is_plain_text:
             first, *second = plain_columns
         elif columns.text_pair or (not columns.text and _usual_pair(header)):
-            first, *second = text_columns(header, reading, pairs=True)
+            first, *second = text_columns(header, reader, pairs=True)
         else:
-            first = choose_column(header, reading, ("text_a", *TEXT_NAMES), columns.text, holds="text")
+            first = choose_column(header, reader, ("text_a", *TEXT_NAMES), columns.text, holds="text")
             second = []
 
         def parse(row: Row, example_id: str | int) -> TextExample:
@@ -152,16 +161,16 @@ def read_inputs(reading: Reading) -> Iterator[TextExample]:
 
         return parse
 
-    return reading.parse(replace(LAYOUT, plain_columns=plain_columns), parser_for)
+    return reader.parse(replace(LAYOUT, plain_columns=plain_columns), parser_for)
 
 
-def text_table(reading: Reading, path: Path) -> tuple[Header, Iterator[Row]]:
+def text_table(reader: SplitReader, path: Path) -> tuple[Header, Iterator[Row]]:
     """A file of single texts, which is plain lines unless its name or its header shows a table."""
-    return reading.table(path, replace(LAYOUT, plain_columns=("text",)))
+    return reader.table(path, replace(LAYOUT, plain_columns=("text",)))
 
 
-def text_column(header: Header, reading: Reading) -> str:
-    return text_columns(header, reading, pairs=False)[0]
+def text_column(header: Header, reader: SplitReader) -> str:
+    return text_columns(header, reader, pairs=False)[0]
 
 
 def _usual_pair(header: Header) -> tuple[str, str] | None:
@@ -172,11 +181,13 @@ def _usual_pair(header: Header) -> tuple[str, str] | None:
     return None
 
 
-def choose_column(header: Header, reading: Reading, usual: Sequence[str], given: Given, *, holds: str) -> str:
+def choose_column(
+    header: Header, reader: SplitReader, usual: Sequence[str], given: Given, *, holds: str
+) -> str:
     """The column for the text or the label, with a warning if another is as likely."""
     column = header.require(usual, given, holds=holds, key=f"data.{holds}")
     if not given and plain(column) not in (holds, "goldlabel") and (rivals := header.rivals(column, usual)):
-        reading.remark(
+        reader.remark(
             f"{holds} column",
             f"{header.path}: the {holds} is taken from {column!r}, not from "
             f"{' or '.join(map(repr, rivals))}. Choose with data.{holds}=NAME.",
@@ -184,12 +195,12 @@ def choose_column(header: Header, reading: Reading, usual: Sequence[str], given:
     return column
 
 
-def text_columns(header: Header, reading: Reading, pairs: bool) -> tuple[str, ...]:
-    columns = reading.columns
+def text_columns(header: Header, reader: SplitReader, pairs: bool) -> tuple[str, ...]:
+    columns = reader.columns
     if not (columns.text or header.find(TEXT_NAMES)) and header.find(["tokens"]) and header.find(_TAG_NAMES):
         raise UserError(f"{header.path} has tokens and their tags, which need task=tag.")
     if not pairs:
-        return (choose_column(header, reading, TEXT_NAMES, columns.text, holds="text"),)
+        return (choose_column(header, reader, TEXT_NAMES, columns.text, holds="text"),)
     usual = _usual_pair(header) or ()
     firsts = [*usual[:1], *(first for first, _ in PAIR_NAMES), *TEXT_NAMES]
     first = header.require(firsts, columns.text, holds="first text", key="data.text")
@@ -200,9 +211,9 @@ def text_columns(header: Header, reading: Reading, pairs: bool) -> tuple[str, ..
     return first, second
 
 
-def texts_in(row: Row, columns: tuple[str, ...], reading: Reading) -> list[str]:
+def texts_in(row: Row, columns: tuple[str, ...], reader: SplitReader) -> list[str]:
     texts = [row.text(column).strip() for column in columns]
     # Without half of its pair a benchmark's row still counts, so that scores cover the published set.
-    if reading.labelled and not (any(texts) if reading.source.is_benchmark else all(texts)):
+    if reader.labelled and not (any(texts) if reader.source.is_benchmark else all(texts)):
         raise BrokenRow(f"its text ({columns[texts.index('')]!r}) is empty")
     return texts

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from bertlab.data.columns import Columns, candidates, plain
-from bertlab.data.joining import joined
+from bertlab.data.columns import Columns, candidates, joined, plain
 from bertlab.data.rows import BrokenRow
-from bertlab.data.tokenization import InputEncoder, unknown_token_warnings
+from bertlab.data.tokenizer import InputEncoder, unknown_token_warnings
 from bertlab.errors import UserError, counted
 
 log = logging.getLogger(__name__)

@@ -11,20 +11,20 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from bertlab.data.batch import PackedBatch
 from bertlab.data.features import Encoded, Row, chunked, collate
-from bertlab.data.packing import PackedBatch
 from bertlab.errors import UserError
+from bertlab.inference.cache.shortlist import Shortlist
+from bertlab.inference.cache.store import Passage, PassageCache, StateType
 from bertlab.inference.inputs import InputWatch, is_for_ranking
-from bertlab.inference.passage_cache import Passage, PassageCache, StateType
-from bertlab.inference.shortlist import Shortlist
-from bertlab.models.decomposition import DecomposedNetwork, Segment, segments_of
-from bertlab.models.loading import build_network, trained_model
-from bertlab.models.stored import StoredModel
+from bertlab.models.decomposed.network import DecomposedNetwork, Segment, segments_of
+from bertlab.models.io.load import build_network, trained_model
+from bertlab.models.io.stored import StoredModel
 from bertlab.tasks import Rank, Regression, TextTask
+from bertlab.tasks.base import stored_input_encoder
 from bertlab.tasks.calibration import Calibration
-from bertlab.tasks.inputs import stored_input_encoder
-from bertlab.training.memory import explaining_out_of_memory
-from bertlab.training.precision import Precision
+from bertlab.training.runtime.memory import explaining_out_of_memory
+from bertlab.training.runtime.precision import Precision
 
 # Input is sorted by length within this many batches: enough to group it well, at a bounded cost in memory.
 _BATCHES_PER_CHUNK = 16

@@ -13,19 +13,23 @@ import torch
 from torch import Tensor
 
 from bertlab.data.features import chunked
-from bertlab.data.tokenization import encodable
+from bertlab.data.tokenizer import encodable
 from bertlab.errors import UserError, counted
-from bertlab.inference.compression import ENOUGH_TOKENS_PER_CHANNEL, FEWEST_TOKENS_PER_CHANNEL, Compression
+from bertlab.inference.cache.compression import (
+    ENOUGH_TOKENS_PER_CHANNEL,
+    FEWEST_TOKENS_PER_CHANNEL,
+    Compression,
+)
+from bertlab.inference.cache.store import FILE_NAME, Passage, StateType, words_of
 from bertlab.inference.inputs import each_input, with_own_id, with_usual_keys
 from bertlab.inference.loaded import LoadedModel
-from bertlab.inference.passage_cache import FILE_NAME, Passage, StateType, words_of
 from bertlab.inference.transcriber import Transcriber
-from bertlab.interop.opening import open_model
-from bertlab.models.decomposition import Segment
+from bertlab.interop.load import open_model
+from bertlab.models.decomposed.network import Segment
 from bertlab.tasks import Speech
-from bertlab.tasks.building import task_of
-from bertlab.training.precision import Precision
-from bertlab.training.world import choose_device
+from bertlab.tasks.registry import task_of
+from bertlab.training.runtime.precision import Precision
+from bertlab.training.runtime.world import choose_device
 
 log = logging.getLogger(__name__)
 

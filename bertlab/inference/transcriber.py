@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from bertlab.data.features import chunked
-from bertlab.data.reading import Columns, Reading
+from bertlab.data.reader import Columns, SplitReader
 from bertlab.data.sources import Source
 from bertlab.data.speech.clips import read_clips
 from bertlab.data.speech.utterances import Utterance, Utterances
 from bertlab.errors import UserError
-from bertlab.models.jasper import JasperNetwork
-from bertlab.models.jasper_loading import stored_blueprint, stored_jasper
-from bertlab.models.stored import StoredModel
+from bertlab.models.io.stored import StoredModel
+from bertlab.models.jasper.load import stored_blueprint, stored_jasper
+from bertlab.models.jasper.model import JasperNetwork
 from bertlab.tasks import Speech
 from bertlab.training.evaluation import Evaluator
-from bertlab.training.precision import Precision
-from bertlab.training.world import World
+from bertlab.training.runtime.precision import Precision
+from bertlab.training.runtime.world import World
 
 _BATCHES_PER_CHUNK = 16
 
@@ -41,11 +41,11 @@ class Transcriber:
     def _stream(
         self, locations: Sequence[str], columns: Columns | None = None, encoding: str | None = None
     ) -> Iterator[dict[str, Any]]:
-        reading = Reading(
+        reader = SplitReader(
             Source((), "the input", encoding), columns or Columns(), labelled=False, needs_id=True
         )
         members = read_clips(
-            locations, reading, None, lambda clip: Utterance(clip._replace(text=None), clip.duration())
+            locations, reader, None, lambda clip: Utterance(clip._replace(text=None), clip.duration())
         )
         for chunk in chunked(members, self._evaluator.micro_batch_size * _BATCHES_PER_CHUNK):
             rows = Utterances(chunk, self._blueprint.input, self._blueprint.alphabet)

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from bertlab.errors import UserError
-from bertlab.models.families import OWN_HEAD, HeadKind
+from bertlab.models.architectures.registry import OWN_HEAD, HeadKind
+from bertlab.models.io.sentence_transformers import sentence_recipe
+from bertlab.models.io.stored import HEAD_CLASSES, StoredModel
 from bertlab.models.pooling import POOLING, Pooling, pooling_of
-from bertlab.models.sentence_transformers import sentence_recipe
-from bertlab.models.stored import HEAD_CLASSES, StoredModel
 
 MULTI_LABEL = "multi_label_classification"  # transformers' problem type.
 _ALL_CLASSES = {**HEAD_CLASSES, "masked": "ForMaskedLM", "masked_pairs": "ForPreTraining", "embedding": ""}

@@ -14,14 +14,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from bertlab.config.settings import LoraSettings
 from bertlab.errors import UserError
-from bertlab.models.families import OWN_HEAD, HeadKind, encoder_prefix
-from bertlab.models.hub import last_used_commit
-from bertlab.models.loading import listed
-from bertlab.models.matching import MATCHING_MODULE
+from bertlab.models.architectures.registry import OWN_HEAD, HeadKind, encoder_prefix
+from bertlab.models.decomposed.matching import MATCHING_MODULE
+from bertlab.models.io.load import listed
+from bertlab.models.io.stored import last_used_commit
 from bertlab.models.ngrams import NGRAM_MODULE
 from bertlab.runs import atomic
-from bertlab.settings import LoraSettings
 
 _USUAL_ALPHA = 16.0  # One for all ranks, so that one lr suits them too.
 _TRAINED_IN_BASE = ("pooler", OWN_HEAD, MATCHING_MODULE, NGRAM_MODULE)  # Any of them may be new.

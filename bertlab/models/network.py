@@ -9,11 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bertlab.data.bundles import to_device
-from bertlab.data.packing import PackedBatch, Planner, pad, unpad
+from bertlab.data.batch import PackedBatch, Planner, pad, to_device, unpad
 from bertlab.errors import UserError
-from bertlab.models import modernbert
-from bertlab.models.families import OWN_HEAD, PER_TOKEN, HeadKind, MaskedLogits, encoder_prefix, own_head
+from bertlab.models.architectures import modernbert
+from bertlab.models.architectures.registry import (
+    OWN_HEAD,
+    PER_TOKEN,
+    HeadKind,
+    MaskedLogits,
+    encoder_prefix,
+    own_head,
+)
 from bertlab.models.pooling import from_padded
 
 

@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from bertlab.data.bundles import bucket, filled
+from bertlab.data.batch import PackedBatch, bucket, filled, positions_in
 from bertlab.data.corpus.ngrams import NgramMatcher
-from bertlab.data.packing import PackedBatch, positions_in
 from bertlab.errors import UserError
-from bertlab.models.attention import Attention, Indices
-from bertlab.models.families import Family, HeadKind
+from bertlab.models.architectures.registry import Family, HeadKind
 from bertlab.models.network import layer_stack
-from bertlab.models.packed import PackedNetwork
-from bertlab.models.plans import PackedPlanner, Plan
+from bertlab.models.packed.attention import Attention, Indices
+from bertlab.models.packed.network import PackedNetwork
+from bertlab.models.packed.plans import PackedPlanner, Plan
 
 NGRAM_MODULE = "ngram_encoder"  # Its name under the transformers base model.
 

@@ -4,14 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bertlab.reports.tables import Cell, Table
-from bertlab.reports.text import as_markdown
+from bertlab.config.roles import NOT_LEARNT, keys_with
+from bertlab.config.schema import flatten, is_within
+from bertlab.config.settings import TrainSettings
+from bertlab.reports.tables import Cell, Table, as_markdown
 from bertlab.resources import VERSION
-from bertlab.roles import NOT_LEARNT, keys_with
 from bertlab.runs import atomic
 from bertlab.runs.scores import format_score
-from bertlab.schema import flatten, is_within
-from bertlab.settings import TrainSettings
 
 _FILE_NAME = "README.md"
 _LONGEST_CELL = 300  # A list of n-grams or labels can have thousands of entries.

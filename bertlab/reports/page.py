@@ -1,13 +1,79 @@
-"""The HTML report: one file that needs no network."""
+"""The HTML report: one file that needs no network, with where each ranking's best run goes wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jinja2
 
-from bertlab.reports.diagnosis import diagnosis_tables
-from bertlab.reports.glue import Glue
-from bertlab.reports.ranking import Ranking
-from bertlab.reports.tables import glue_scores_table, printable, ranking_table
+from bertlab.reports.classes import CLASS_METRICS, Classes, are_exclusive, occurring, weakest_first
+from bertlab.reports.ranking import Glue, Ranking
+from bertlab.reports.tables import Cell, Table, glue_scores_table, printable, ranking_table
+from bertlab.runs.scores import format_score, spelled
+
+_MOST_CLASSES = 200
+_CONFUSIONS = 3  # For each class.
+
+
+def diagnosis_tables(ranking: Ranking) -> Iterator[Table]:
+    if ranking.objective is None or not ranking.ranked:
+        return
+    run, split = ranking.ranked[0].runs[0], ranking.objective.split
+    which = "The best run" if len(ranking.ranked[0].runs) == 1 else "The first run of the best row"
+    results, origin = run.folder.read_results(), f"{which}, {run.name}, on {split}."
+    makers: dict[str, Callable[[Any, str], Table]] = {
+        "classes": _classes,
+        "coverage": _coverage,
+        "mistakes": _mistakes,
+    }
+    for key, table in makers.items():
+        if found := (results.get(key) or {}).get(split):
+            yield table(found, origin)
+
+
+def _classes(classes: Classes, origin: str) -> Table:
+    names, has_confusions = weakest_first(occurring(classes)), are_exclusive(classes)
+    header = ["class", "examples", *CLASS_METRICS] + ["mistaken for"] * has_confusions
+    rows = []
+    for name in names[:_MOST_CLASSES]:
+        scores = classes[name]
+        rows.append([Cell(name), _count(scores["examples"]), *(_share(scores[one]) for one in CLASS_METRICS)])
+        if has_confusions:
+            commonest = list(scores["mistaken_for"].items())[:_CONFUSIONS]
+            rows[-1].append(Cell(", ".join(f"{other} ({count:,})" for other, count in commonest)))
+    left_out = len(names) - len(rows)
+    notes = [f"The run's results.json has {left_out:,} more classes."] if left_out else []
+    return Table("Scores by class", f"{origin} The weakest class comes first.", header, rows, notes)
+
+
+def _coverage(table: Sequence[Mapping[str, Any]], origin: str) -> Table:
+    shares = ("coverage", "precision", "mean_confidence")
+    rows = [
+        [Cell(f"{row['threshold']:g}", row["threshold"]), _count(row["examples"])]
+        + [_share(row[name]) for name in shares]
+        for row in table
+    ]
+    caption = f"{origin} Coverage is the share of examples kept, and precision the share of those right."
+    header = ["confidence at least", "examples", *(name.replace("_", " ") for name in shares)]
+    return Table("Precision against coverage", caption, header, rows, [])
+
+
+def _mistakes(mistakes: Sequence[Mapping[str, Any]], origin: str) -> Table:
+    keys = [key for key in ("id", "label", "prediction", "text", "text_pair") if key in mistakes[0]]
+    rows = [
+        [Cell(f"{line['confidence']:.3f}", line["confidence"])]
+        + [Cell(" ".join(spelled(line.get(key, "")).split())) for key in keys]
+        for line in mistakes
+    ]
+    caption = f"{origin} Check the labels: a wrong one often stands here."
+    return Table("Most confident mistakes", caption, ["confidence", *keys], rows, [])
+
+
+def _count(count: int) -> Cell:
+    return Cell(f"{count:,}", count)
+
+
+def _share(share: float | None) -> Cell:
+    return Cell(format_score("share", share), share)
 
 
 def as_html(rankings: Sequence[Ranking], glue: Glue | None, notes: Sequence[str]) -> str:

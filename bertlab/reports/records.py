@@ -1,18 +1,19 @@
-"""Find run folders and read what a comparison needs from them."""
+"""Find run folders, and read what a comparison needs from them."""
 
 import csv
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bertlab.config.roles import Role, keys_with
+from bertlab.config.settings import TrainSettings, model_label
 from bertlab.errors import UserError
-from bertlab.roles import Role, keys_with
 from bertlab.runs.folder import RunFolder
-from bertlab.settings import TrainSettings, model_label
 
 Setting = str | int | float | bool | None
 
@@ -248,3 +249,32 @@ def _number(value: Any) -> float | None:
         return number if math.isfinite(number := float(value)) else None
     except (TypeError, ValueError):
         return None
+
+
+def differing_settings(runs: Sequence[Run]) -> dict[str, str]:
+    """The config keys that differ, the seed aside, by the label to show them under.
+
+    A group chosen by name shows as `model` for `model.name`, without the keys that only repeat that choice.
+    """
+    # An evaluation has no learning rate, which does not make it a run with a different one.
+    keys_of_command: dict[Setting, set[str]] = defaultdict(set)
+    for run in runs:
+        keys_of_command[run.settings["command"]].update(run.settings)
+
+    labels = {}
+    for key in dict.fromkeys(key for run in runs for key in run.settings):
+        concerned = [run.settings for run in runs if key in keys_of_command[run.settings["command"]]]
+        if key == "seed" or len({settings.get(key) for settings in concerned}) == 1:
+            continue
+        group = key.partition(".")[0]
+        name = f"{group}.name"
+        if key == name:
+            labels[group] = key
+        elif not all(_follows_from_model(settings, key) for settings in concerned):
+            labels[key] = key
+    return labels
+
+
+def _follows_from_model(settings: dict[str, Setting], key: str) -> bool:
+    is_usual_start = key == "model.pretrained" and settings.get(key) == settings.get("model.base")
+    return is_usual_start or key in ("model.base", "model.default_lr")

@@ -9,6 +9,7 @@ from datetime import datetime
 from itertools import count
 from operator import call
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import yaml
@@ -219,3 +220,27 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+
+@contextmanager
+def new_folder(out: str) -> Iterator[Path]:
+    """Yield an empty folder whose files are in `out` once the block succeeds. Refuses an occupied `out`."""
+    target = Path(os.path.realpath(folder_at(out)))  # `resolve` raises RuntimeError for a loop of links.
+    _refuse_if_occupied(target)
+    if not target.exists():
+        with atomic.atomic_path(target) as aside:
+            aside.mkdir()
+            yield aside
+            _refuse_if_occupied(target)  # What another process has put there since would be lost.
+        return
+    # An existing folder may be a mount point or a shell's directory, so it is filled and not replaced.
+    with TemporaryDirectory(".partial", ".", target) as inside, atomic.writing_to(target):
+        yield Path(inside)
+        _refuse_if_occupied(target)
+        for file in Path(inside).iterdir():
+            file.rename(target / file.name)
+
+
+def _refuse_if_occupied(target: Path) -> None:
+    if target.is_file() or any(not entry.match(".*.partial") for entry in target.glob("*")):
+        raise UserError(f"{target} already exists and is not an empty folder. Choose another out=FOLDER.")

@@ -1,7 +1,18 @@
-"""Scores are fractions in files and percentages on screen. Predictions are compared without theirs."""
+"""Scores as they are shown, and what predictions say about trusting a model."""
 
-from collections.abc import Hashable, Mapping
+import heapq
+import json
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+
+Line = Mapping[str, Any]
+
+_MISTAKES = 20
+_EXCERPT_LENGTH = 1000  # Characters.
+_THRESHOLDS = (*(step / 20 for step in range(20)), 0.96, 0.97, 0.98, 0.99, 0.995, 0.999)
 
 
 def is_percentage(metric: str) -> bool:
@@ -24,3 +35,55 @@ def answers_in(prediction: Any) -> set[Hashable]:
     """A list's labels or entities, or the one answer of any other prediction."""
     items = prediction if isinstance(prediction, list) else [prediction]
     return {(one["type"], one["start"], one["end"]) if isinstance(one, dict) else one for one in items}
+
+
+def excerpt(text: str) -> str:
+    return text if len(text) <= _EXCERPT_LENGTH else f"{text[: _EXCERPT_LENGTH - 1]}…"
+
+
+def most_confident_mistakes(predictions: Sequence[Line]) -> list[dict[str, Any]]:
+    wrong = (line for line in _judged(predictions) if not _is_correct(line))
+    return [
+        {key: line[key] for key in ("id", "confidence", "label", "prediction") if key in line}
+        | {key: excerpt(line[key]) for key in ("text", "text_pair") if key in line}
+        for line in heapq.nlargest(_MISTAKES, wrong, lambda line: line["confidence"])
+    ]
+
+
+def precision_by_coverage(predictions: Sequence[Line]) -> list[dict[str, float]]:
+    """For each threshold that any line reaches: the share of lines that do, and the share of those right."""
+    lines = _judged(predictions)
+    confidence = np.array([line["confidence"] for line in lines], float)
+    is_correct = np.array([_is_correct(line) for line in lines], bool)
+    return [
+        {
+            "threshold": threshold,
+            "examples": int(is_kept.sum()),
+            "coverage": float(is_kept.mean()),
+            "precision": float(is_correct[is_kept].mean()),
+            "mean_confidence": float(confidence[is_kept].mean()),
+        }
+        for threshold in _THRESHOLDS
+        if (is_kept := confidence >= threshold).any()
+    ]
+
+
+def spelled(answer: Any) -> str:
+    """A label or a prediction for one cell of a table: a class, a list of labels, or a list of entities."""
+    if isinstance(answer, list):
+        return ", ".join(map(spelled, answer)) or "(none)"
+    if isinstance(answer, Mapping) and {"text", "type"} <= answer.keys():
+        return f"{answer['text']} ({answer['type']})"
+    return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
+
+
+def _judged(predictions: Sequence[Line]) -> list[Line]:
+    labelled = (line for line in predictions if "label" in line or isinstance(line.get("correct"), bool))
+    return [
+        line for line in labelled if line.get("confidence") is not None and math.isfinite(line["confidence"])
+    ]
+
+
+def _is_correct(line: Line) -> bool:
+    verdict = line.get("correct")
+    return verdict if isinstance(verdict, bool) else bool(line["prediction"] == line["label"])

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from fastapi import APIRouter
 from pydantic import PositiveInt
 
-from bertlab.data.tokenization import InputEncoder
+from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
 from bertlab.serving.refusals import Json
 from bertlab.serving.requests import Body, Served

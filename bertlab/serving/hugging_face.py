@@ -10,7 +10,7 @@ from bertlab.errors import UserError
 from bertlab.serving.refusals import Json
 from bertlab.serving.requests import Body, Served, Texts
 from bertlab.serving.service import Result, Service
-from bertlab.tasks.base import log_softmax, sigmoid
+from bertlab.tasks.calibration import log_softmax, sigmoid
 
 router = APIRouter(tags=["text-embeddings-inference and huggingface_hub"])
 

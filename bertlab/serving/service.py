@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from prometheus_client import CollectorRegistry, Histogram
 
+from bertlab.data.batch import PackedBatch
 from bertlab.data.features import Encoded, Row
-from bertlab.data.packing import PackedBatch
 from bertlab.errors import UserError
-from bertlab.inference.embedding import Embedder
+from bertlab.inference.embedder import Embedder
 from bertlab.inference.inputs import with_own_id, with_usual_keys
 from bertlab.inference.loaded import LoadedModel
 from bertlab.serving.batching import Batcher
 from bertlab.serving.refusals import Refusal
 from bertlab.tasks import Span, Tag
-from bertlab.tasks.base import sigmoid
+from bertlab.tasks.calibration import sigmoid
 
 T = TypeVar("T")
 

@@ -24,7 +24,7 @@ def is_maximized(task: Mapping[str, Any]) -> bool:
 
 
 if __name__ == "__main__":
-    from bertlab.tasks.building import create_task
+    from bertlab.tasks.registry import create_task
 
     try:
         print(create_task(json.load(sys.stdin)).objective.maximize)

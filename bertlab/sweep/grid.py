@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, Self
 
-from bertlab.composition.overrides import Override
+from bertlab.compose.overrides import Override
 from bertlab.errors import UserError, counted
 from bertlab.sweep.folder import SweepFolder, digest
 from bertlab.sweep.job import Job

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from bertlab.composition.overrides import quoted
+from bertlab.compose.overrides import quoted
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
 from bertlab.sweep.credentials import STORAGE_VARIABLE

@@ -15,8 +15,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from bertlab import resources
-from bertlab.composition.overrides import Override, quoted
-from bertlab.composition.request import CONFIG_ERRORS, Request, own_hydra
+from bertlab.compose.overrides import Override, quoted
+from bertlab.compose.request import CONFIG_ERRORS, Request, own_hydra
 from bertlab.errors import UserError, did_you_mean
 from bertlab.runs.logs import configure_logging
 from bertlab.sweep.credentials import without_credentials

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from bertlab.errors import UserError
-from bertlab.training.signals import handled_by
+from bertlab.training.runtime.process import handled_by
 
 POLL_SECONDS = 0.1
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bertlab.composition.overrides import Override
-from bertlab.composition.request import Request
+from bertlab.compose.overrides import Override
+from bertlab.compose.request import Request
+from bertlab.config.roles import Role, keys_with
+from bertlab.config.schema import validate
+from bertlab.config.settings import RunSettings
 from bertlab.errors import UserError
-from bertlab.roles import Role, keys_with
-from bertlab.schema import validate
-from bertlab.settings import RunSettings
 from bertlab.sweep import template
 from bertlab.sweep.credentials import STORAGE_VARIABLE, without_credentials
 from bertlab.sweep.folder import SweepFolder

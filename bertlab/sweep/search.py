@@ -11,11 +11,11 @@ import optuna
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from bertlab.composition.overrides import Override
+from bertlab.compose.overrides import Override
+from bertlab.config.roles import Role, keys_with
+from bertlab.config.schema import flatten
 from bertlab.errors import RunError, UserError
-from bertlab.roles import Role, keys_with
 from bertlab.runs.scores import format_score
-from bertlab.schema import flatten
 from bertlab.sweep import direction
 from bertlab.sweep.credentials import STORAGE_VARIABLE, without_credentials
 from bertlab.sweep.folder import SweepFolder, digest

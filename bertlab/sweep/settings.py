@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from bertlab.roles import Role
-from bertlab.schema import Settings
+from bertlab.config.roles import Role
+from bertlab.config.schema import Settings
 
 
 class SearchSettings(Settings):

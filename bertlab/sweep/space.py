@@ -8,12 +8,12 @@ import optuna
 from hydra.core.override_parser.types import IntervalSweep, RangeSweep
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-from bertlab.composition.overrides import Override, read_override
-from bertlab.composition.request import Request
+from bertlab.compose.overrides import Override, read_override
+from bertlab.compose.request import Request
+from bertlab.config.roles import Role, keys_with
+from bertlab.config.schema import flatten
+from bertlab.config.settings import TrainSettings
 from bertlab.errors import UserError
-from bertlab.roles import Role, keys_with
-from bertlab.schema import flatten
-from bertlab.settings import TrainSettings
 from bertlab.sweep.template import Point
 
 Params = Mapping[str, Any]

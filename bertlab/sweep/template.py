@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bertlab.composition.overrides import Override, quoted
-from bertlab.composition.request import Request
-from bertlab.roles import Role, keys_with, without_added
+from bertlab.compose.overrides import Override, quoted
+from bertlab.compose.request import Request
+from bertlab.config.roles import Role, keys_with, without_added
+from bertlab.config.schema import flatten, is_within, validate
+from bertlab.config.settings import TrainSettings
 from bertlab.runs.folder import RunFolder
 from bertlab.runs.trust import named_code
-from bertlab.schema import flatten, is_within, validate
-from bertlab.settings import TrainSettings
 from bertlab.sweep.folder import SweepFolder
 from bertlab.sweep.job import Job
 

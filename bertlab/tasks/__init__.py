@@ -2,16 +2,16 @@
 
 from bertlab.models.heads import Head
 from bertlab.tasks.base import TextTask
-from bertlab.tasks.choice import Choice
-from bertlab.tasks.classification import Classification
-from bertlab.tasks.embedding import Embedding, Similarity
-from bertlab.tasks.masked_lm import MaskedLM
-from bertlab.tasks.multilabel import MultiLabel
-from bertlab.tasks.rank import Rank
-from bertlab.tasks.regression import Regression
-from bertlab.tasks.span import Span
-from bertlab.tasks.speech import Speech
-from bertlab.tasks.tag import Tag
+from bertlab.tasks.choice.task import Choice
+from bertlab.tasks.mlm.task import MaskedLM
+from bertlab.tasks.qa.task import Span
+from bertlab.tasks.ranking.embedding import Embedding, Similarity
+from bertlab.tasks.ranking.task import Rank
+from bertlab.tasks.sequence.classification import Classification
+from bertlab.tasks.sequence.multilabel import MultiLabel
+from bertlab.tasks.sequence.regression import Regression
+from bertlab.tasks.speech.task import Speech
+from bertlab.tasks.tagging.task import Tag
 
 __all__ = [
     "Choice",

@@ -1,16 +1,18 @@
-"""What the text task families share."""
+"""What every task is, and what the text families share."""
 
 import hashlib
+import inspect
 import json
 import string
-from abc import abstractmethod
+import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import eq
 from pathlib import Path
 from random import Random
 from statistics import fmean
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -19,34 +21,82 @@ from pydantic import Field, PositiveInt, field_serializer
 from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div
 
-from bertlab.data.batching import Drawable
+from bertlab.config.roles import without_added
+from bertlab.config.schema import Settings
+from bertlab.config.settings import COLLECTION_KEYS, DataSettings, EvalSettings, TrainSettings
+from bertlab.data.batch import Batch
 from bertlab.data.columns import candidates
 from bertlab.data.features import Encoded, Features
-from bertlab.data.packing import Batch
-from bertlab.data.questions import read_passages
-from bertlab.data.reading import Columns, Reading
+from bertlab.data.reader import Columns, SplitReader
+from bertlab.data.sampler import Drawable
 from bertlab.data.sources import Benchmark, Source
-from bertlab.data.tokenization import InputEncoder, Side
+from bertlab.data.tokenizer import Budgets, InputEncoder, Side
 from bertlab.errors import UserError
-from bertlab.interop.opening import with_converted_weights
-from bertlab.models.decomposition import Decomposition
-from bertlab.models.families import HeadKind
+from bertlab.interop.load import with_converted_weights
+from bertlab.models.architectures.registry import HeadKind
+from bertlab.models.decomposed.network import Decomposition
 from bertlab.models.heads import Head
-from bertlab.models.loading import build_network, trained_model
-from bertlab.models.starting import StartingPoint
-from bertlab.models.stored import StoredModel
+from bertlab.models.io.initialise import StartingPoint
+from bertlab.models.io.load import build_network, longest_input, trained_model
+from bertlab.models.io.stored import StoredModel
+from bertlab.models.network import Network
 from bertlab.runs import atomic
 from bertlab.runs.scores import answers_in
-from bertlab.settings import COLLECTION_KEYS, DataSettings, EvalSettings, TrainSettings
 from bertlab.tasks.calibration import Calibration
-from bertlab.tasks.inputs import input_encoder, stored_input_encoder
+from bertlab.tasks.qa.reader import read_passages
 from bertlab.tasks.splits import Splits
-from bertlab.tasks.task import Evaluation, Task
-from bertlab.training.problem import Problem
-from bertlab.training.task import Criterion, Scores
+from bertlab.training.criterion import Criterion, Objective, Scores
+from bertlab.training.setup import NamedSplit, TrainingSetup
 
 # Takes no probability in a softmax. Unlike -inf, it leaves no NaN in a KL divergence.
 EXCLUDED = -1e9
+_USUAL_LENGTH = 512
+
+
+class Evaluation(NamedTuple):
+    """A trained network and what to score it on, with the task and data settings that follow from both."""
+
+    task: Any
+    network: Network
+    splits: Sequence[NamedSplit]
+    data: DataSettings
+
+
+class Task(Settings, ABC):
+    """A task is its settings, the `task` node of the config, and has no other state."""
+
+    command: ClassVar[str] = "train"  # The one that trains it.
+
+    name: str
+
+    @property
+    @abstractmethod
+    def objective(self) -> Objective: ...
+
+    @abstractmethod
+    def set_up(self, settings: TrainSettings) -> TrainingSetup: ...
+
+    @abstractmethod
+    def set_up_evaluation(self, stored: StoredModel, settings: EvalSettings) -> Evaluation: ...
+
+    @abstractmethod
+    def write_synthetic(self, settings: TrainSettings, count: int, folder: Path) -> Path:
+        """A data file of `count` random examples, each as long as the settings allow."""
+
+    def as_node(self) -> dict[str, Any]:
+        """The inverse of `create_task`."""
+        family = type(self)
+        module = "bertlab.tasks" if family.__module__.startswith("bertlab.tasks.") else family.__module__
+        values = without_added(family, self.model_dump(mode="json"))
+        return {"_target_": f"{module}.{family.__qualname__}", **values}
+
+    def foreign_source(self) -> list[str]:
+        """The code of a user's own task family, which may change from one run to the next."""
+        families = (one for one in type(self).__mro__ if issubclass(one, Task))
+        modules = (
+            sys.modules[one.__module__] for one in families if not one.__module__.startswith("bertlab.")
+        )
+        return [inspect.getsource(module) for module in modules if hasattr(module, "__file__")]
 
 
 class TextTask(Task):
@@ -83,7 +133,7 @@ class TextTask(Task):
     def head(self) -> Head:
         return Head(self.head_kind, self.name)
 
-    def set_up(self, settings: TrainSettings) -> Problem:
+    def set_up(self, settings: TrainSettings) -> TrainingSetup:
         splits = Splits(self, settings.data)
         splits.fit_task("train")
         start = StartingPoint.of(with_converted_weights(settings.model))
@@ -93,7 +143,7 @@ class TextTask(Task):
 
     def problem(
         self, settings: TrainSettings, splits: Splits, start: StartingPoint, layout: Decomposition | None
-    ) -> Problem:
+    ) -> TrainingSetup:
         """For a task that is fitted to its data."""
         if start.decomposition is not None and layout is None:
             raise UserError(
@@ -108,7 +158,7 @@ class TextTask(Task):
         model = start.model(self.head)
         network = build_network(model, start.tokenizer, self.head_kind, layout, settings.model.packed)
         settings, inputs = settings.but(task=self.as_node(), data=data), {"tokenizer": encoder.fingerprint}
-        return Problem(
+        return TrainingSetup(
             settings,
             network,
             Criterion(self),
@@ -153,7 +203,7 @@ class TextTask(Task):
             raise UserError(f"data.{given[0]} is for task=rank, and task={self.name} does not read it.")
         return source
 
-    def fitted(self, reading: Reading) -> Self:
+    def fitted(self, reader: SplitReader) -> Self:
         """This task with the settings filled in that follow from the data, such as its labels."""
         return self
 
@@ -175,7 +225,7 @@ class TextTask(Task):
         )
 
     @abstractmethod
-    def read(self, reading: Reading) -> Iterator[Any]:
+    def read(self, reader: SplitReader) -> Iterator[Any]:
         """The examples of a split."""
 
     @abstractmethod
@@ -219,9 +269,9 @@ class TextTask(Task):
         """The names under which a file may have the cached text, before the usual names of a passage."""
         return candidates(self.columns.text if self.cached == "first" else self.columns.text_pair, ())
 
-    def read_passages(self, reading: Reading) -> Iterator[tuple[str | int | None, str]]:
+    def read_passages(self, reader: SplitReader) -> Iterator[tuple[str | int | None, str]]:
         """The ids and texts for a cache."""
-        return read_passages(reading)
+        return read_passages(reader)
 
     def cached_parts(self, tokens: list[int], encoder: InputEncoder) -> list[list[int]]:
         """The pieces of a cached text that inputs are made of, with separated layers."""
@@ -262,15 +312,6 @@ def with_outputs(
         start += len(example.rows)
 
 
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(0)
-    return shifted - np.log(np.exp(shifted).sum(0))
-
-
-def sigmoid(logits: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
-
-
 def defined(value: float | Tensor) -> float | None:
     return float(value) if torch.as_tensor(value).isfinite() else None
 
@@ -293,3 +334,47 @@ def collapse_warnings(predictions: Sequence[Mapping[str, Any]], split: str) -> l
 
 def _sum_of_row_means(values: Tensor) -> Tensor:
     return values.reshape(len(values), -1).mean(1).sum()
+
+
+def own_length(stored: StoredModel, stated: int | None = None) -> int:
+    """How many tokens a model from elsewhere takes: as stated, by default by its tokenizer, if it can."""
+    stated = stated or stored.repository.read_json("tokenizer_config.json", {}).get("model_max_length")
+    limit = longest_input(stored.config) or _USUAL_LENGTH
+    return min(stated, limit) if isinstance(stated, int) and stated > 0 else limit
+
+
+def input_encoder(
+    task: "TextTask", tokenizer: Any, config: Any, max_length: int | None, layout: Decomposition | None = None
+) -> InputEncoder:
+    """`max_length` is the user's; by default it is the task's, as far as the model has positions."""
+    limit = longest_input(config)
+    if max_length and limit and max_length > limit:
+        raise UserError(f"data.max_length={max_length}, but this model takes at most {limit} tokens.")
+    budgets = Budgets(layout.first_budget, layout.second_budget) if layout else None
+    return InputEncoder(tokenizer, max_length or min(task.max_length, limit or task.max_length), budgets)
+
+
+def stored_input_encoder(
+    task: "TextTask", stored: StoredModel, tokenizer: Any, max_length: int | None
+) -> InputEncoder:
+    """Inputs as a trained model had them in training, unless the user gives another length."""
+    trained_length = stored.recipe.max_length if stored.recipe else None
+    if stored.decomposition and max_length not in (None, trained_length):
+        raise UserError(f"A decomposed model keeps its layout: data.max_length must be {trained_length}.")
+    return input_encoder(task, tokenizer, stored.config, max_length or trained_length, stored.decomposition)
+
+
+def decomposition_for(
+    task: "TextTask", encoder: InputEncoder, sep_layers: int, positions: Literal["restart", "offset"]
+) -> Decomposition:
+    """Give the live text its `query_length`, but no more than half the room, and the cached text the rest."""
+    room = encoder.room(pair=True)
+    live = min(task.query_length, room // 2)
+    first, second = (room - live, live) if task.cached == "first" else (live, room - live)
+    return Decomposition(
+        sep_layers=sep_layers,
+        cached=task.cached,
+        first_budget=first,
+        second_budget=second,
+        second_position=0 if positions == "restart" else first + encoder.special_counts[0],
+    )

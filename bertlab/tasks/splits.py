@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from bertlab import resources
+from bertlab.config.settings import DataSettings, TrainSettings
 from bertlab.data.features import Encoded, cached_features, chunked
-from bertlab.data.groups import with_groups
-from bertlab.data.reading import Reading
+from bertlab.data.holdout import Split, is_holdout, overlap, part_of_train, with_groups
+from bertlab.data.reader import SplitReader
 from bertlab.data.sources import Source, SplitNotFound, find_split, hub_sibling, open_files
-from bertlab.data.tokenization import InputEncoder
+from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
-from bertlab.settings import DataSettings, TrainSettings
-from bertlab.tasks.overlap import overlap
-from bertlab.tasks.partition import Split, is_holdout, part_of_train
+from bertlab.models.io.stored import StoredModel
+from bertlab.runs.folder import RunFolder
+from bertlab.training.setup import NamedSplit
 
 if TYPE_CHECKING:
     from bertlab.tasks.base import TextTask
@@ -26,6 +27,21 @@ log = logging.getLogger(__name__)
 
 _READERS_VERSION = 4  # Raise it when a file may read otherwise, or the feature cache would keep the old rows.
 _CHUNK = 2048  # Examples tokenized at a time.
+
+
+def leak_warnings(split: NamedSplit, stored: StoredModel, role: str) -> list[str]:
+    """A part of train is a fair test only if it is the very part that the model's own run held out."""
+    held_out_as = split.describe().get("held_out_as")
+    if held_out_as is None or stored.recipe is None:
+        return []
+    runs = map(RunFolder, Path(stored.location).absolute().parents[:2])  # Above model/, or a snapshot.
+    recorded = [run.read_results()["inputs"].get(split.name, {}) for run in runs if run.status()]
+    if not recorded or recorded[0].get("held_out_as") == held_out_as:
+        return []
+    return [
+        f"These {split.name} examples are not those that the {role}'s run held out of train, because the "
+        f"file or the data settings differ. The {role} may have been trained on some of them."
+    ]
 
 
 def with_columns(task: "TextTask", **given: Any) -> "TextTask":
@@ -162,8 +178,8 @@ class Splits:
         return part_of_train(whole, name, self.data, has_dev=has_dev, by_passage=self.task.splits_by_passage)
 
     def _read(self, split: str, encoder: InputEncoder, limit: int | None) -> Split:
-        task, reading, group = self.task, self._reading(split), self.data.group
-        digest = reading.source.fingerprint()
+        task, reader, group = self.task, self._reading(split), self.data.group
+        digest = reader.source.fingerprint()
         identity = [
             _READERS_VERSION,
             digest,
@@ -171,13 +187,13 @@ class Splits:
             task.as_node(),
             *task.foreign_source(),
             limit,
-            reading.labelled,
-            reading.skip_broken,
+            reader.labelled,
+            reader.skip_broken,
             *([{"group": group, "required": split == "train"}] if group else []),
         ]
 
         def encode() -> Iterator[list[Encoded]]:
-            read = with_groups(reading, task.read, group, required=split == "train")
+            read = with_groups(reader, task.read, group, required=split == "train")
             for chunk in chunked(islice(read, limit), _CHUNK, lambda pair: task.input_count(pair[0])):
                 examples, groups = zip(*chunk, strict=True)
                 encoded = task.encode(list(examples), encoder)
@@ -187,15 +203,17 @@ class Splits:
                     else encoded
                 )
 
-        rows = cached_features(identity, task.row_columns, encode, reading.notes)
+        rows = cached_features(identity, task.row_columns, encode, reader.notes)
         return Split(split, rows, digest, rows.notes, token_kinds=encoder.token_kinds)
 
-    def _reading(self, split: str) -> Reading:
+    def _reading(self, split: str) -> SplitReader:
         is_scored = split == "train" or split.startswith("dev")
         # A test row is never dropped: its prediction has a fixed place in the output.
         labelled = self.has_labels if split == "train" else is_scored or None
         skips = is_scored and self.data.skip_broken
-        return Reading(self._source(split), self.task.columns, labelled, skips, needs_id=bool(self.data.id))
+        return SplitReader(
+            self._source(split), self.task.columns, labelled, skips, needs_id=bool(self.data.id)
+        )
 
     def _source(self, split: str) -> Source:
         if isinstance(found := self._find(split), SplitNotFound):

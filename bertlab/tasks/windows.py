@@ -1,10 +1,18 @@
-"""Sliding windows over a context. They depend on its length alone, never on the answer."""
+"""Sliding windows over a text that is too long for one input. They depend on its length alone.
+
+To classify a whole text, its windows are sequences of one row, and their logits are averaged. They share a
+pass, and the loss is that of the whole text: a window that says nothing is not made to guess the class.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
+from torch import Tensor
 
-from bertlab.data.examples import Answer
+from bertlab.data.batch import Batch, pad, to_device
+from bertlab.data.tokenizer import InputEncoder, Side, Tokens
+
+MOST_TOKENS = 2**15  # Of one text, about fifty pages. Without a limit, one stray cell could exhaust memory.
 
 
 def window_starts(length: int, width: int, stride: int) -> range:
@@ -25,9 +33,39 @@ def owning_window(length: int, width: int, starts: Sequence[int]) -> np.ndarray:
     return owners
 
 
-def answer_tokens(offsets: np.ndarray, answer: Answer) -> tuple[int, int] | None:
-    """The first and last token that overlap the answer; None if the tokenizer dropped all of it."""
-    overlapping = np.flatnonzero(
-        (offsets[:, 1] > answer.start) & (offsets[:, 0] < answer.start + len(answer.text))
-    )
-    return (int(overlapping[0]), int(overlapping[-1])) if len(overlapping) else None
+def windows_over(tokens: list[int], width: int) -> list[list[int]]:
+    """Each window repeats the last quarter of the one before."""
+    tokens = tokens[:MOST_TOKENS]
+    return [tokens[start : start + width] for start in window_starts(len(tokens), width, width - width // 4)]
+
+
+def windowed(
+    first: list[int], second: list[int] | None, encoder: InputEncoder, cached: Side
+) -> tuple[Tokens, bool]:
+    """The inputs for a text or a pair, and whether any token is in none of them.
+
+    Of a pair, the longer text is cut into windows, or with separated layers the cached one. The other
+    stands in each window, cut as it would be without windows.
+    """
+    if second is None:
+        inputs = [encoder.join(part) for part in windows_over(first, encoder.room(pair=False))]
+        return _end_to_end(inputs), len(first) > MOST_TOKENS
+    # An empty text keeps no token, and still has one window.
+    first_width, second_width = (max(1, kept) for kept in encoder.fit(len(first), len(second)))
+    if cached == "first" if encoder.budgets else len(first) > len(second):
+        inputs = [encoder.join(part, second[:second_width]) for part in windows_over(first, first_width)]
+        return _end_to_end(inputs), len(first) > MOST_TOKENS or len(second) > second_width
+    inputs = [encoder.join(first[:first_width], part) for part in windows_over(second, second_width)]
+    return _end_to_end(inputs), len(second) > MOST_TOKENS or len(first) > first_width
+
+
+def mean_over_windows(logits: Tensor, batch: Batch) -> Tensor:
+    """[windows, outputs] to [rows, outputs]."""
+    if len(logits) == len(batch):
+        return logits
+    counts = batch.sequences_per_row
+    return pad(logits, counts, 0).sum(1) / to_device(counts, logits.device)[:, None]
+
+
+def _end_to_end(inputs: Sequence[Tokens]) -> Tokens:
+    return Tokens(*([value for part in field for value in part] for field in zip(*inputs, strict=True)))

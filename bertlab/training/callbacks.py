@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from bertlab.data.batching import Rows
+from bertlab.data.sampler import Rows
 from bertlab.runs.scores import describe_metrics
 from bertlab.training.checkpoint import CheckpointStore
+from bertlab.training.criterion import Scores
 from bertlab.training.evaluation import SECONDS_BETWEEN_LINES, Evaluator
 from bertlab.training.loggers import Loggers
 from bertlab.training.module import Learner
 from bertlab.training.parts import check_monitors
-from bertlab.training.task import Scores
 
 log = logging.getLogger(__name__)
 

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from bertlab.errors import RunError, UserError
+from bertlab.models.io.stored import first_line
 from bertlab.models.lora import Lora
-from bertlab.models.stored import first_line
 from bertlab.runs import atomic
 from bertlab.runs.checksums import damage_in_checkpoint
 from bertlab.runs.folder import RunFolder
-from bertlab.training import sharding
 from bertlab.training.module import Learner
-from bertlab.training.progress import Progress
+from bertlab.training.runtime import sharding
+from bertlab.training.schedule import Progress
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class CheckpointStore:
     inputs: Mapping[str, str]  # Hashes of what the run reads, which must not change under it.
     model_files: Mapping[str, str]  # The config and the tokenizer, so that a checkpoint is a model too.
     callbacks: Sequence[Any] = ()  # The user's own.
-    kept_weights: Mapping[str, Tensor] = field(default_factory=dict)  # See `Problem`.
+    kept_weights: Mapping[str, Tensor] = field(default_factory=dict)  # See `TrainingSetup`.
     lora: Lora | None = None
     saved: tuple[int, int | None] | None = None  # The step and validated step in the last checkpoint.
     warnings: list[str] = field(default_factory=list)  # For the results.

@@ -13,13 +13,13 @@ import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from bertlab.data.batching import Rows, Sharing, load_pass
+from bertlab.data.sampler import MicroBatcher, Rows, load_pass
 from bertlab.models.network import Network
-from bertlab.training.memory import explaining_out_of_memory
-from bertlab.training.precision import Precision
-from bertlab.training.signals import leave_signals_to_parent
-from bertlab.training.task import Scores, Task
-from bertlab.training.world import World
+from bertlab.training.criterion import Scores, Task
+from bertlab.training.runtime.memory import explaining_out_of_memory
+from bertlab.training.runtime.precision import Precision
+from bertlab.training.runtime.process import leave_signals_to_parent
+from bertlab.training.runtime.world import World
 
 if TYPE_CHECKING:  # It imports Lightning, which would double the time that `predict` takes to start.
     from bertlab.training.stopwatch import Stopwatch
@@ -52,8 +52,8 @@ class Evaluator:
     ) -> list[np.ndarray]:
         """The logits of each row, in the order of `rows`."""
         self._share_running_statistics(network)
-        sharing = Sharing(self.world.rank, self.world.size, self.micro_batch_size)
-        passes = sharing.deal(np.arange(len(rows)), rows.lengths)
+        micro_batcher = MicroBatcher(self.world.rank, self.world.size, self.micro_batch_size)
+        passes = micro_batcher.deal(np.arange(len(rows)), rows.lengths)
         own: dict[int, np.ndarray] = {}
         loaded = (load_pass(rows, indices, network.planners) for indices in passes)
         if self.workers:

@@ -12,11 +12,11 @@ from typing import Any, Self
 
 from pytorch_lightning.loggers import Logger, TensorBoardLogger
 
+from bertlab.config.schema import as_list, flatten
+from bertlab.config.settings import LoggerSettings
 from bertlab.errors import UserError
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
-from bertlab.schema import as_list, flatten
-from bertlab.settings import LoggerSettings
 from bertlab.training.parts import build
 from bertlab.training.wandb_logger import RunWandbLogger
 

@@ -23,24 +23,24 @@ from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from bertlab.data.batching import Batching, Sharing, Stretch, Updates
+from bertlab.config.schema import as_list
+from bertlab.data.sampler import Batching, MicroBatcher, RowRange, Updates
 from bertlab.errors import Interrupted, UserError
 from bertlab.models.network import PlainNetwork
 from bertlab.runs.folder import RunFolder
-from bertlab.schema import as_list
 from bertlab.training.callbacks import Reporting, Saving, Snapshots, Stopping, Validation
 from bertlab.training.checkpoint import CheckpointStore
 from bertlab.training.evaluation import Evaluator
+from bertlab.training.fast_paths import FastPaths
 from bertlab.training.loggers import Loggers
-from bertlab.training.memory import find_micro_batch_size
 from bertlab.training.module import Learner
 from bertlab.training.parts import build, own_callbacks
-from bertlab.training.precision import Precision
-from bertlab.training.problem import Problem
+from bertlab.training.runtime.memory import find_micro_batch_size
+from bertlab.training.runtime.precision import Precision
+from bertlab.training.runtime.process import leave_signals_to_parent
+from bertlab.training.runtime.world import World
 from bertlab.training.schedule import Horizon
-from bertlab.training.signals import leave_signals_to_parent
-from bertlab.training.switches import Switches
-from bertlab.training.world import World
+from bertlab.training.setup import TrainingSetup
 
 log = logging.getLogger(__name__)
 
@@ -54,24 +54,24 @@ class _RestOfEpoch:
     batching: Batching
     learner: Learner
 
-    def __iter__(self) -> Iterator[Stretch]:
-        for stretch in replace(self.batching, first_row=self.learner.progress.examples):
-            yield stretch
-            if stretch.stop == len(self.batching.rows):
+    def __iter__(self) -> Iterator[RowRange]:
+        for row_range in replace(self.batching, first_row=self.learner.progress.examples):
+            yield row_range
+            if row_range.stop == len(self.batching.rows):
                 return
 
 
 class Training:
     """Building one checks the settings and restores a checkpoint; `fit` does the work."""
 
-    def __init__(self, problem: Problem, run: RunFolder, world: World, precision: Precision) -> None:
+    def __init__(self, problem: TrainingSetup, run: RunFolder, world: World, precision: Precision) -> None:
         settings = problem.settings.with_students_schedule()
         self.problem, self.settings, self.world = problem, settings, world
         if settings.gradient_checkpointing:
             problem.network.enable_gradient_checkpointing()
         self.networks = [problem.network, *problem.criterion.networks]
-        self.switches = Switches.choose(settings, problem.network, precision)
-        self.switches.enable_kernels(self.networks)
+        self.fast_paths = FastPaths.choose(settings, problem.network, precision)
+        self.fast_paths.enable_kernels(self.networks)
         self.batching = Batching(problem.rows, settings.seed, settings.batch_size, settings.batch_tokens)
         horizon = Horizon.of(settings, len(problem.rows))
         self.learner = Learner(problem.network, problem.criterion, settings, horizon, world, precision)
@@ -126,7 +126,7 @@ class Training:
             *between_updates,
             Stopping(),
         ]
-        with self.switches.replaying(self.networks, self.learner.number_format), warnings.catch_warnings():
+        with self.fast_paths.replaying(self.networks, self.learner.number_format), warnings.catch_warnings():
             # Lightning's notes on its own code and on bertlab's loader, where a user can change nothing.
             warnings.filterwarnings("ignore", ".*(LeafSpec|does not have many workers)")
             self._build_trainer(loggers, callbacks).fit(self.learner, self._loader())
@@ -134,9 +134,9 @@ class Training:
 
     def _loader(self) -> DataLoader:
         settings, world = self.settings, self.world
-        sharing = Sharing(world.rank, world.size, self.micro_batch_size)
+        micro_batcher = MicroBatcher(world.rank, world.size, self.micro_batch_size)
         planners = [planner for network in self.networks for planner in network.planners]
-        updates: Any = Updates(self.problem.rows, settings.seed, sharing, planners)
+        updates: Any = Updates(self.problem.rows, settings.seed, micro_batcher, planners)
         return DataLoader(
             updates,
             batch_size=None,

@@ -3,36 +3,76 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from bertlab.data.batching import Update
+from bertlab.config.settings import TrainSettings
+from bertlab.data.batch import Batch
+from bertlab.data.sampler import Pass, Update
 from bertlab.errors import RunError, UserError
 from bertlab.models.network import Network
-from bertlab.models.packed import PackedNetwork
-from bertlab.models.replay import Replayer
-from bertlab.settings import TrainSettings
-from bertlab.training import sharding
-from bertlab.training.gradient_cache import known_losses
-from bertlab.training.memory import explaining_out_of_memory
+from bertlab.models.packed.cuda_graphs import Replayer
+from bertlab.models.packed.network import PackedNetwork
+from bertlab.training.criterion import Criterion, KnownLoss
 from bertlab.training.optimization import build_optimizer, prepare_step, set_learning_rate
-from bertlab.training.precision import Precision
-from bertlab.training.progress import Progress
-from bertlab.training.schedule import Horizon, Schedule
-from bertlab.training.task import Criterion, KnownLoss
-from bertlab.training.world import World
+from bertlab.training.runtime import sharding
+from bertlab.training.runtime.memory import explaining_out_of_memory
+from bertlab.training.runtime.precision import Precision
+from bertlab.training.runtime.world import World
+from bertlab.training.schedule import Horizon, Progress, Schedule
 
 # How many updates a GPU may be given before the host waits for their outcomes. A CPU has no queue.
 UPDATES_AHEAD = {"cuda": 20}
 
 _EXAMPLES, _TOKENS = "(examples)", "(tokens)"  # Counted beside the loss terms.
+
+
+def known_losses(
+    passes: Sequence[Pass], run: Callable[[Any], Tensor], criterion: Criterion, world: World
+) -> list[KnownLoss | None]:
+    """One for each pass that has labelled rows. Its batches have one output and one target a sequence."""
+    parts: dict[int, tuple[Tensor, Batch]] = {}
+    with torch.no_grad():
+        for number, (_, batch, is_filler) in enumerate(passes):
+            logits = run(batch).clone()  # A CUDA graph would overwrite them.
+            if not is_filler and (labelled := criterion.labelled_part(logits, batch)):
+                parts[number] = labelled
+    outputs = torch.cat([logits[:0], *(own for own, _ in parts.values())])
+    targets = torch.cat([batch.targets[:0], *(own.targets for _, own in parts.values())])
+    sizes = targets.new_tensor([size for _, own in parts.values() for size in own.sequences_per_row.tolist()])
+    (outputs, first), (targets, _), (sizes, _) = (_gathered(one, world) for one in (outputs, targets, sizes))
+    known: list[KnownLoss | None] = [None] * len(passes)
+    if parts:
+        whole: Any = Batch(batch.inputs, targets, np.array(sizes.tolist()))  # No such loss reads the inputs.
+        total = criterion.task.losses(outputs.requires_grad_(), whole)["label"]
+        (gradient,) = torch.autograd.grad(total, outputs)
+        for number, (own, batch) in parts.items():
+            known[number] = KnownLoss(
+                total.detach() * len(batch) / len(whole), gradient[first : first + len(own)]
+            )
+            first += len(own)
+    return known
+
+
+def _gathered(own: Tensor, world: World) -> tuple[Tensor, int]:
+    """The rows of all processes end to end, and where this one's begin."""
+    if world.size == 1:
+        return own, 0
+    counts = torch.zeros(world.size, dtype=torch.long, device=own.device)
+    counts[world.rank] = len(own)
+    dist.all_reduce(counts)
+    first, whole = int(counts[: world.rank].sum()), own.new_zeros(int(counts.sum()), *own.shape[1:])
+    whole[first : first + len(own)] = own
+    dist.all_reduce(whole)
+    return whole, first
 
 
 class _Outcome(NamedTuple):

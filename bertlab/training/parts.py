@@ -8,9 +8,9 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning import callbacks, plugins
 
+from bertlab.config.schema import Supplied
 from bertlab.errors import UserError, did_you_mean
 from bertlab.runs.trust import OBJECT, TARGET
-from bertlab.schema import Supplied
 
 # Lightning's parts that would undo a guarantee or never be called, and what to use instead.
 _REFUSED: dict[type, str] = {

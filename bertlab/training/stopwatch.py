@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import pytorch_lightning as pl
 import torch
 
-from bertlab.data.batching import Update
-from bertlab.models.linear import linear
+from bertlab.data.sampler import Update
 from bertlab.models.network import Network
-from bertlab.training.precision import Precision
+from bertlab.models.packed.kernels import linear
+from bertlab.training.runtime.precision import Precision
 
 
 class Step(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Any
 
 from pytorch_lightning.loggers import WandbLogger
 
+from bertlab.config.schema import flatten
+from bertlab.config.settings import LoggerSettings
 from bertlab.runs import atomic
-from bertlab.runs.decisions import spelled
 from bertlab.runs.folder import RunFolder
-from bertlab.schema import flatten
-from bertlab.settings import LoggerSettings
+from bertlab.runs.scores import spelled
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import yaml
 from bertlab import resources
 from bertlab.cli import main
 from bertlab.commands import SUMMARIES
-from bertlab.schema import flatten, validate
-from bertlab.settings import TrainSettings
-from bertlab.tasks.building import create_task
+from bertlab.config.schema import flatten, validate
+from bertlab.config.settings import TrainSettings
+from bertlab.tasks.registry import create_task
 from tests.running import ROOT, assert_same_weights, finish, refusal, run, start
 from tests.tiny import write_lines
 

@@ -17,13 +17,13 @@ from safetensors.torch import load_file
 
 from bertlab.cli import main
 from bertlab.data.features import Features
-from bertlab.models import stored
+from bertlab.models.io import stored
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
 from bertlab.tasks import Classification
-from bertlab.training import memory
 from bertlab.training.module import UPDATES_AHEAD, Learner
-from bertlab.training.precision import Precision
+from bertlab.training.runtime import memory
+from bertlab.training.runtime.precision import Precision
 from tests.running import assert_same_weights, checkpoint, refusal, run
 from tests.tiny import examples, write_lines
 
@@ -428,7 +428,7 @@ def test_a_disk_that_fills_while_the_model_is_written_is_explained(own_task, mon
             stored.save_model(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr("bertlab.training.problem.save_model", save_model)
+        patch.setattr("bertlab.training.setup.save_model", save_model)
         folder = run("train", "run", *own_task(), status=1)
     message = capsys.readouterr().err
     assert all(part in message for part in ("run/model: File too large", "Free some space", "resume="))

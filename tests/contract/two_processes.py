@@ -7,11 +7,11 @@ from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
-from bertlab.composition.request import Request
+from bertlab.compose.request import Request
+from bertlab.config.schema import validate
 from bertlab.runs.logs import configure_logging
-from bertlab.schema import validate
 from bertlab.training import module
-from bertlab.training.world import launch
+from bertlab.training.runtime.world import launch
 from tests.gpu.conftest import flash_on_a_cpu
 
 
@@ -39,7 +39,7 @@ def main():
             workflow(settings, world)
             world.exchange(None)
 
-        with patch("bertlab.workflows.recording.run_and_report", in_this_world):
+        with patch("bertlab.reports.recording.run_and_report", in_this_world):
             for arguments in commands:
                 command, settings = prepared(*arguments)
                 with flash_on_a_cpu() if "cuda_graphs=true" in arguments else nullcontext():

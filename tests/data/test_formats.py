@@ -9,11 +9,11 @@ import tracemalloc
 
 import pytest
 
-from bertlab.data import json_records
-from bertlab.data.decoding import MAX_LINE
-from bertlab.data.delimited import split_records
+from bertlab.data.formats import json as json_records
+from bertlab.data.formats.csv import split_records
+from bertlab.data.formats.text import MAX_LINE
 from bertlab.data.labels import Labels
-from bertlab.data.reading import Reading
+from bertlab.data.reader import SplitReader
 from bertlab.data.sources import open_files
 from bertlab.data.texts import read_texts
 from bertlab.errors import UserError
@@ -31,8 +31,8 @@ def table(rows=ROWS, header=("text", "label"), **dialect):
     return out.getvalue()
 
 
-def read(reading):
-    return [(example.text, example.label) for example in read_texts(reading, LABELS, pairs=False)]
+def read(reader):
+    return [(example.text, example.label) for example in read_texts(reader, LABELS, pairs=False)]
 
 
 JSON_LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
@@ -80,8 +80,8 @@ SAVED = {
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_every_way_of_saving_reads_the_same(reading, name):
-    assert read(reading(name, SAVED[name])) == ROWS
+def test_every_way_of_saving_reads_the_same(reader, name):
+    assert read(reader(name, SAVED[name])) == ROWS
 
 
 REFUSED = {
@@ -114,24 +114,24 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_bad_file_is_refused_with_its_name_and_the_cause(reading, name):
+def test_a_bad_file_is_refused_with_its_name_and_the_cause(reader, name):
     content, message = REFUSED[name]
     with pytest.raises(UserError, match=message) as error:
-        read(reading(name, content))
+        read(reader(name, content))
     assert name in str(error.value)
 
 
 @pytest.mark.parametrize(("name", "start"), [("long.csv", "text,label\n"), ("long.json", '[{"text": "')])
-def test_an_endless_line_is_refused(reading, name, start):
+def test_an_endless_line_is_refused(reader, name, start):
     with pytest.raises(UserError, match="longer than the limit"):
-        read(reading(name, start + "a" * (MAX_LINE + 1)))
+        read(reader(name, start + "a" * (MAX_LINE + 1)))
 
 
-def test_an_encoding_can_be_named(reading):
+def test_an_encoding_can_be_named(reader):
     content = "text,label\nочень хорошо,1\n".encode("cp1251")
-    assert read(reading("a.csv", content, encoding="cp1251")) == [("очень хорошо", "1")]
+    assert read(reader("a.csv", content, encoding="cp1251")) == [("очень хорошо", "1")]
     with pytest.raises(UserError, match=r"data\.encoding=klingon is unknown"):
-        read(reading("a.csv", content, encoding="klingon"))
+        read(reader("a.csv", content, encoding="klingon"))
 
 
 @pytest.mark.parametrize(
@@ -142,13 +142,13 @@ def test_an_encoding_can_be_named(reading):
         ['"Yes," he said', '"Quoted, with a comma"'],
     ],
 )
-def test_quotes_in_a_glue_style_file_are_text(reading, texts):
+def test_quotes_in_a_glue_style_file_are_text(reader, texts):
     content = "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)
-    assert read(reading("own.tsv", content)) == [(text, "1") for text in texts]
+    assert read(reader("own.tsv", content)) == [(text, "1") for text in texts]
 
 
-def test_a_stray_quote_breaks_only_its_own_row(reading):
-    own = reading("a.csv", 'text,label\n"stray,1\nkept,0\n"also, kept",1\n', skip_broken=True)
+def test_a_stray_quote_breaks_only_its_own_row(reader):
+    own = reader("a.csv", 'text,label\n"stray,1\nkept,0\n"also, kept",1\n', skip_broken=True)
     assert read(own) == [("kept", "0"), ("also, kept", "1")]
     assert own.notes == {"skipped_rows": 1}
 
@@ -158,26 +158,26 @@ def test_quotes_that_never_close_are_not_read_quadratically():
     assert [number for number, _ in split_records(lines, ",", quoted=True)] == list(range(1, 20_001))
 
 
-def test_spaces_around_quoted_cells_go_and_those_within_stay(reading):
+def test_spaces_around_quoted_cells_go_and_those_within_stay(reader):
     content = 'text,label\n "one, ""two"" \n, """" ,three" , "1" \n'
-    assert read(reading("a.csv", content)) == [('one, "two" \n, "" ,three', "1")]
+    assert read(reader("a.csv", content)) == [('one, "two" \n, "" ,three', "1")]
 
 
-def test_an_accent_after_a_long_plain_stretch_decides_the_encoding(reading):
+def test_an_accent_after_a_long_plain_stretch_decides_the_encoding(reader):
     for encoding in ("utf-8", "cp1252"):
         content = table([("plain words " * 50, "0")] * 500 + [ROWS[0]]).encode(encoding)
-        assert read(reading("a.csv", content))[-1] == ROWS[0]
+        assert read(reader("a.csv", content))[-1] == ROWS[0]
 
 
-def test_damaged_utf8_breaks_only_its_row_once_the_encoding_is_named(reading):
-    own = reading("a.csv", REFUSED["damaged.csv"][0], encoding="utf-8", skip_broken=True)
+def test_damaged_utf8_breaks_only_its_row_once_the_encoding_is_named(reader):
+    own = reader("a.csv", REFUSED["damaged.csv"][0], encoding="utf-8", skip_broken=True)
     assert (read(own), own.notes) == ([("ééé", "1")], {"skipped_rows": 1})
 
 
 @pytest.mark.parametrize(("encoding", "notices"), [("cp1250", 1), ("utf-8", 0), ("utf-8-sig", 0)])
-def test_another_encoding_than_utf8_is_shown_once_with_a_line(reading, caplog, encoding, notices):
+def test_another_encoding_than_utf8_is_shown_once_with_a_line(reader, caplog, encoding, notices):
     rows = [("OK", "1"), ("Pociąg spóźnił się o godzinę", "0"), ("Obsługa była bardzo miła", "1")]
-    own = reading("a.csv", table(rows).encode(encoding))
+    own = reader("a.csv", table(rows).encode(encoding))
     assert read(own) == read(own) == rows
     assert len(caplog.messages) == notices
     assert all(part in it for it in caplog.messages for part in (encoding, rows[1][0], "data.encoding"))
@@ -192,22 +192,22 @@ def test_another_encoding_than_utf8_is_shown_once_with_a_line(reading, caplog, e
         "text,label\nfine,1\nslow, 0,\n",
     ],
 )
-def test_a_row_that_an_unquoted_comma_shifted_is_not_taken_for_a_padded_one(reading, content):
+def test_a_row_that_an_unquoted_comma_shifted_is_not_taken_for_a_padded_one(reader, content):
     with pytest.raises(UserError, match=r"line 3: .* needs quotes"):
-        read(reading("a.csv", content))
+        read(reader("a.csv", content))
 
 
-def test_a_sheet_is_chosen_by_its_header_or_by_name(reading, caplog):
+def test_a_sheet_is_chosen_by_its_header_or_by_name(reader, caplog):
     may, june = [("text", "label"), *ROWS[:2]], [("text", "label"), *ROWS[2:]]
-    assert read(reading("a.xlsx", xlsx_bytes({"About": [["Notes"]], "May": may}))) == ROWS[:2]
+    assert read(reader("a.xlsx", xlsx_bytes({"About": [["Notes"]], "May": may}))) == ROWS[:2]
     assert "Only 'May'" in caplog.text
     both = xlsx_bytes({"May": may, "June": [*june, (), ("no label",)]})
     with pytest.raises(UserError, match=r"May, June.*data\.sheet"):
-        read(reading("a.xlsx", both))
+        read(reader("a.xlsx", both))
     with pytest.raises(UserError, match="Did you mean June"):
-        read(reading("a.xlsx", both, sheet="june"))
+        read(reader("a.xlsx", both, sheet="june"))
     with pytest.raises(UserError, match="sheet 'June', row 5: its label"):
-        read(reading("a.xlsx", both, sheet="June"))
+        read(reader("a.xlsx", both, sheet="June"))
 
 
 NAMELESS = {
@@ -222,17 +222,17 @@ NAMELESS = {
 
 
 @pytest.mark.parametrize("name", NAMELESS)
-def test_columns_without_names_get_them_from_the_settings(reading, name):
+def test_columns_without_names_get_them_from_the_settings(reader, name):
     with pytest.raises(UserError, match=r"data\.columns"):
-        read(reading(name, NAMELESS[name]))
-    assert read(reading(name, NAMELESS[name], names=["text", "label"])) == ROWS
+        read(reader(name, NAMELESS[name]))
+    assert read(reader(name, NAMELESS[name], names=["text", "label"])) == ROWS
     with pytest.raises(UserError, match=r"data\.columns names 3"):
-        read(reading(name, NAMELESS[name], names=["id", "text", "label"]))
+        read(reader(name, NAMELESS[name], names=["id", "text", "label"]))
 
 
 @pytest.mark.parametrize("name", ["clean.csv", "lines.jsonl", "table.parquet"])
-def test_settings_that_do_not_apply_to_a_file_are_reported(reading, caplog, name):
-    assert read(reading(name, SAVED[name], names=["label", "text"], sheet="May")) == ROWS
+def test_settings_that_do_not_apply_to_a_file_are_reported(reader, caplog, name):
+    assert read(reader(name, SAVED[name], names=["label", "text"], sheet="May")) == ROWS
     assert "data.columns does not apply" in caplog.text
     assert "data.sheet does not apply" in caplog.text
 
@@ -240,34 +240,34 @@ def test_settings_that_do_not_apply_to_a_file_are_reported(reading, caplog, name
 def test_a_file_of_several_splits_gives_each_its_own_rows_and_digest(save):
     path = str(save("a.json", json.dumps({"train": RECORDS[:2], "validation": RECORDS[2:]})))
     train, dev, test = (open_files(path, split=split) for split in ("train", "dev", "test"))
-    assert (read(Reading(train)), read(Reading(dev))) == (ROWS[:2], ROWS[2:])
+    assert (read(SplitReader(train)), read(SplitReader(dev))) == (ROWS[:2], ROWS[2:])
     assert train.fingerprint() != dev.fingerprint()
     with pytest.raises(UserError, match=r"no test split\. It has train, validation"):
-        read(Reading(test))
+        read(SplitReader(test))
 
 
 def random_text(rng):
     return "x" + "".join(rng.choices('ab ",;\t\n\\é🙂[{', k=rng.randrange(8))) + "y"
 
 
-def test_a_json_array_reads_the_same_wherever_the_chunks_end(reading, monkeypatch):
+def test_a_json_array_reads_the_same_wherever_the_chunks_end(reader, monkeypatch):
     rng = random.Random(0)
     for chunk in range(1, 60):
         monkeypatch.setattr(json_records, "_CHUNK", chunk)
         rows = [(random_text(rng), rng.choice("01")) for _ in range(5)]
         records = [{"text": text, "label": label == "1", "unused": [None, -1.5e-7]} for text, label in rows]
-        assert read(reading("a.json", json.dumps(records, indent=rng.choice([None, 2])))) == rows
+        assert read(reader("a.json", json.dumps(records, indent=rng.choice([None, 2])))) == rows
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["big.tsv", "big.json"])
-def test_a_file_is_not_held_in_memory(reading, name):
+def test_a_file_is_not_held_in_memory(reader, name):
     rows = [('a "long" text ' * 200, "1")] * 5000
     as_json = name.endswith("json")
     content = (
         json.dumps([{"text": a, "label": b} for a, b in rows]) if as_json else table(rows, delimiter="\t")
     )
-    examples = read_texts(reading(name, content), LABELS, pairs=False)
+    examples = read_texts(reader(name, content), LABELS, pairs=False)
     tracemalloc.start()
     try:
         assert sum(1 for _ in examples) == len(rows)

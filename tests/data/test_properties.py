@@ -80,8 +80,8 @@ WRITERS = TEXT_WRITERS | {
 }
 
 
-def read(reading):
-    return [(example.text, int(example.label)) for example in read_texts(reading, LABELS, pairs=False)]
+def read(reader):
+    return [(example.text, int(example.label)) for example in read_texts(reader, LABELS, pairs=False)]
 
 
 def expected(records):
@@ -89,13 +89,13 @@ def expected(records):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_any_table_reads_back_equal(reading, name):
+def test_any_table_reads_back_equal(reader, name):
     rng = Random(name)
     for encoding in ENCODINGS * 3:
         records = random_table(rng, SENTENCES.get(encoding, ANY_SCRIPT))
         content = WRITERS[name](records, rng)
         content = content.encode(encoding) if name in TEXT_WRITERS else content
-        assert read(reading(name, content)) == expected(records), encoding
+        assert read(reader(name, content)) == expected(records), encoding
 
 
 def mutations(content, rng):
@@ -111,14 +111,14 @@ def mutations(content, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
-def test_a_damaged_file_gives_the_same_rows_or_a_message(reading, name):
+def test_a_damaged_file_gives_the_same_rows_or_a_message(reader, name):
     """Without a checksum, a changed byte within a cell is just another text. It must not spread."""
     rng = Random(name)
     records = random_table(rng, ANY_SCRIPT)
     content, rows, refusals = WRITERS[name](records, rng), expected(records), 0
     for damaged in mutations(content.encode() if name in TEXT_WRITERS else content, rng):
         try:
-            found = read(reading(name, damaged))
+            found = read(reader(name, damaged))
         except UserError as error:
             assert name in str(error)
             refusals += 1

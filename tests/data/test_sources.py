@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from bertlab.data.labels import Labels
-from bertlab.data.reading import Columns, Reading
+from bertlab.data.reader import Columns, SplitReader
 from bertlab.data.sources import Benchmark, SplitNotFound, find_split, hub_sibling, open_files
 from bertlab.data.texts import read_texts, survey
 from bertlab.errors import UserError
@@ -48,7 +48,7 @@ def glue(hub, tmp_path, monkeypatch):
 
 
 def read(source, labelled=True):
-    examples = read_texts(Reading(source, COLUMNS, labelled), LABELS, pairs=True)
+    examples = read_texts(SplitReader(source, COLUMNS, labelled), LABELS, pairs=True)
     return [(it.text, it.text_pair, it.label) for it in examples]
 
 
@@ -219,7 +219,7 @@ def test_a_header_is_supplied_only_where_the_file_has_none(save):
     save("data/CoLA/dev.tsv", "xy01\t1\t\tOwls hunt.\nxy01\t0\t*\tHunt owls the.\n")
     save("data/CoLA/test.tsv", "index\tsentence\n0\tOwls sleep.\n")
     dev, test = (
-        [(it.text, it.label) for it in read_texts(Reading(source, labelled=None), LABELS, pairs=False)]
+        [(it.text, it.label) for it in read_texts(SplitReader(source, labelled=None), LABELS, pairs=False)]
         for source in (find_split(cola, split, None) for split in ("dev", "test"))
     )
     assert dev == [("Owls hunt.", "1"), ("Hunt owls the.", "0")]
@@ -228,12 +228,12 @@ def test_a_header_is_supplied_only_where_the_file_has_none(save):
 
 def test_hub_scores_keep_their_decimals(hub):
     hub.add_dataset("me/scores", {"default/train": [{"text": "a", "label": 3.8}]})
-    assert next(read_texts(Reading(open_files("me/scores")), None, pairs=False)).label == 3.8
+    assert next(read_texts(SplitReader(open_files("me/scores")), None, pairs=False)).label == 3.8
 
 
 def test_a_hub_data_set_as_own_data():
     train = "hf://datasets/nyu-mll/glue/mrpc"
-    assert survey(Reading(open_files(train))).labels.names == ("equivalent", "not_equivalent")
+    assert survey(SplitReader(open_files(train))).labels.names == ("equivalent", "not_equivalent")
     assert read(open_files(train)) == PAIRS[::-1]
     assert read(open_files(f"{train}/validation")) == PAIRS
     assert read(open_files(f"{train}/validation-00000-of-00001.parquet")) == PAIRS

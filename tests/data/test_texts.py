@@ -1,7 +1,7 @@
 import pytest
 
 from bertlab.data.labels import Labels
-from bertlab.data.reading import Columns, Reading
+from bertlab.data.reader import Columns, SplitReader
 from bertlab.data.sources import open_files
 from bertlab.data.texts import has_pairs, read_inputs, read_texts, survey
 from bertlab.errors import UserError
@@ -13,8 +13,8 @@ def labelled(*labels):
     return "text;label\n" + "".join(f"some words;{label}\n" for label in labels)
 
 
-def labels_of(reading, labels):
-    return [example.label for example in read_texts(reading, labels, pairs=False)]
+def labels_of(reader, labels):
+    return [example.label for example in read_texts(reader, labels, pairs=False)]
 
 
 @pytest.mark.parametrize("value", [1, 1.0, True, "1", "1.0", "1,0", " TRUE ", "Is Same", "is_same"])
@@ -43,9 +43,9 @@ def test_a_name_beats_a_looser_match_and_an_alias():
         (["1", "NA", "0", "?"], ("0", "1")),
     ],
 )
-def test_survey_merges_spellings_whatever_the_row_order(reading, labels, names):
-    assert survey(reading("a.csv", labelled(*labels))).labels.names == names
-    assert survey(reading("a.csv", labelled(*labels[::-1]))).labels.names == names
+def test_survey_merges_spellings_whatever_the_row_order(reader, labels, names):
+    assert survey(reader("a.csv", labelled(*labels))).labels.names == names
+    assert survey(reader("a.csv", labelled(*labels[::-1]))).labels.names == names
 
 
 @pytest.mark.parametrize(
@@ -68,9 +68,9 @@ def test_survey_merges_spellings_whatever_the_row_order(reading, labels, names):
         ([f"user{number}" for number in range(30)], "ids or free text"),
     ],
 )
-def test_survey_refuses_what_is_no_set_of_classes(reading, labels, message):
+def test_survey_refuses_what_is_no_set_of_classes(reader, labels, message):
     with pytest.raises(UserError, match=message):
-        survey(reading("a.csv", labelled(*labels)))
+        survey(reader("a.csv", labelled(*labels)))
 
 
 @pytest.mark.parametrize(
@@ -84,23 +84,23 @@ def test_survey_refuses_what_is_no_set_of_classes(reading, labels, message):
         ("text,body,label,category\na,x,1,u\nb,y,1.0,v\nc,z,2,w\n", []),
     ],
 )
-def test_a_doubtful_choice_is_reported_once(reading, caplog, content, parts):
-    own = reading("a.csv", content)
+def test_a_doubtful_choice_is_reported_once(reader, caplog, content, parts):
+    own = reader("a.csv", content)
     labels_of(own, survey(own).labels)
     assert len(caplog.messages) == bool(parts)
     assert all(part in caplog.text for part in parts)
 
 
-def test_listed_classes_stay_apart_and_may_look_like_anything(reading):
+def test_listed_classes_stay_apart_and_may_look_like_anything(reader):
     names = ["IT", "it", "[0, 5]", "a,b"]
-    assert labels_of(reading("a.csv", labelled("IT", " it", *names[2:])), Labels(names)) == names
+    assert labels_of(reader("a.csv", labelled("IT", " it", *names[2:])), Labels(names)) == names
 
 
 def test_a_folder_for_each_class(save):
     texts = {"bad/1.txt": "Late, again.\nAnd wet.", "good/2.txt": "text,label", "good/may/3.txt": "Fine."}
     paths = [save(f"own/{name}", text + "\n") for name, text in texts.items()]
     source = open_files("own")
-    examples = read_texts(Reading(source), survey(Reading(source)).labels, pairs=False)
+    examples = read_texts(SplitReader(source), survey(SplitReader(source)).labels, pairs=False)
     assert [(it.id, it.text, it.label) for it in examples] == [
         (name, text, name.partition("/")[0]) for name, text in texts.items()
     ]
@@ -109,37 +109,37 @@ def test_a_folder_for_each_class(save):
     assert open_files("own").fingerprint() != digest
 
     save("own/good/4.txt", ""), save("own/links.txt", "Not of any class.")
-    skipping = Reading(open_files("own"), skip_broken=True)
+    skipping = SplitReader(open_files("own"), skip_broken=True)
     assert (labels_of(skipping, MOODS), skipping.notes) == (["bad", "bad", "good"], {"skipped_rows": 2})
 
 
 def test_tables_in_several_folders_are_still_tables(save):
     save("own/may/a.txt", labelled("good", "bad")), save("own/june/a.txt", labelled("bad"))
-    assert labels_of(Reading(open_files("own")), MOODS) == ["bad", "good", "bad"]
+    assert labels_of(SplitReader(open_files("own")), MOODS) == ["bad", "good", "bad"]
 
 
 @pytest.mark.parametrize("scores", [["0,5", "2.750"], ["3", "2.750", "0,5"]])
-def test_a_point_among_decimal_commas_is_refused_with_both_readings(reading, scores):
+def test_a_point_among_decimal_commas_is_refused_with_both_readings(reader, scores):
     with pytest.raises(UserError, match=r"line 3: .* 2\.75 or 2750"):
-        labels_of(reading("a.csv", labelled(*scores)), None)
+        labels_of(reader("a.csv", labelled(*scores)), None)
 
 
-def test_columns_by_usual_and_by_given_names(reading):
+def test_columns_by_usual_and_by_given_names(reader):
     content = "ID,Premise,Hypothesis,note,Gold Label\n007,It rains.,It is wet.,brief,good\n8,a,b,c,bad\n"
-    assert has_pairs(reading("a.csv", content))
-    first, second = read_texts(reading("a.csv", content), MOODS, pairs=True)
+    assert has_pairs(reader("a.csv", content))
+    first, second = read_texts(reader("a.csv", content), MOODS, pairs=True)
     assert (first.id, first.text, first.text_pair, first.label) == ("007", "It rains.", "It is wet.", "good")
     assert second.id == 8
     assert second.where.endswith("a.csv, line 3")
 
-    given = reading("a.csv", content, columns=Columns(text="note"))
+    given = reader("a.csv", content, columns=Columns(text="note"))
     assert not has_pairs(given)
     assert next(read_texts(given, MOODS, pairs=False)).text == "brief"
 
 
-def test_a_mistyped_column_does_not_fall_back_to_a_usual_one(reading):
+def test_a_mistyped_column_does_not_fall_back_to_a_usual_one(reader):
     with pytest.raises(UserError, match=r"'txet'.*'text', 'label'.*data\.text=NAME"):
-        labels_of(reading("a.csv", labelled("good"), columns=Columns(text="txet")), MOODS)
+        labels_of(reader("a.csv", labelled("good"), columns=Columns(text="txet")), MOODS)
 
 
 @pytest.mark.parametrize(
@@ -149,39 +149,39 @@ def test_a_mistyped_column_does_not_fall_back_to_a_usual_one(reading):
         ("text1,text2,label\na,,good\n", "'text2'. is empty"),
     ],
 )
-def test_a_pair_needs_its_second_text(reading, content, message):
+def test_a_pair_needs_its_second_text(reader, content, message):
     with pytest.raises(UserError, match=message):
-        list(read_texts(reading("a.csv", content), MOODS, pairs=True))
+        list(read_texts(reader("a.csv", content), MOODS, pairs=True))
 
 
 @pytest.mark.parametrize(
     ("label", "message"),
     [("meh", "'meh' was not seen in training"), ("", "is missing"), ("NaN", "is missing")],
 )
-def test_a_broken_row_stops_the_reading_or_is_counted(reading, label, message):
+def test_a_broken_row_stops_the_reading_or_is_counted(reader, label, message):
     content = labelled("good", label, "bad")
     with pytest.raises(UserError, match=rf"line 3: .*{message}.*data\.skip_broken=true"):
-        labels_of(reading("a.csv", content), MOODS)
-    skipping = reading("a.csv", content, skip_broken=True)
+        labels_of(reader("a.csv", content), MOODS)
+    skipping = reader("a.csv", content, skip_broken=True)
     assert [example.id for example in read_texts(skipping, MOODS, pairs=False)] == [0, 2]
     assert skipping.notes == {"skipped_rows": 1}
 
 
-def test_a_survey_counts_no_skipped_rows(reading):
-    skipping = reading("a.csv", labelled("good", "", "bad"), skip_broken=True)
+def test_a_survey_counts_no_skipped_rows(reader):
+    skipping = reader("a.csv", labelled("good", "", "bad"), skip_broken=True)
     assert labels_of(skipping, survey(skipping).labels) == ["good", "bad"]
     assert skipping.notes == {"skipped_rows": 1}
 
 
-def test_skipping_every_row_is_an_error(reading):
+def test_skipping_every_row_is_an_error(reader):
     with pytest.raises(UserError, match=r"Every row .* line 2"):
-        labels_of(reading("a.csv", labelled("meh"), skip_broken=True), MOODS)
+        labels_of(reader("a.csv", labelled("meh"), skip_broken=True), MOODS)
 
 
-def test_test_rows_may_lack_a_label_or_a_text(reading):
+def test_test_rows_may_lack_a_label_or_a_text(reader):
     content = labelled("good", "-1", "") + ";bad\n"
-    assert labels_of(reading("a.csv", content, labelled=None), MOODS) == ["good", None, None, "bad"]
-    assert labels_of(reading("a.csv", labelled("meh"), labelled=False), MOODS) == [None]
+    assert labels_of(reader("a.csv", content, labelled=None), MOODS) == ["good", None, None, "bad"]
+    assert labels_of(reader("a.csv", labelled("meh"), labelled=False), MOODS) == [None]
 
 
 @pytest.mark.parametrize(
@@ -192,35 +192,35 @@ def test_test_rows_may_lack_a_label_or_a_text(reading):
         (["-1.0", "-1"], [None, None]),
     ],
 )
-def test_scores(reading, scores, expected):
-    assert labels_of(reading("a.csv", labelled(*scores), labelled=None), None) == expected
+def test_scores(reader, scores, expected):
+    assert labels_of(reader("a.csv", labelled(*scores), labelled=None), None) == expected
 
 
 @pytest.mark.parametrize(
     ("score", "message"),
     [("inf", "not a finite"), ("1e999", "not a finite"), ("2,500", "decimals or thousands")],
 )
-def test_unclear_scores_are_refused(reading, score, message):
+def test_unclear_scores_are_refused(reader, score, message):
     with pytest.raises(UserError, match=f"line 3: .*{message}"):
-        labels_of(reading("a.csv", labelled("3", score)), None)
+        labels_of(reader("a.csv", labelled("3", score)), None)
 
 
-def test_plain_lines_are_texts_or_pairs(reading):
+def test_plain_lines_are_texts_or_pairs(reader):
     options = {"labelled": False, "columns": Columns("headline", "story")}
-    singles = read_texts(reading("a.txt", '"Well, no\n\n[sic] yes\n', **options), MOODS, pairs=False)
+    singles = read_texts(reader("a.txt", '"Well, no\n\n[sic] yes\n', **options), MOODS, pairs=False)
     assert [(it.id, it.text) for it in singles] == [(0, '"Well, no'), (1, "[sic] yes")]
-    pairs = read_texts(reading("a.txt", "one\ttwo\nthree\n", **options), MOODS, pairs=True)
+    pairs = read_texts(reader("a.txt", "one\ttwo\nthree\n", **options), MOODS, pairs=True)
     assert next(pairs).text_pair == "two"
     with pytest.raises(UserError, match="line 2: it should hold 2 texts"):
         next(pairs)
 
 
 @pytest.mark.parametrize("rows", ["Well, no\nyes\n", '"Well, no"\nyes\n'])
-def test_a_single_column_keeps_its_commas(reading, rows):
-    examples = read_texts(reading("a.csv", "text\n" + rows, labelled=False), MOODS, pairs=False)
+def test_a_single_column_keeps_its_commas(reader, rows):
+    examples = read_texts(reader("a.csv", "text\n" + rows, labelled=False), MOODS, pairs=False)
     assert [example.text for example in examples] == ["Well, no", "yes"]
 
 
-def test_an_empty_text_in_quotes_is_a_row_and_a_blank_line_is_not(reading):
-    inputs = read_inputs(reading("texts.csv", 'text\nfirst\n""\n\nlast\n', labelled=False))
+def test_an_empty_text_in_quotes_is_a_row_and_a_blank_line_is_not(reader):
+    inputs = read_inputs(reader("texts.csv", 'text\nfirst\n""\n\nlast\n', labelled=False))
     assert [example.text for example in inputs] == ["first", "", "last"]

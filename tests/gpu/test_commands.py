@@ -50,8 +50,8 @@ def test_every_switch_gives_the_gradients_and_scores_of_32_bits_on_a_cpu(device,
     plain = [] if job in ("student", "ngrams") else ["model.packed=false"]
     expected = run(command, "plain", *arguments, *plain, "flash_attention=false")
     exact, tolerance = first_moments(expected), 2e-2 if device.type == "cuda" else 1e-4
-    for name, switches in SWITCHES.items():
-        folder = run(command, name, *arguments, *fast_on(device), *switches)
+    for name, fast_paths in SWITCHES.items():
+        folder = run(command, name, *arguments, *fast_on(device), *fast_paths)
         assert (first_moments(folder) - exact).norm() < tolerance * exact.norm(), name
         losses = [one.read_results()["metrics"]["dev"]["loss"] for one in (folder, expected)]
         assert losses[0] == pytest.approx(losses[1], rel=tolerance), name
@@ -98,7 +98,7 @@ def test_inference_commands_give_the_answers_of_a_cpu(own_task):
 
 @pytest.mark.gpu
 def test_32_bits_are_32_bits_in_convolutions_too_and_the_process_keeps_its_flags():
-    from bertlab.training.precision import Precision
+    from bertlab.training.runtime.precision import Precision
 
     signal, kernel = torch.randn(8, 256, 500, device="cuda"), torch.randn(256, 256, 11, device="cuda")
     exact, before = torch.conv1d(signal.double(), kernel.double()), torch.backends.cudnn.allow_tf32

@@ -7,12 +7,11 @@ import pytest
 import torch
 import transformers
 
-from bertlab.data.bundles import Bundle
-from bertlab.data.packing import PackedBatch
-from bertlab.models.attention import plan_attention
-from bertlab.models.decomposition import Decomposition
-from bertlab.models.loading import build_network
-from bertlab.training.precision import Precision
+from bertlab.data.batch import Bundle, PackedBatch
+from bertlab.models.decomposed.network import Decomposition
+from bertlab.models.io.load import build_network
+from bertlab.models.packed.attention import plan_attention
+from bertlab.training.runtime.precision import Precision
 from tests import tiny
 from tests.running import refusal
 
@@ -43,14 +42,14 @@ def logits_and_gradient(network, batch, dtype):
     return logits, torch.cat([weight.grad.flatten() for _, weight in sorted(network.named_parameters())])
 
 
-def assert_as_exact_as_the_plain_path(head, device, dtype, *switches):
+def assert_as_exact_as_the_plain_path(head, device, dtype, *fast_paths):
     """In 16 bits the plain path strays from its own 32-bit result, which sets the scale."""
     model, tokenizer = stock_model(head, device)
     model.eval()
     exact, plain, tuned = (
         build_network(deepcopy(model), tokenizer, head, packed=packed) for packed in (False, False, True)
     )
-    for switch in switches:
+    for switch in fast_paths:
         getattr(tuned, f"enable_{switch}")(*[dtype][: switch == "cuda_graphs"])
     runs = [(exact, torch.float32), (plain, dtype), (tuned, dtype)]
     results = [logits_and_gradient(network, random_batch(head, device), kind) for network, kind in runs]
@@ -80,8 +79,8 @@ def test_sixteen_bit_copies_and_a_flat_gradient(device, flash_kernel, head):
 
 @pytest.mark.gpu
 def test_compiled_layers():
-    switches = "flash_attention", "compilation", "cuda_graphs"
-    assert_as_exact_as_the_plain_path("span", torch.device("cuda"), torch.float16, *switches)
+    fast_paths = "flash_attention", "compilation", "cuda_graphs"
+    assert_as_exact_as_the_plain_path("span", torch.device("cuda"), torch.float16, *fast_paths)
 
 
 @pytest.mark.gpu

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 import bertlab
 from bertlab.cli import main
-from bertlab.interop import onnx_export
+from bertlab.interop.onnx import export as onnx_export
 from tests.running import ROOT, refusal
 from tests.test_docs import blocks
 from tests.tiny import save_model

@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 from bertlab.errors import UserError
-from bertlab.interop.fluid import read_variable
-from bertlab.interop.pdparams import read_pdparams
+from bertlab.interop.convert.paddle import read_pdparams, read_variable
 from tests.interop.foreign import fluid_bytes
 
 MATRIX = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -11,9 +11,9 @@ from torch.nn.functional import cross_entropy, normalize
 
 import bertlab
 from bertlab.cli import main
-from bertlab.interop.companions import read_tokenizer
-from bertlab.interop.hints import Hints
-from bertlab.interop.sources import Checkpoint
+from bertlab.config.settings import Hints
+from bertlab.interop.convert.sidecars import read_tokenizer
+from bertlab.interop.convert.sources import Checkpoint
 from tests.interop.foreign import convert
 
 pytestmark = pytest.mark.real_data

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import bertlab
 from bertlab.cli import main
-from bertlab.models.stored import StoredModel
+from bertlab.models.io.stored import StoredModel
 from tests import tiny
 from tests.models.model_hub import ModelHub
 from tests.running import refusal, run

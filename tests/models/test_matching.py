@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch.nn.functional import cosine_similarity
 
-from bertlab.data.bundles import Bundle
-from bertlab.models.decomposition import segments_of
-from bertlab.models.loading import build_network
-from bertlab.models.matching import Pairs, compare, matching_of
+from bertlab.data.batch import Bundle
+from bertlab.models.decomposed.matching import Pairs, compare, matching_of
+from bertlab.models.decomposed.network import segments_of
+from bertlab.models.io.load import build_network
 from tests import tiny
 from tests.models.test_packed import layout, pack, pairs, stock
 

@@ -13,15 +13,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bertlab
 from bertlab.cli import main
-from bertlab.data.bundles import Bundle
-from bertlab.data.packing import Batch, PackedBatch
-from bertlab.models import attention
+from bertlab.data.batch import Batch, Bundle, PackedBatch
+from bertlab.distill.loss import Distillation, LossWeights
 from bertlab.models.heads import Head, attach_own_head, for_head
-from bertlab.models.loading import build_network
-from bertlab.models.local_attention import plan_local_attention
+from bertlab.models.io.load import build_network
 from bertlab.models.network import PlainNetwork
+from bertlab.models.packed import attention
+from bertlab.models.packed.attention import plan_local_attention
 from bertlab.tasks import Classification
-from bertlab.training.distillation import Distillation, LossWeights
 from tests import tiny
 from tests.gpu.conftest import flash_on_a_cpu
 from tests.models.test_packed import gradients, layout, pack, pairs

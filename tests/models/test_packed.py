@@ -9,16 +9,16 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
-from bertlab.data.bundles import Bundle, bucket
-from bertlab.data.packing import PackedBatch, starts_of
-from bertlab.data.tokenization import InputEncoder
-from bertlab.models import attention, decomposition, plans
-from bertlab.models.decomposition import Decomposition
-from bertlab.models.dropout import dropout
-from bertlab.models.loading import build_network
+from bertlab.data.batch import Bundle, PackedBatch, bucket, starts_of
+from bertlab.data.tokenizer import InputEncoder
+from bertlab.models.decomposed import network as decomposition
+from bertlab.models.decomposed.network import Decomposition
+from bertlab.models.io.load import build_network
+from bertlab.models.io.stored import HEAD_CLASSES
 from bertlab.models.network import PlainNetwork
-from bertlab.models.packed import PackedNetwork
-from bertlab.models.stored import HEAD_CLASSES
+from bertlab.models.packed import attention, plans
+from bertlab.models.packed.kernels import dropout
+from bertlab.models.packed.network import PackedNetwork
 from tests import tiny
 
 

@@ -9,15 +9,14 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bertlab.data.batching import Batching, Sharing, Updates
-from bertlab.data.bundles import bucket
-from bertlab.data.packing import PackedBatch
-from bertlab.data.tokenization import InputEncoder
-from bertlab.models import linear
-from bertlab.models.loading import build_network
-from bertlab.models.plans import PackedPlanner
-from bertlab.settings import DataSettings
-from bertlab.training.precision import Precision
+from bertlab.config.settings import DataSettings
+from bertlab.data.batch import PackedBatch, bucket
+from bertlab.data.sampler import Batching, MicroBatcher, Updates
+from bertlab.data.tokenizer import InputEncoder
+from bertlab.models.io.load import build_network
+from bertlab.models.packed import kernels as linear
+from bertlab.models.packed.plans import PackedPlanner
+from bertlab.training.runtime.precision import Precision
 from bertlab.training.stopwatch import counted_flops
 from tests.gpu.test_kernels import random_batch, stock_model
 from tests.models.test_packed import gradients, layout, pack, padded, pairs, stock, stock_logits
@@ -50,7 +49,7 @@ def test_an_epoch_of_mrpc_has_a_handful_of_shapes(real_data):
         splits.load("train", InputEncoder(tokenizer, 128)).rows,
         PackedPlanner("sequence", 12, None),
     )
-    updates = Updates(rows, 0, Sharing(0, 1, 32), [planner])
+    updates = Updates(rows, 0, MicroBatcher(0, 1, 32), [planner])
     batches = [updates[one].batches[0].inputs for one in islice(Batching(rows, 0, 32), 115)]
     assert len({batch.token_count for batch in batches}) > 80
     assert len({batch.plans[planner].layout for batch in batches}) <= 10

@@ -12,13 +12,13 @@ from sklearn.metrics import f1_score, precision_recall_curve
 
 from bertlab.reports.classes import class_rows
 from bertlab.reports.comparison import compare
+from bertlab.reports.recording import Recording
 from bertlab.reports.summary import summarise
-from bertlab.runs.decisions import most_confident_mistakes, precision_by_coverage
 from bertlab.runs.folder import RunFolder
-from bertlab.tasks.class_scoring import Tally
-from bertlab.training.task import Scores
-from bertlab.training.world import World
-from bertlab.workflows.recording import Recording
+from bertlab.runs.scores import most_confident_mistakes, precision_by_coverage
+from bertlab.tasks.metrics import Tally
+from bertlab.training.criterion import Scores
+from bertlab.training.runtime.world import World
 from tests.reports.fake_runs import HOSTILE, write_run
 
 PARIS = {"type": "LOC", "text": "Paris", "start": 0, "end": 5}

@@ -1,7 +1,7 @@
 import pytest
 
 from bertlab.reports.comparison import Comparison, render
-from bertlab.reports.glue import TASKS
+from bertlab.reports.ranking import TASKS
 from tests.reports.fake_runs import scored, write_failed_run, write_run
 
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from bertlab.commands.serve import COMMAND, service_for
-from bertlab.composition.request import Request
-from bertlab.schema import validate
+from bertlab.compose.request import Request
+from bertlab.config.schema import validate
 from bertlab.serving.app import server_for
 from bertlab.serving.gate import Limits
 from tests import tiny

@@ -17,7 +17,7 @@ from bertlab.commands import train
 from bertlab.errors import Interrupted, UserError
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
-from bertlab.training.signals import Signals
+from bertlab.training.runtime.process import Signals
 
 REFUSED, KILLED, CRASHES, WAITS, LINGERS_IF_BAD = 901, 902, 903, 904, 905
 PATIENCE = 900  # Seconds, so that a job that nobody stops fails its test and does not hang it.

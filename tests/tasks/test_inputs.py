@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from bertlab.data.sampling import grouped, stratified
-from bertlab.data.tokenization import Budgets, InputEncoder
+from bertlab.data.holdout import grouped, stratified
+from bertlab.data.tokenizer import Budgets, InputEncoder
 from bertlab.errors import UserError
 from bertlab.tasks import Choice, Classification, Span
 from tests import tiny

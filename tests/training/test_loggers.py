@@ -9,9 +9,9 @@ import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from bertlab.cli import main
+from bertlab.config.settings import LoggerSettings
 from bertlab.errors import Interrupted, RunError
 from bertlab.runs.folder import RunFolder
-from bertlab.settings import LoggerSettings
 from bertlab.training import wandb_logger
 from bertlab.training.callbacks import Snapshots
 from bertlab.training.loggers import Loggers

@@ -7,13 +7,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from bertlab.data.batching import Batching, Sharing, Updates, epoch_order
-from bertlab.models.loading import build_network
-from bertlab.settings import LossScaleSettings, OptimSettings, ScheduleSettings
-from bertlab.training.layerwise import Lamb, NovoGrad
-from bertlab.training.optimization import build_optimizer
-from bertlab.training.progress import Progress
-from bertlab.training.schedule import Horizon, Schedule
+from bertlab.config.settings import LossScaleSettings, OptimSettings, ScheduleSettings
+from bertlab.data.sampler import Batching, MicroBatcher, Updates, epoch_order
+from bertlab.models.io.load import build_network
+from bertlab.training.optimization import Lamb, NovoGrad, build_optimizer
+from bertlab.training.schedule import Horizon, Progress, Schedule
 from tests import tiny
 from tests.running import run
 
@@ -170,7 +168,7 @@ def test_every_row_comes_once_an_epoch_however_updates_are_shared(seed, batch_to
     rng = np.random.default_rng(seed)
     count, batch_size, processes, micro = (int(rng.integers(1, most)) for most in (40, 12, 5, 5))
     rows = Numbers(np.arange(count), rng.integers(1, 99, count))
-    ranks = [Updates(rows, seed, Sharing(rank, processes, micro)) for rank in range(processes)]
+    ranks = [Updates(rows, seed, MicroBatcher(rank, processes, micro)) for rank in range(processes)]
     seen = [[], []]
     for stretch in takewhile(lambda one: one.epoch < 2, Batching(rows, seed, batch_size, batch_tokens)):
         resumed = Batching(rows, seed, batch_size, batch_tokens, first_row=sum(map(len, seen)))

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from bertlab.training import precision
-from bertlab.training.precision import Precision
+from bertlab.training.runtime import precision
+from bertlab.training.runtime.precision import Precision
 from tests.contract.test_contract import GRADIENTS
 from tests.gpu.test_commands import first_moments
 from tests.running import ROOT, finish, run, start

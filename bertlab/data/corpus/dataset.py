@@ -3,21 +3,24 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from bertlab.data.corpus import ragged, shards
-from bertlab.data.corpus.chance import Draw, below, hashed, uniform
-from bertlab.data.corpus.inspection import ShardFacts, inspect_shard
 from bertlab.data.corpus.locations import ShardFile, Split, find_shards
 from bertlab.data.corpus.masking import Masking, draw_masks
-from bertlab.data.corpus.order import WINDOW_BLOCKS, BlockShuffle, Recent
+from bertlab.data.corpus.rng import Draw, below, hashed, shuffled, uniform
 from bertlab.data.corpus.shards import Rows
+from bertlab.data.corpus.validate import ShardFacts, inspect_shard
 from bertlab.data.corpus.vocabulary import Vocabulary
 from bertlab.errors import UserError
 
+WINDOW_BLOCKS = 32
+
+T = TypeVar("T")
 __all__ = ["Corpus", "MaskedRows", "Masking", "Vocabulary", "open_corpus"]
 
 _MUST_AGREE = {
@@ -26,6 +29,54 @@ _MUST_AGREE = {
     "has_spans": "marked spans",
     "ngram_digest": "n-gram list",
 }
+
+
+class Recent(Generic[T]):
+    """The most recently used values. A pickled copy starts empty."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._values: OrderedDict[Hashable, T] = OrderedDict()
+
+    def get(self, compute: Callable[..., T], *key: Hashable) -> T:
+        self._values[key] = value = self._values.pop(key) if key in self._values else compute(*key)
+        if len(self._values) > self._capacity:
+            self._values.popitem(last=False)
+        return value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recent, (self._capacity,)
+
+
+class BlockShuffle:
+    """Shuffles the blocks, then the rows within each window of blocks: a block is read once an epoch."""
+
+    def __init__(self, block_sizes: np.ndarray) -> None:
+        self._sizes = block_sizes
+        self._starts = ragged.offsets(block_sizes)
+        self._epochs: Recent[tuple[np.ndarray, np.ndarray]] = Recent(2)
+        self._windows: Recent[np.ndarray] = Recent(2)
+
+    def rows(self, seed: int, epoch: int, start: int, stop: int) -> np.ndarray:
+        _, bounds = self._epochs.get(self._shuffle_blocks, seed, epoch)
+        parts = [np.empty(0, dtype=np.int64)]
+        while start < min(stop, bounds[-1]):
+            window = int(np.searchsorted(bounds, start, side="right")) - 1
+            rows = self._windows.get(self._shuffle_window, seed, epoch, window)
+            parts.append(rows[start - bounds[window] : stop - bounds[window]])
+            start = bounds[window + 1]
+        return np.concatenate(parts)
+
+    def _shuffle_blocks(self, seed: int, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The blocks in order, and the positions in the epoch that bound the windows."""
+        blocks = shuffled(np.arange(len(self._sizes)), seed, epoch, Draw.BLOCK_ORDER)
+        sizes = self._sizes[blocks]
+        return blocks, np.append(ragged.offsets(sizes)[::WINDOW_BLOCKS], sizes.sum())
+
+    def _shuffle_window(self, seed: int, epoch: int, window: int) -> np.ndarray:
+        blocks, _ = self._epochs.get(self._shuffle_blocks, seed, epoch)
+        blocks = blocks[window * WINDOW_BLOCKS : (window + 1) * WINDOW_BLOCKS]
+        return shuffled(ragged.ranges(self._starts[blocks], self._sizes[blocks]), seed, epoch, Draw.ROW_ORDER)
 
 
 class MaskedRows(NamedTuple):

@@ -12,14 +12,13 @@ from pathlib import Path
 from bertlab.data.columns import Columns, Header
 from bertlab.data.corpus.locations import expand, in_natural_order
 from bertlab.data.corpus.settings import CorpusSettings
-from bertlab.data.decoding import TextFile, open_bytes
-from bertlab.data.encoding_notice import encoding_notice
-from bertlab.data.parquet import PARQUET_MAGIC
-from bertlab.data.reading import Reading
+from bertlab.data.formats.excel import WORKBOOK_MAGICS, WORKBOOK_SUFFIXES
+from bertlab.data.formats.parquet import PARQUET_MAGIC
+from bertlab.data.formats.text import TextFile, encoding_notice, open_bytes
+from bertlab.data.reader import SplitReader
 from bertlab.data.rows import BrokenRow, Row, as_text
 from bertlab.data.sources import Source, format_suffix, open_files
 from bertlab.data.texts import text_column, text_table
-from bertlab.data.workbooks import WORKBOOK_MAGICS, WORKBOOK_SUFFIXES
 from bertlab.errors import UserError, counted
 
 log = logging.getLogger(__name__)
@@ -103,12 +102,12 @@ class Documents:
             return _text_lines(file)
         source = Source((path,), str(path), encoding, topics_raised=self._topics_raised)
         named = Columns().named(text=None if settings.text_column == "text" else settings.text_column)
-        reading = Reading(source.laid_out(settings.columns, settings.sheet), named, labelled=False)
-        header, records = text_table(reading, path)
+        reader = SplitReader(source.laid_out(settings.columns, settings.sheet), named, labelled=False)
+        header, records = text_table(reader, path)
         if file and header.is_plain_text:
             return _text_lines(file)
         self._has_tables = True
-        return _record_lines(header, records, reading)
+        return _record_lines(header, records, reader)
 
 
 def _has_records(file: TextFile) -> bool:
@@ -169,13 +168,13 @@ def _text_lines(file: TextFile) -> _Lines:
         yield None if ends_document else line
 
 
-def _record_lines(header: Header, records: Iterable[Row], reading: Reading) -> _Lines:
+def _record_lines(header: Header, records: Iterable[Row], reader: SplitReader) -> _Lines:
     column = None
     for record in records:
         try:
             if record.problem:
                 raise BrokenRow(record.problem)
-            column = column or text_column(header, reading)
+            column = column or text_column(header, reader)
             yield from map(str.strip, record.text(column).splitlines())
         except BrokenRow as problem:
             raise UserError(f"{record.where}: {problem}. Fix or remove it.") from None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bertlab.data.corpus import ragged, shards
-from bertlab.data.decoding import TextFile
+from bertlab.data.formats.text import TextFile
 from bertlab.data.rows import as_number
 from bertlab.errors import UserError
 from bertlab.resources import cache_root

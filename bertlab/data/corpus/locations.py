@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from bertlab.data.corpus import ernie
-from bertlab.data.corpus.manifest import read_manifest, shard_names
+from bertlab.data.corpus.shards import read_manifest, shard_names
 from bertlab.data.sources import SplitNotFound
 from bertlab.errors import UserError
 

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from bertlab.data.corpus import ragged
-from bertlab.data.corpus.chance import Draw, below, hashed, uniform
+from bertlab.data.corpus.rng import Draw, below, hashed, uniform
 from bertlab.data.corpus.vocabulary import Vocabulary
 
 Unit = Literal["token", "word", "span"]

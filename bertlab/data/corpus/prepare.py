@@ -4,29 +4,33 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Iterator, Mapping
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from bertlab.data.corpus import shards
 from bertlab.data.corpus.documents import Documents
-from bertlab.data.corpus.jobs import SPLITS, Plan, ShardText
-from bertlab.data.corpus.manifest import MANIFEST, read_manifest, shard_name, shard_names
-from bertlab.data.corpus.mining import mine_ngrams
-from bertlab.data.corpus.ngrams import NgramMatcher, read_ngrams
+from bertlab.data.corpus.ngrams import NgramMatcher, mine_ngrams, read_ngrams
 from bertlab.data.corpus.settings import CorpusSettings, NgramSettings
+from bertlab.data.corpus.shards import MANIFEST, read_manifest, shard_name, shard_names
 from bertlab.data.corpus.vocabulary import Vocabulary, plain_tokenizer
-from bertlab.data.corpus.workers import available_cores, run_all
-from bertlab.data.corpus.writer import ShardWriter
-from bertlab.errors import UserError
+from bertlab.data.corpus.writer import SPLITS, Plan, ShardText, ShardWriter
+from bertlab.errors import RunError, UserError
 from bertlab.runs import atomic
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 NGRAM_LIST = "ngrams.txt"
 _CORES_PER_PROCESS = 4  # The tokenizer has its own threads, and about four keep up with the rest of the work.
 _COUNTED = ("tokens", "unknown_tokens", "random_pairs")  # In each shard's attributes.
@@ -36,6 +40,49 @@ _SHAPING_SETTINGS = {
     "language", "test_share", "max_length", "short_share", "next_sentence", "duplicates",
     "masking", "mask_rate", "seed", "shard_mb",
 }  # fmt: skip
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_all(function: Callable[..., T], calls: Iterable[tuple[Any, ...]], processes: int) -> Iterator[T]:
+    """The results as they come. The first failure ends all."""
+    if processes <= 1:
+        yield from starmap(function, calls)
+        return
+    threads = -(-available_cores() // processes)
+    # A fork would inherit the tokenizer's thread pool without its threads.
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_worker, (threads,))
+    try:
+        running = set()
+        for arguments in calls:
+            running.add(pool.submit(function, *arguments))
+            if len(running) > processes:
+                finished = next(as_completed(running))
+                running.remove(finished)
+                yield finished.result()
+        yield from (finished.result() for finished in as_completed(running))
+    except BrokenProcessPool:
+        raise RunError(
+            "A worker process died, perhaps for lack of memory. Run the command again with fewer processes: "
+            "the finished shards are kept."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(threads: int) -> None:
+    os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """A worker whose parent was killed would otherwise wait for its next call for ever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def prepare(settings: CorpusSettings, tokenizer: Any) -> dict[str, Any]:

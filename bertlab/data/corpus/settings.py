@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from bertlab.schema import Files, Location, Probability, Settings, Share
+from bertlab.config.schema import Files, Location, Probability, Settings, Share
 
 
 class NgramSettings(Settings):

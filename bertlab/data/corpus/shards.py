@@ -1,5 +1,6 @@
-"""The HDF5 shard: the schema of NVIDIA's BERT and its descendants, with a few additions they ignore."""
+"""The HDF5 shard, in the schema of NVIDIA's BERT with a few additions, and a folder's manifest."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ CHUNK_ROWS = 512
 NOT_PREDICTED = -1
 
 Columns = dict[str, np.ndarray]  # Some rows of each dataset, by its name.
+MANIFEST = "manifest.json"
 
 
 class Rows(NamedTuple):
@@ -113,3 +115,28 @@ def decode(columns: Columns) -> Rows:
         np.stack([lengths - second, second], axis=1),
         columns.get("next_sentence_labels", np.zeros(len(ids))).astype(np.int64).reshape(len(ids)),
     )
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    path = folder / MANIFEST
+    if not path.is_file():
+        return None
+    try:
+        manifest = json.loads(path.read_bytes())
+        if manifest["format"] > FORMAT:
+            raise UserError(f"{path} has shard format {manifest['format']}, which needs a newer bertlab.")
+        if manifest["recipe"] and manifest["shards"].keys() == {"train", "test"}:
+            return manifest
+    except (ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise UserError(
+        f"{path} is damaged, or is not bertlab's. Move it away; `bertlab prepare` writes a new one."
+    )
+
+
+def shard_name(split: str, number: int) -> str:
+    return f"{split}_shard_{number}.hdf5"
+
+
+def shard_names(manifest: dict[str, Any], split: str) -> list[str]:
+    return [shard_name(split, number) for number in range(manifest["shards"][split])]

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from bertlab.data.columns import Header
-from bertlab.data.decoding import TextFile
-from bertlab.data.reading import Layout, Parser, Reading
+from bertlab.data.formats.text import TextFile
+from bertlab.data.reader import Layout, Parser, SplitReader
 from bertlab.data.rows import BrokenRow, Row, as_number
 from bertlab.data.sources import natural_order
 from bertlab.data.speech.audio import SUFFIXES, duration
@@ -39,24 +39,22 @@ class Clip(NamedTuple):
 
 
 def read_clips(
-    locations: Sequence[str], reading: Reading, root: Path | None, accept: Callable[[Clip], T]
+    locations: Sequence[str], reader: SplitReader, root: Path | None, accept: Callable[[Clip], T]
 ) -> Iterator[T]:
     """Every clip, through `accept`, which may find it a `BrokenRow`.
 
     `reading` says how, and its files are not used. A manifest's files lie beside it, or else under `root`.
     """
-    for file in (file for location in locations for file in _files(location, bool(reading.labelled))):
+    for file in (file for location in locations for file in _files(location, bool(reader.labelled))):
         if file.suffix.lower() in SUFFIXES or file.name.endswith(_LIBRISPEECH_SUFFIX):
-            for clip in _listed_by_name(file, reading):
+            for clip in _listed_by_name(file, reader):
                 try:
                     yield accept(clip)
                 except BrokenRow as problem:
-                    reading.report(clip.where, problem)
+                    reader.report(clip.where, problem)
         else:
-            source = replace(reading.source, files=(file,), description=str(file))
-            yield from _manifest(
-                replace(reading, source=source), [file.parent, *filter(None, [root])], accept
-            )
+            source = replace(reader.source, files=(file,), description=str(file))
+            yield from _manifest(replace(reader, source=source), [file.parent, *filter(None, [root])], accept)
 
 
 def is_librispeech(folder: Path) -> bool:
@@ -80,13 +78,13 @@ def _files(location: str, labelled: bool) -> list[Path]:
     return sorted(files, key=natural_order)
 
 
-def _listed_by_name(file: Path, reading: Reading) -> Iterator[Clip]:
+def _listed_by_name(file: Path, reader: SplitReader) -> Iterator[Clip]:
     if file.suffix.lower() in SUFFIXES:
-        if reading.labelled:
+        if reader.labelled:
             raise UserError(f"{file} has no transcript. Give a manifest that lists it with one.")
         yield Clip(str(file), file, None, str(file))
         return
-    for number, line in reading.text_file(file).lines():
+    for number, line in reader.text_file(file).lines():
         if line.strip():
             name, *text = line.split(maxsplit=1)
             sounds = [file.parent / f"{name}{suffix}" for suffix in SUFFIXES]
@@ -98,15 +96,15 @@ def _listed_by_name(file: Path, reading: Reading) -> Iterator[Clip]:
             )
 
 
-def _manifest(reading: Reading, roots: Sequence[Path], accept: Callable[[Clip], T]) -> Iterator[T]:
+def _manifest(reader: SplitReader, roots: Sequence[Path], accept: Callable[[Clip], T]) -> Iterator[T]:
     def parser_for(header: Header) -> Parser[T]:
-        given = None if header.is_plain_text else reading.columns.text
+        given = None if header.is_plain_text else reader.columns.text
         audio = header.require(_AUDIO_NAMES, given, holds="sound file", key="data.text")
-        text = header.find(_TEXT_NAMES, reading.columns.label) if reading.labelled is not False else None
-        if reading.labelled:
-            text = header.require(_TEXT_NAMES, reading.columns.label, holds="transcript", key="data.label")
+        text = header.find(_TEXT_NAMES, reader.columns.label) if reader.labelled is not False else None
+        if reader.labelled:
+            text = header.require(_TEXT_NAMES, reader.columns.label, holds="transcript", key="data.label")
 
-        offset, length, ids = header.find(["offset"]), header.find(["duration"]), reading.id_column(header)
+        offset, length, ids = header.find(["offset"]), header.find(["duration"]), reader.id_column(header)
 
         def parse(row: Row, row_id: str | int) -> T:
             if (listed := row.value(audio)) is None:
@@ -119,7 +117,7 @@ def _manifest(reading: Reading, roots: Sequence[Path], accept: Callable[[Clip], 
 
         return parse
 
-    return reading.parse(_LAYOUT, parser_for)
+    return reader.parse(_LAYOUT, parser_for)
 
 
 def _span(offset: object, length: object) -> tuple[float, float]:

@@ -9,12 +9,12 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from bertlab.schema import Settings
+from bertlab.config.schema import Settings
 
 _PRE_EMPHASIS = 0.97
 
 
-class Hearing(Settings):
+class FeatureConfig(Settings):
     """What decides the features. A trained model needs it unchanged."""
 
     sample_rate: PositiveInt = 16000
@@ -41,7 +41,7 @@ class Hearing(Settings):
         return math.ceil(max(round(seconds * self.sample_rate), self.n_fft) / self.hop)
 
 
-class Input(Hearing):
+class Input(FeatureConfig):
     """The features, and how training varies them. In the names, x is frequency and y is time."""
 
     dither: NonNegativeFloat = 0
@@ -56,7 +56,7 @@ class Input(Hearing):
     cutout_rect_time: NonNegativeInt = 5
 
 
-def log_mel(samples: np.ndarray, hearing: Hearing) -> Tensor:
+def log_mel(samples: np.ndarray, hearing: FeatureConfig) -> Tensor:
     """[frames, bands] of one utterance alone, so that nothing in its batch can change them."""
     sound = torch.from_numpy(np.pad(samples, (0, max(0, hearing.n_fft - len(samples))))).float()
     sound = torch.cat([sound[:1], sound[1:] - _PRE_EMPHASIS * sound[:-1]])

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertlab.data.batching import epoch_order
-from bertlab.data.bundles import to_device
+from bertlab.data.batch import to_device
 from bertlab.data.rows import BrokenRow
+from bertlab.data.sampler import epoch_order
 from bertlab.data.speech.audio import read_audio
 from bertlab.data.speech.clips import Clip
 from bertlab.data.speech.spectrogram import Input, cut_out, log_mel

@@ -1,0 +1,1 @@
+"""Configs from a command line or from a stored run. Hydra stops here."""

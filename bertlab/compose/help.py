@@ -1,0 +1,88 @@
+"""What each config key means, for --help and the manual. A key's meaning is the comment behind it."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bertlab.compose.request import Request
+from bertlab.config.schema import flatten
+from bertlab.config.settings import RunSettings, TrainSettings
+from bertlab.resources import CONF
+from bertlab.runs.trust import TARGET
+
+
+def comments_in(file: Path, group: str = "") -> dict[str, str]:
+    """By the keys' full names. `group` is where Hydra puts a file that names no package of its own."""
+    text = file.read_text("utf-8")
+    lines = text.splitlines()
+    package = own[1] if (own := re.match(r"# @package (\S+)", text)) else group
+
+    def walk(node: yaml.Node | None, prefix: str) -> Iterator[tuple[str, str]]:
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            line, end = key.start_mark.line, value.end_mark
+            if end.line == line and (comment := lines[line][end.column :].partition("#")[2].strip()):
+                yield prefix + key.value, comment
+            yield from walk(value, f"{prefix}{key.value}.")
+
+    return dict(
+        walk(yaml.compose(text, yaml.SafeLoader), "" if package in ("", "_global_") else f"{package}.")
+    )
+
+
+def root_meanings(request: Request) -> dict[str, str]:
+    """Of the keys that belong to no group. The command's own come first."""
+    bases = {"train": TrainSettings, "run": RunSettings}
+    names = [request.command, *(name for name, base in bases.items() if issubclass(request.schema, base))]
+    return {key: text for name in names for key, text in comments_in(CONF / f"{name}.yaml").items()}
+
+
+def group_meanings(group: str, node: Mapping[str, Any], roots: Sequence[Path] = ()) -> dict[str, str]:
+    """Of the keys that the chosen option has. Task families share some names, but not their meanings."""
+    files = [file for root in (CONF, *roots) for file in sorted(root.glob(f"{group}/**/*.yaml"))]
+    if group == "task":
+        files = [file for file in files if f"{TARGET}: {node.get(TARGET)}\n" in file.read_text("utf-8")]
+    meanings: dict[str, str] = {}
+    for file in files:
+        meanings = comments_in(file, group) | meanings
+    return {key: meanings[key] for key in flatten(node, f"{group}.") if key in meanings}
+
+
+def as_typed(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(as_typed, value))}]"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def search_defaults() -> dict[str, Any]:
+    keys = yaml.safe_load((CONF / "sweep.yaml").read_bytes())["search"] | {"storage": None}
+    return {f"search.{key}": value for key, value in keys.items()}
+
+
+def describe(request: Request) -> str:
+    """Every key of a command, with the value that it has under the groups on the command line."""
+    chosen = [] if request.multirun else [one for one in request.overrides if one.key in request.groups]
+    config = request.compose(chosen)
+    values = flatten(config) | search_defaults()
+
+    def listed(title: str, meanings: Mapping[str, str]) -> str:
+        rows = (
+            f"  {f'{key}={as_typed(values.get(key, {}))}':<32} # {text}" for key, text in meanings.items()
+        )
+        return "\n".join([title, *rows])
+
+    sections = [listed("keys:", root_meanings(request))]
+    for group, options in request.groups.items():
+        if group != "search":
+            meanings = group_meanings(group, config.get(group) or {}, request.search_path)
+            sections.append(listed(f"group {group}: {', '.join(options)}", meanings))
+        elif issubclass(request.schema, TrainSettings):
+            sections.append(
+                listed(f"group search, with -m: {', '.join(options)}", comments_in(CONF / "sweep.yaml"))
+            )
+    if "task" in request.groups:
+        sections.append(f"Another option brings other keys: bertlab {request.command} task=tag --help")
+    return "\n\n".join(sections)

@@ -1,1 +1,0 @@
-"""From command-line overrides and `conf/` to a plain config."""

@@ -1,0 +1,350 @@
+"""The types and ranges of the config keys that several layers read. Defaults and meanings are in `conf/`."""
+
+import re
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from bertlab.config.roles import Added, Role
+from bertlab.config.schema import (
+    CountOrShare,
+    Files,
+    Location,
+    PartSettings,
+    Probability,
+    Seed,
+    Settings,
+    Share,
+)
+
+T = TypeVar("T")
+
+Names = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+Accelerator = Literal["auto", "cpu", "cuda", "gpu", "mps"]
+PrecisionName = Annotated[
+    Literal[
+        "32", "32-true", "tf32", "16", "fp16", "16-mixed", "16-true",
+        "bf16", "bf16-mixed", "bf16-true", "64", "64-true", "auto",
+    ],
+    BeforeValidator(str),
+]  # fmt: skip
+
+
+def _checked_duration(text: str) -> str:
+    if not re.fullmatch(r"\d+(\.\d+)?[smhd]", text) or not float(text[:-1]):
+        raise ValueError("should be a number and a unit, such as 45s, 90m, 24h or 3d")
+    return text
+
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def model_label(name: T, base: T | None, origin: T | None) -> T:
+    """How results name a model: by its preset, unless other weights or another config replace it."""
+    return origin if origin and origin != base else name
+
+
+class ModelSettings(Settings):
+    name: str
+    base: Location | None
+    pretrained: Annotated[Location | None, Role.MODEL]
+    config: Annotated[Location | None, Role.MODEL]
+    tokenizer: Annotated[Location | None, Role.MODEL]
+    num_hidden_layers: PositiveInt | None
+    hidden_size: PositiveInt | None
+    num_attention_heads: PositiveInt | None
+    intermediate_size: PositiveInt | None
+    dropout: Probability | None
+    packed: bool
+    pre_ln: bool
+    ngrams: Annotated[Location | None, Role.MODEL]
+    ngram_layers: PositiveInt
+    default_lr: PositiveFloat | None = None
+
+    @property
+    def label(self) -> str:
+        return model_label(self.name, self.base, self.pretrained or self.config)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        names = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+COLLECTION_KEYS = ("corpus", "queries", "run")  # Of `data`: what the judgements of a ranking refer to.
+
+
+class DataSettings(Settings):
+    dir: Annotated[Location | None, Role.DATA | Role.SAMPLING]
+    train: Annotated[Files | None, Role.DATA | Role.SAMPLING]
+    dev: Annotated[Files | None, Role.DATA]
+    test: Annotated[Files | None, Role.DATA]
+    corpus: Annotated[Files | None, Role.DATA | Role.TABLES, Added()] = None
+    queries: Annotated[Files | None, Role.DATA | Role.TABLES, Added()] = None
+    run: Annotated[Files | None, Role.DATA | Role.TABLES, Added()] = None
+    text: Annotated[str | Names | None, Role.READING | Role.TABLES]
+    text_pair: Annotated[str | Names | None, Role.READING | Role.TABLES]
+    label: Annotated[str | Names | None, Role.READING | Role.TABLES]
+    id: Annotated[str | None, Role.READING | Role.TABLES] = None
+    encoding: Annotated[str | None, Role.READING | Role.TABLES]
+    columns: Annotated[Annotated[list[str], Field(min_length=1)] | None, Role.READING | Role.TABLES] = None
+    sheet: Annotated[str | None, Role.READING | Role.TABLES] = None
+    skip_broken: Annotated[bool, Role.TABLES]
+    max_length: PositiveInt | None
+    limit: Annotated[PositiveInt | None, Role.SAMPLING]
+    train_size: Annotated[CountOrShare | None, Role.SAMPLING | Role.TABLES]
+    dev_share: Annotated[Share | None, Role.SAMPLING | Role.TABLES]
+    holdout: Annotated[Share | None, Role.SAMPLING | Role.TABLES]
+    group: Annotated[str | None, Role.SAMPLING | Role.TABLES, Added()] = None
+    folds: Annotated[Annotated[int, Field(ge=2)] | None, Role.SAMPLING | Role.TABLES, Added()] = None
+    fold: Annotated[NonNegativeInt | None, Role.SAMPLING | Role.TABLES, Added()] = None
+    seed: Annotated[Seed, Role.SAMPLING]
+    workers: Annotated[NonNegativeInt, Role.PLACEMENT]
+
+    @model_validator(mode="after")
+    def _has_one_dev(self) -> Self:
+        if self.folds is None and self.fold is None:
+            return self
+        if self.folds is None:
+            raise ValueError("data.fold needs data.folds, the number of folds.")
+        if self.fold is None or self.fold >= self.folds:
+            raise ValueError(
+                f"data.folds={self.folds} needs a data.fold from 0 to {self.folds - 1}. "
+                f"To run them all, add -m 'data.fold=range({self.folds})'."
+            )
+        if self.dev or self.dev_share:
+            key = "dev" if self.dev else "dev_share"
+            raise ValueError(f"with data.folds, dev is a fold of train. Leave out data.{key}.")
+        return self
+
+
+class DistillSettings(Settings):
+    alpha: NonNegativeFloat | None
+    beta: NonNegativeFloat | None
+    gamma: NonNegativeFloat | None
+    temperature: PositiveFloat | None
+    sep_layers: NonNegativeInt | Literal["auto"] | None
+    positions: Literal["restart", "offset"] | None
+    teacher: Annotated[Location | None, Role.MODEL]
+    teachers_dir: Annotated[Location | None, Role.PLACEMENT]
+    start: Literal["teacher", "pretrained", "upper"] | None
+    # A new command has auto, which is match. Null, as in the first release's runs, is plain.
+    join: Annotated[Literal["auto", "plain", "match"] | None, Added((None, "plain"))] = None
+    epochs: PositiveInt | PositiveFloat | None = None
+    lr: NonNegativeFloat | None = None
+    joint_lr_scale: PositiveFloat | None = None
+    keep: PositiveFloat | None = None
+    unlabelled: Annotated[Files | None, Role.DATA] = None
+
+    @property
+    def requested(self) -> bool:
+        return any(value is not None for _, value in self)
+
+
+class LoraSettings(Settings):
+    rank: Annotated[PositiveInt | None, Added()] = None
+    alpha: Annotated[PositiveFloat | None, Added()] = None
+    targets: Annotated[str | Annotated[list[str], Field(min_length=1)] | None, Added()] = None
+
+    @model_validator(mode="after")
+    def _ignores_nothing(self) -> Self:
+        if self.rank is None and (self.alpha or self.targets):
+            raise ValueError("is off without lora.rank, so give one or leave out lora.alpha and lora.targets")
+        return self
+
+
+class LossScaleSettings(Settings):
+    initial: PositiveFloat
+    growth: Annotated[float, Field(gt=1)]
+    growth_interval: PositiveInt
+    backoff: Share
+    max_overflows: PositiveInt
+
+
+class OptimSettings(PartSettings):
+    name: Literal["adamw", "lamb", "novograd"]
+    betas: tuple[Probability, Probability]
+    eps: PositiveFloat
+    weight_decay: NonNegativeFloat
+    clip_norm: NonNegativeFloat | None
+    layer_decay: Annotated[float, Field(gt=0, le=1)] | None
+    loss_scale: LossScaleSettings
+
+
+class ScheduleSettings(Settings):
+    name: Literal["linear", "polynomial", "cosine", "noam", "constant"]
+    power: PositiveFloat | None = None
+    from_start: bool = False
+    floor: NonNegativeFloat = 0
+    warmup: Annotated[NonNegativeInt, Field(strict=True)] | Annotated[float, Field(ge=0, le=1)]
+
+
+class LoggerSettings(PartSettings):
+    name: str | None = None
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    run_name: str | None = None
+    dir: Location | None = None
+
+    @model_validator(mode="after")
+    def _is_known(self) -> Self:
+        if not self.own_part and self.name not in ("wandb", "tensorboard", "csv", "none"):
+            raise ValueError("should be wandb, tensorboard, csv or none, or have a _target_")
+        return self
+
+
+class CheckpointSettings(Settings):
+    every: PositiveInt | None
+    minutes: PositiveFloat | None
+    snapshot_every: PositiveInt | None
+
+
+class RunSettings(Settings):
+    """What every command that writes a run folder takes."""
+
+    data: DataSettings
+    logger: Annotated[LoggerSettings, Role.REPORTING]
+    batch_size: PositiveInt
+    precision: PrecisionName
+    accelerator: Annotated[Accelerator, Role.PLACEMENT]
+    devices: Annotated[PositiveInt | Literal["auto"], Role.PLACEMENT]
+    nodes: Annotated[PositiveInt, Role.PLACEMENT]
+    progress_bar: Annotated[bool, Role.FOLDER]
+    out: Annotated[Location | None, Role.FOLDER]
+    overwrite: Annotated[bool, Role.FOLDER]
+    trust_code: Annotated[bool, Role.FOLDER] = False
+
+
+# The arguments of Lightning's Trainer that would contradict a key of bertlab's, and what to use.
+_DECIDED_BY = {
+    **dict.fromkeys(["max_epochs", "min_epochs"], "epochs"),
+    **dict.fromkeys(["max_steps", "min_steps", "fast_dev_run", "limit_train_batches"], "max_steps"),
+    **dict.fromkeys(["limit_val_batches", "limit_test_batches", "overfit_batches"], "data.limit"),
+    **dict.fromkeys(["check_val_every_n_epoch", "val_check_interval"], "validate_every"),
+    **dict.fromkeys(["gradient_clip_algorithm", "gradient_clip_val"], "optim.clip_norm"),
+    **dict.fromkeys(["devices", "use_distributed_sampler"], "devices"),
+    **{key: key for key in ("precision", "logger", "accelerator", "strategy")},
+    "accumulate_grad_batches": "batch_size and micro_batch_size",
+    "num_nodes": "nodes",
+    "max_time": "time_budget",
+    "enable_checkpointing": "checkpoints.*",
+    "enable_progress_bar": "progress_bar",
+    "log_every_n_steps": "log_every",
+    "default_root_dir": "out",
+}
+
+
+class TrainSettings(RunSettings):
+    task: dict[str, Any]  # The task's own class checks these.
+    model: ModelSettings
+    distill: DistillSettings
+    lora: LoraSettings = Field(default_factory=LoraSettings)
+    optim: OptimSettings
+    schedule: ScheduleSettings
+    checkpoints: Annotated[CheckpointSettings, Role.REPORTING]
+    lr: NonNegativeFloat
+    epochs: PositiveInt | PositiveFloat
+    max_steps: PositiveInt | None
+    time_budget: Annotated[str, AfterValidator(_checked_duration)] | None
+    batch_tokens: PositiveInt | None
+    seed: Seed
+    micro_batch_size: Annotated[PositiveInt | Literal["auto"] | None, Role.PLACEMENT]
+    strategy: Annotated[Literal["ddp", "fsdp"], Role.PLACEMENT]
+    gradient_checkpointing: Annotated[bool, Role.PLACEMENT]
+    compile: Annotated[bool, Role.PLACEMENT]
+    flash_attention: Annotated[bool | None, Role.PLACEMENT, Added(stored_as=False)]
+    cuda_graphs: Annotated[bool | None, Role.PLACEMENT] = None
+    freeze_layers: NonNegativeInt | None
+    select: Literal["best", "last"]
+    validate_every: CountOrShare | None
+    patience: PositiveInt | None
+    log_every: Annotated[PositiveInt, Role.REPORTING]
+    trainer: Annotated[dict[str, Any], Role.PLACEMENT]
+    resume: Annotated[Location | None, Role.FOLDER]
+    callbacks: dict[str, Any] = {}
+    experiment: Annotated[str | None, Role.READING] = None  # Only a name: its keys stand in the config.
+
+    @property
+    def budget_seconds(self) -> float | None:
+        return float(self.time_budget[:-1]) * _SECONDS[self.time_budget[-1]] if self.time_budget else None
+
+    def with_students_schedule(self) -> Self:
+        """In a distillation, `lr` and `epochs` are the teacher's wherever the student has its own."""
+        lr, epochs = self.distill.lr, self.distill.epochs
+        own = self if lr is None else self.but(lr=lr)
+        return own if epochs is None else own.but(epochs=epochs, max_steps=None, time_budget=None)
+
+    @field_validator("trainer")
+    @classmethod
+    def _leaves_the_loop_alone(cls, trainer: dict[str, Any]) -> dict[str, Any]:
+        for key in trainer.keys() & _DECIDED_BY.keys():
+            raise ValueError(f"bertlab decides trainer.{key} itself. Use {_DECIDED_BY[key]}.")
+        return trainer
+
+    @model_validator(mode="after")
+    def _adapts_stored_weights(self) -> Self:
+        if self.lora.rank and self.model.pretrained is None:
+            raise ValueError(
+                "lora.rank adapts the weights of a pretrained text encoder, and model.pretrained is null. "
+                "Leave out lora.rank to train from random weights."
+            )
+        return self
+
+
+class BenchmarkSettings(TrainSettings):
+    mode: Literal["train", "eval"]
+    steps: PositiveInt
+    warmup_steps: NonNegativeInt
+    synthetic: bool
+    scored_examples: PositiveInt
+    profile: Literal["torch", "python"] | None
+
+
+class EvalSettings(RunSettings):
+    checkpoint: Annotated[Location, Role.MODEL]
+    checkpoint_labels: list[str] | None
+    task: dict[str, Any] | None
+    split: str
+    micro_batch_size: PositiveInt | None
+
+
+class InputSettings(Settings):
+    text: str | Names | None
+    text_pair: str | Names | None
+    id: str | None = None
+    encoding: str | None
+    columns: Annotated[list[str], Field(min_length=1)] | None = None
+    sheet: str | None = None
+    max_length: PositiveInt | None
+
+
+class LoadSettings(Settings):
+    """What every command that runs a trained model on new input takes."""
+
+    checkpoint: Location
+    batch_size: PositiveInt
+    precision: PrecisionName
+    accelerator: Accelerator
+
+
+class InferenceSettings(LoadSettings):
+    input: Files
+
+
+class Hints(Settings):
+    """The `model.*` keys that supply what a foreign checkpoint lacks."""
+
+    config: Location | None = None
+    tokenizer: Location | None = None
+    num_attention_heads: PositiveInt | None = None

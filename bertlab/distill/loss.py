@@ -1,0 +1,162 @@
+"""Learning from a teacher: its logits, and the states of its upper layers."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bertlab.data.batch import Batch
+from bertlab.distill.rows import StudentBatch
+from bertlab.models.decomposed.matching import MATCHING_MODULE
+from bertlab.models.network import Network, Output
+from bertlab.training.criterion import Criterion, Task
+
+_LAYER_NUMBER = re.compile(r"(?<=\.layer\.)\d+|(?<=\blayers\.)\d+")
+
+
+class TeachableTask(Task, Protocol):
+    def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Any, temperature: float) -> Tensor: ...
+
+
+class LossWeights(NamedTuple):
+    alpha: float  # The teacher's logits.
+    beta: float  # The teacher's states.
+    gamma: float  # The labels.
+    temperature: float
+
+
+def teacher_layer(student_layer: int, student_depth: int, teacher_depth: int) -> int:
+    """The teacher's layer at the same share of its depth. The last always maps to the last."""
+    return -(-(student_layer + 1) * teacher_depth // student_depth) - 1
+
+
+class Distillation(Criterion):
+    """gamma x labels + alpha x T^2 KL on the logits + beta x MSE on the states from `first_layer` up."""
+
+    task: TeachableTask
+
+    def __init__(
+        self,
+        task: TeachableTask,
+        weights: LossWeights,
+        student: Network,
+        teacher: Network | None,
+        first_layer: int,
+    ) -> None:
+        super().__init__(task)
+        self.weights = weights
+        self.is_taught_ahead = False  # Whether each batch brings the teacher's logits with it.
+        # Inside a list the teacher is no submodule, so train(), DDP, the optimizer and checkpoints miss it.
+        self._teacher = [] if teacher is None else [teacher.eval().requires_grad_(False)]
+        self._teacher_layers: Sequence[int] = ()
+        self.projections = nn.ModuleList()
+        if teacher is not None and weights.beta:
+            own, taught = student.model.config, teacher.model.config
+            self.keep_states = range(first_layer, own.num_hidden_layers)
+            self._teacher_layers = [
+                teacher_layer(layer, own.num_hidden_layers, taught.num_hidden_layers)
+                for layer in self.keep_states
+            ]
+            self.projections.extend(
+                nn.Identity()
+                if own.hidden_size == taught.hidden_size
+                else nn.Linear(own.hidden_size, taught.hidden_size)
+                for _ in self.keep_states
+            )
+
+    @property
+    def networks(self) -> Sequence[Network]:
+        return self._teacher if self.weights.beta or (self.weights.alpha and not self.is_taught_ahead) else ()
+
+    def weight(self, term: str) -> float:
+        own = {"logit": self.weights.alpha, "state": self.weights.beta}
+        return own[term] if term in own else self.weights.gamma * super().weight(term)
+
+    def counts(self, batch: Any) -> Mapping[str, int]:
+        labelled = _labelled_part(batch)
+        own = super().counts(labelled) if labelled else dict.fromkeys(super().counts(batch), 0)
+        return {**own, "logit": len(batch), "state": batch.token_count}
+
+    def forward(self, output: Output, batch: Any) -> Mapping[str, Tensor]:
+        terms = self._label_terms(output, batch)
+        alpha, beta, _, temperature = self.weights
+        if self.networks:
+            with torch.no_grad():
+                taught = self._teacher[0](batch.inputs, self._teacher_layers)
+        if alpha:
+            logits = batch.teacher_logits if self.is_taught_ahead else taught.logits
+            terms["logit"] = self.task.imitation_loss(output.logits, logits, batch, temperature)
+        if beta:
+            layers = zip(self.projections, output.states, taught.states, strict=True)
+            errors = [
+                nn.functional.mse_loss(self._comparable(project(own)), self._comparable(target))
+                for project, own, target in layers
+            ]
+            terms["state"] = torch.stack(errors).mean() * batch.token_count
+        return terms
+
+    def _comparable(self, states: Tensor) -> Tensor:
+        """ModernBERT's states grow a hundredfold with depth, and their error would drown the other terms."""
+        if self._teacher[0].model.config.model_type == "modernbert":
+            return nn.functional.rms_norm(states.float(), states.shape[1:])
+        return states.float()
+
+    def labelled_part(self, logits: Tensor, batch: Any) -> tuple[Tensor, Batch] | None:
+        if (labelled := _labelled_part(batch)) is None:
+            return None
+        is_per_token = len(logits) == batch.token_count
+        return logits[: labelled.token_count if is_per_token else len(labelled.inputs.lengths)], labelled
+
+    def _label_terms(self, output: Output, batch: Any) -> dict[str, Tensor]:
+        if (part := self.labelled_part(output.logits, batch)) is None:  # Every pass must have every term.
+            return {term: 0 * total for term, total in super().forward(output, batch).items()}
+        return dict(super().forward(output._replace(logits=part[0]), part[1]))
+
+
+class RowLogits:
+    """In an evaluator's place for a task: each row's own part of the logits, as it is."""
+
+    def per_row(self, logits: Tensor, batch: Batch) -> list[np.ndarray]:
+        ends = np.cumsum(batch.sequences_per_row)
+        ends = np.cumsum(batch.inputs.lengths)[ends - 1] if len(logits) == batch.token_count else ends
+        return np.split(logits.cpu().numpy(), ends[:-1])
+
+
+def _labelled_part(batch: Batch) -> Batch | None:
+    return batch.labelled if isinstance(batch, StudentBatch) else batch
+
+
+def can_start_from(student: Any, teacher: Any) -> bool:
+    """Whether two transformers models differ in nothing but, perhaps, their depth."""
+    taught = teacher.state_dict()
+    own = student.state_dict()
+    return student.config.num_attention_heads == teacher.config.num_attention_heads and all(
+        source in taught and taught[source].shape == own[name].shape
+        for name, source in _sources(student, teacher).items()
+    )
+
+
+def start_from(student: Any, teacher: Any, part: Literal["teacher", "upper"], sep_layers: int) -> None:
+    """Copy all of the teacher's weights, or those of the layers that stay joined."""
+    taught = teacher.state_dict()
+    copied = {
+        name: taught[source]
+        for name, source in _sources(student, teacher).items()
+        if part == "teacher" or ((layer := _LAYER_NUMBER.search(name)) and int(layer[0]) >= sep_layers)
+    }
+    student.load_state_dict(copied, strict=False)
+    is_copy = part == "teacher" and student.config.num_hidden_layers == teacher.config.num_hidden_layers
+    student.name_or_path = teacher.name_or_path if is_copy else ""  # Where an adapter's base is stored.
+
+
+def _sources(student: Any, teacher: Any) -> dict[str, str]:
+    """For each of the student's weights, the name of its counterpart in the teacher."""
+    depths = student.config.num_hidden_layers, teacher.config.num_hidden_layers
+    return {
+        name: _LAYER_NUMBER.sub(lambda layer: str(teacher_layer(int(layer[0]), *depths)), name)
+        for name in student.state_dict()
+        if f".{MATCHING_MODULE}." not in name
+    }

@@ -1,0 +1,306 @@
+"""Setting up a distillation: what the `distill` keys resolve to, the student's start, and the comparison."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from bertlab.config.settings import DistillSettings, TrainSettings
+from bertlab.data.holdout import Split
+from bertlab.data.tokenizer import InputEncoder
+from bertlab.distill.agreement import AGREEMENT, Agreement
+from bertlab.distill.loss import Distillation, LossWeights, RowLogits, can_start_from, start_from
+from bertlab.distill.rows import StudentRows
+from bertlab.distill.teacher import Teacher, Train, shared_teacher
+from bertlab.errors import UserError
+from bertlab.interop.load import open_model, with_converted_weights
+from bertlab.models.decomposed.network import DecomposedNetwork, Decomposition
+from bertlab.models.io.initialise import StartingPoint
+from bertlab.models.network import Network
+from bertlab.runs.folder import OUTPUTS
+from bertlab.tasks.base import Task, TextTask, decomposition_for, input_encoder
+from bertlab.tasks.splits import Splits, leak_warnings
+from bertlab.training.evaluation import Evaluator
+from bertlab.training.runtime.precision import Precision
+from bertlab.training.runtime.world import World
+from bertlab.training.setup import NamedSplit, TrainingSetup
+
+log = logging.getLogger(__name__)
+
+_PAPER_WEIGHTS = LossWeights(alpha=1.1, beta=0.5, gamma=0.7, temperature=2.0)  # DeFormer's, for SQuAD.
+_DEFAULT_POSITIONS = "offset"
+# With join=match. The joint layers have a new job to learn, and the teacher's states show them how. At their
+# rate, the separated layers would learn the labels by heart instead.
+_MATCHING_WEIGHTS = _PAPER_WEIGHTS._replace(beta=4.0)
+_JOINT_LR_SCALE = 5.0
+_POOR_SHARE = 0.9  # Of the teacher's score.
+
+
+def set_up_student(
+    task: Task, settings: TrainSettings, world: World, precision: Precision, train: Train
+) -> TrainingSetup:
+    """`train` makes the teacher's run, if one is needed."""
+    if not isinstance(task, TextTask):
+        raise UserError(f"distill.* applies to text tasks with labels, and task={task.name} is none.")
+    splits = Splits.for_training(task, settings)
+    if not splits.has_labels:
+        splits.task = _as_taught(splits.task, settings.distill.teacher)
+    start = StartingPoint.of(with_converted_weights(settings.model))
+    splits.task = task = _in_layout_of(start, splits.fit_task("train"))
+    encoder = input_encoder(task, start.tokenizer, start.config, settings.data.max_length)
+    settings = settings.but(task=task.as_node(), data=settings.data.but(max_length=encoder.max_length))
+    student = Student.plan(settings, task, start, encoder)
+    problem = task.problem(settings, splits, start, student.layout)
+
+    further = []
+    if settings.distill.unlabelled and splits.has_labels:
+        encoder = input_encoder(task, start.tokenizer, start.config, encoder.max_length, student.layout)
+        further.append(splits.load_unlabelled(settings.distill.unlabelled, encoder))
+    criterion = student.prepare(problem, splits, world, precision, train)
+    return replace(
+        problem,
+        settings=problem.settings.but(distill=student.settings),
+        criterion=criterion,
+        also_read=further,
+        training_rows=student.rows(criterion, problem.train, further, splits.has_labels, world, precision),
+        inputs={**problem.inputs, **student.inputs},
+        review=partial(student.review, problem.network, problem.scored[0]),
+    )
+
+
+@dataclass
+class Student:
+    """`plan` checks all that it can before `prepare` spends time on a teacher."""
+
+    run_settings: TrainSettings
+    settings: DistillSettings  # With the defaults filled in.
+    weights: LossWeights
+    layout: Decomposition | None
+    task: TextTask
+    tokenizer: Any
+    inputs: dict[str, str] = field(default_factory=dict)
+    teacher: Teacher | None = None
+    teacher_results: dict[str, Any] | None = None
+
+    @classmethod
+    def plan(
+        cls, settings: TrainSettings, task: TextTask, start: StartingPoint, encoder: InputEncoder
+    ) -> Self:
+        given, earlier = settings.distill, start.decomposition
+        if earlier is not None:  # Training goes on from its weights and layout.
+            given = given.but(
+                sep_layers=earlier.sep_layers if given.sep_layers is None else given.sep_layers,
+                positions=given.positions or ("offset" if earlier.second_position else "restart"),
+                join=earlier.join if given.join in (None, "auto") else given.join,
+                start=given.start or "pretrained",
+            )
+        resolved = _with_layout(given, task, start.config.num_hidden_layers)
+        chosen = given.model_dump(include=set(LossWeights._fields), exclude_none=True)
+        weights = (_MATCHING_WEIGHTS if resolved.join == "match" else _PAPER_WEIGHTS)._replace(**chosen)
+        resolved, needs_teacher = resolved.but(**weights._asdict()), weights.alpha or weights.beta
+        if not (needs_teacher or weights.gamma):
+            raise UserError("distill.alpha, beta and gamma are all 0, which leaves nothing to learn from.")
+        if not (weights.alpha and task.has_classes):
+            resolved = resolved.but(temperature=given.temperature)
+            if given.temperature is not None:
+                log.warning("distill.temperature has no effect: it softens class logits, with alpha above 0.")
+        if earlier is not None and needs_teacher and not given.teacher:
+            raise UserError(
+                f"{settings.model.pretrained} is decomposed, so no teacher can be trained from it. Give "
+                "distill.teacher=RUN, or distill=labels_only."
+            )
+        if given.teacher and given.epochs and (settings.max_steps or settings.time_budget):
+            raise UserError("distill.epochs replaces max_steps and time_budget. Give only one of them.")
+        if given.keep is not None:
+            raise UserError("distill.keep is the share that distill.sep_layers=auto looks for. Add that.")
+        if given.unlabelled and not needs_teacher:
+            raise UserError("distill.unlabelled is for a teacher to label, and distill.alpha and beta are 0.")
+        if resolved.join == "match" and needs_teacher:
+            resolved = resolved.but(joint_lr_scale=given.joint_lr_scale or _JOINT_LR_SCALE)
+        layout = None
+        if resolved.positions:
+            layout = decomposition_for(task, encoder, int(resolved.sep_layers or 0), resolved.positions)
+        return cls(
+            settings, resolved, weights, layout and layout.but(join=resolved.join), task, start.tokenizer
+        )
+
+    def prepare(
+        self, problem: TrainingSetup, splits: Splits, world: World, precision: Precision, train: Train
+    ) -> Distillation:
+        """Find or train the teacher, give the student its starting weights, and return the loss."""
+        settings, teacher, student = self.settings, None, problem.network
+        task: Any = problem.criterion.task
+        location = settings.teacher
+        if location is None and (
+            self.weights.alpha or self.weights.beta or settings.start in ("teacher", "upper")
+        ):
+            folder = Path(settings.teachers_dir or OUTPUTS / "teachers").expanduser().absolute()
+            settings = settings.but(teachers_dir=str(folder))
+            resolved = self.run_settings.but(precision=precision.name)
+            location = shared_teacher(resolved, splits, folder, world, train)
+        if location is not None:
+            max_length = self.run_settings.data.max_length
+            self.teacher = teacher = Teacher.load(location, self.task, self.tokenizer, max_length)
+            teacher.network.to(world.device, precision.weights)
+            self.inputs["teacher"] = teacher.network.fingerprint()
+            evaluator = _evaluator(self.task, self.run_settings, world, precision)
+            unlabelled = [split for split in problem.scored if not splits.is_labelled(split.name)]
+            if unlabelled:
+                task = Agreement(
+                    self.task, {one.name: teacher.predictions(one, evaluator) for one in unlabelled}
+                )
+            self.teacher_results = teacher.assess(splits, self.run_settings, evaluator)
+        self.settings = settings.but(start=self._start(student, teacher))
+        shown = self.settings.model_dump(exclude_none=True, exclude={"teachers_dir"}) | {
+            "teacher": location or "none"
+        }
+        log.info("Distillation: %s", ", ".join(f"{key}={value}" for key, value in shown.items()))
+        # The projections must not depend on whether a teacher was trained.
+        torch.manual_seed(self.run_settings.seed)
+        return Distillation(
+            task, self.weights, student, teacher.network if teacher else None, self._sep_layers
+        )
+
+    def rows(
+        self,
+        criterion: Distillation,
+        train: NamedSplit,
+        further: Sequence[Split],
+        has_labels: bool,
+        world: World,
+        precision: Precision,
+    ) -> StudentRows:
+        """The teacher's logits are worked out once, if nothing else is wanted of it and a row comes twice."""
+        splits, is_taught = [train, *further], bool(self.weights.alpha or self.weights.beta)
+        reads_labels = has_labels and self.weights.gamma > 0
+        parts: list[Any] = [
+            self.task.training_rows(one.rows, reads_labels=reads_labels and one is train, is_taught=is_taught)
+            for one in splits
+        ]
+        rows = StudentRows(*parts, *[None] * (2 - len(parts))) if has_labels else StudentRows(None, *parts)
+        settings = self.run_settings.but(distill=self.settings).with_students_schedule()
+        passes = (
+            settings.max_steps * settings.batch_size / len(rows) if settings.max_steps else settings.epochs
+        )
+        if self.teacher is None or self.weights.beta or not self.weights.alpha or passes <= 1:
+            return rows
+        if parts[0] is not train.rows:  # They are drawn anew for each epoch.
+            return rows
+        log.info("The teacher labels %s rows, once for all epochs.", f"{len(rows):,}")
+        evaluator = _evaluator(RowLogits(), settings, world, precision)
+        criterion.is_taught_ahead = True
+        logits = [row for part in parts for row in evaluator.outputs(self.teacher.network, part, "teacher")]
+        return replace(rows, teacher_logits=logits)
+
+    @property
+    def _sep_layers(self) -> int:
+        return self.layout.sep_layers if self.layout else 0
+
+    def review(
+        self, student: Network, split: NamedSplit, objective: float | None
+    ) -> tuple[dict[str, Any], list[str]]:
+        comparison = self._compare(student, split, objective)
+        is_scored_on_labels = self.teacher_results and AGREEMENT not in self.teacher_results["metrics"]
+        warnings = (
+            leak_warnings(split, self.teacher.stored, "teacher")
+            if self.teacher and is_scored_on_labels
+            else []
+        )
+        if self.layout and (retained := comparison["retained"]) is not None and retained < _POOR_SHARE:
+            warnings.append(
+                f"The student keeps only {retained:.0%} of its teacher's score. Try fewer "
+                "distill.sep_layers, more distill.epochs, or further inputs with distill.unlabelled=FILE."
+            )
+        return {"distillation": comparison}, warnings
+
+    def _compare(self, student: Network, split: NamedSplit, objective: float | None) -> dict[str, Any]:
+        """Teacher and student side by side, on the split that selected the student."""
+        lengths, count = split.rows.segment_lengths, split.rows.example_count
+        own = {"objective": objective, "flops_per_example": student.flops(lengths) / count}
+        if isinstance(student, DecomposedNetwork):
+            own["cached_flops_per_example"] = student.flops(lengths, cached=True) / count
+        teacher, retained, speedup = self.teacher_results, None, None
+        if teacher is not None:
+            speedup = teacher["flops_per_example"] / own.get(
+                "cached_flops_per_example", own["flops_per_example"]
+            )
+            if objective and teacher["objective"]:
+                is_loss = not self.task.objective.maximize and AGREEMENT not in teacher["metrics"]
+                retained = (objective / teacher["objective"]) ** (-1 if is_loss else 1)
+        comparison = {"teacher": teacher, "student": own, "retained": retained, "flop_speedup": speedup}
+        return {"sep_layers": self.settings.sep_layers, **comparison}
+
+    def _start(self, student: Network, teacher: Teacher | None) -> str:
+        start = self.settings.start
+        if teacher is None or start == "pretrained":
+            return "pretrained"
+        if start is None and not teacher.descends_from(self.run_settings.model):
+            return "pretrained"
+        if not can_start_from(student.model, teacher.network.model):
+            if start is None:
+                return "pretrained"
+            raise UserError(
+                f"distill.start={start} copies the teacher's weights, which do not fit this student. "
+                "Choose the teacher's model, or use distill.start=pretrained."
+            )
+        start_from(student.model, teacher.network.model, start or "teacher", self._sep_layers)
+        return start or "teacher"
+
+
+def _with_layout(given: DistillSettings, task: TextTask, depth: int) -> DistillSettings:
+    """With `sep_layers` decided, and `positions` and `join` too if any layer is separated."""
+    usual = 3 * depth // 4 if task.has_pairs else 0
+    sep_layers = given.sep_layers if isinstance(given.sep_layers, int) else usual
+    if not sep_layers:
+        if given.positions:
+            raise UserError("distill.positions numbers separated texts, and distill.sep_layers is 0.")
+        if given.join == "match" or given.joint_lr_scale:
+            raise UserError(
+                "distill.join and joint_lr_scale are for separated texts, and distill.sep_layers is 0."
+            )
+        return given.but(sep_layers=0, join=None)
+    if not task.has_pairs:
+        raise UserError(f"task={task.name} has one text, so nothing to separate. Use distill.sep_layers=0.")
+    if sep_layers >= depth:
+        raise UserError(
+            f"distill.sep_layers={sep_layers}, but the two texts must meet in one of the model's "
+            f"{depth} layers."
+        )
+    join = "match" if given.join == "auto" else given.join or "plain"
+    return given.but(sep_layers=sep_layers, positions=given.positions or _DEFAULT_POSITIONS, join=join)
+
+
+def _as_taught(task: TextTask, teacher: str | None) -> TextTask:
+    """The task, with what would follow from labelled data taken from the teacher instead."""
+    if teacher is None:
+        raise UserError(
+            "distill.unlabelled has no labels to train a teacher on. Give distill.teacher=RUN, or "
+            "data.train=FILE."
+        )
+    stored = open_model(teacher)
+    known = stored.recipe.task if stored.recipe else {}
+    unset = [key for key, value in task if value is None and key != "source"]
+    return task.but(**{key: known[key] for key in unset if key in known}).for_model(stored)
+
+
+def _evaluator(task: Any, settings: TrainSettings, world: World, precision: Precision) -> Evaluator:
+    size = world.pass_size(settings.batch_size, settings.micro_batch_size)
+    return Evaluator(task, world, precision, size, settings.progress_bar)
+
+
+def _in_layout_of(start: StartingPoint, task: TextTask) -> TextTask:
+    """A decomposed model that goes on with the same kind of task keeps the layout that it has learnt."""
+    stored = start.stored
+    if not (stored and stored.recipe and stored.decomposition and stored.head == task.head_kind):
+        return task
+    kept = {key: stored.recipe.task[key] for key in ("cached", "query_length")}
+    for key, value in kept.items():
+        if getattr(task, key) != value:
+            log.warning(
+                "The decomposed model keeps task.%s=%s, in place of %s.", key, value, getattr(task, key)
+            )
+    return task.but(max_length=stored.recipe.max_length, **kept)

@@ -1,0 +1,335 @@
+"""The passage cache: the lower-layer states of each passage, in an SQLite file.
+
+SQLite gives what a cache needs: a killed writer loses only its last transaction, readers load only
+the rows that they ask for, and several processes can use it at once.
+"""
+
+import hashlib
+import json
+import logging
+import sqlite3
+import threading
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal, NamedTuple, Self, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bertlab.data.features import chunked
+from bertlab.data.sampler import Rows
+from bertlab.errors import UserError, counted
+from bertlab.inference.cache.compression import Compression
+from bertlab.models.decomposed.network import DecomposedNetwork, Segment, segments_of
+from bertlab.runs import atomic
+from bertlab.training.runtime.precision import Precision
+
+log = logging.getLogger(__name__)
+
+CACHE_FORMAT = 2
+_FORMAT_WITHOUT_CHECKSUMS = 1
+FILE_NAME = "passages.sqlite"
+
+StateType = Literal["fp32", "fp16", "int8", "compressed"]
+
+_SCHEMA = """
+CREATE TABLE about (settings TEXT NOT NULL);
+CREATE TABLE passages (id TEXT UNIQUE NOT NULL, digest BLOB NOT NULL, text TEXT NOT NULL, checksum INTEGER);
+CREATE INDEX passages_by_text ON passages (digest);
+CREATE TABLE segments (digest BLOB UNIQUE NOT NULL, states BLOB NOT NULL, checksum INTEGER);
+CREATE TABLE compression (id INTEGER PRIMARY KEY, weights BLOB NOT NULL, checksum INTEGER);
+"""
+_PAGE = 256  # Passages read at a time.
+
+
+class Passage(NamedTuple):
+    id: str | int
+    text: str
+
+
+class PassageCache:
+    """States are found by a hash of their tokens, so a passage hits whatever file or id it comes from."""
+
+    def __init__(self, folder: Path, model: str, word_vectors: Tensor) -> None:
+        """`model` is the fingerprint of the model that will use the cache, and `word_vectors` are its own."""
+        self.folder, self._word_vectors = folder, word_vectors
+        self._compression: Compression | None = None
+        self._turn = threading.RLock()  # A server's threads share the connection.
+        self.hits = self.misses = 0
+        self.damaged: set[Segment] = set()  # Found by `read`, and waiting for `repair`.
+        if not (folder / FILE_NAME).is_file():
+            raise UserError(f"{folder} is not a passage cache. Make one with `bertlab index`.")
+        with _explaining_faults(folder):
+            self._database = sqlite3.connect(folder / FILE_NAME, timeout=600, check_same_thread=False)
+        about = self._about()
+        if about["model"] != model:
+            raise UserError(
+                f"The cache {folder} was written by another model ({about['checkpoint']}), so its states "
+                "would give wrong answers. Use that model, or index the passages into a new folder."
+            )
+        self.dtype: StateType = about["dtype"]
+        self._has_checksums = about["format"] != _FORMAT_WITHOUT_CHECKSUMS
+        self._checksum_column = "checksum" if self._has_checksums else "NULL"
+
+    @classmethod
+    def create_or_open(
+        cls, folder: Path, model: str, word_vectors: Tensor, checkpoint: str, dtype: StateType | None
+    ) -> Self:
+        from filelock import FileLock
+
+        if dtype not in (None, *get_args(StateType)):
+            raise UserError(f"dtype={dtype} should be fp32, fp16, int8 or compressed.")
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            if not (folder / FILE_NAME).exists():
+                about = {
+                    "format": CACHE_FORMAT,
+                    "model": model,
+                    "checkpoint": checkpoint,
+                    "dtype": dtype or "fp32",
+                }
+                with (
+                    _explaining_faults(folder),
+                    atomic.atomic_path(folder / FILE_NAME) as aside,
+                    closing(sqlite3.connect(aside)) as new,
+                    new,
+                ):
+                    # Large pages are faster to read, but a passage's last one is partly empty.
+                    new.execute(f"PRAGMA page_size = {4096 if dtype == 'compressed' else 16384}")
+                    new.executescript(_SCHEMA)
+                    new.execute("INSERT INTO about VALUES (?)", [json.dumps(about)])
+        cache = cls(folder, model, word_vectors)
+        if dtype not in (None, cache.dtype):
+            raise UserError(
+                f"The cache {folder} holds {cache.dtype} states. Leave out dtype, or use a new folder."
+            )
+        return cache
+
+    def __len__(self) -> int:
+        return self._query("SELECT count(DISTINCT digest) FROM passages")[0][0]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._query("SELECT 1 FROM passages LIMIT 1")
+
+    @property
+    def size_in_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
+
+    @property
+    def revision(self) -> str:
+        """Changes with the passages. The first release counts no changes, but its new rows show."""
+        ((changes,),) = self._query("PRAGMA user_version")
+        return f"{changes}-{self._query('SELECT max(rowid) FROM passages')[0][0]}"
+
+    @property
+    def needs_compression(self) -> bool:
+        return self.dtype == "compressed" and not self._query("SELECT 1 FROM compression")
+
+    def set_compression(self, compression: Compression) -> None:
+        """Once for a cache. If several writers arrive together, the first one's holds."""
+        weights = compression.to_bytes()
+        with self._turn, _explaining_faults(self.folder), self._database:
+            row = {"id": 1, "weights": weights} | self._checksum(b"", weights)
+            self._insert("compression", row, replace=False)
+
+    def __contains__(self, text: str) -> bool:
+        return bool(self._query("SELECT 1 FROM passages WHERE digest = ?", _text_digest(text)))
+
+    def passages(self, ids: Iterable[str | int] | None = None) -> Iterator[Passage]:
+        """Each text once, in the order of indexing and under its first id, or those with the given ids."""
+        columns = f"id, digest, text, {self._checksum_column}"
+        for passage_id in ids or ():
+            rows = self._query(f"SELECT {columns} FROM passages WHERE id = ?", json.dumps(passage_id))
+            if not rows:
+                raise UserError(f"The cache {self.folder} has no passage with the id {passage_id!r}.")
+            yield from (self._checked_passage(*row) for row in rows)
+        # No row's checksum shows that a damaged index has hidden it.
+        if ids is None and self._query("PRAGMA integrity_check(passages)") != [("ok",)]:
+            raise self._damage()
+        last = 0
+        page = f"""
+            SELECT rowid, {columns} FROM passages AS own
+            WHERE rowid > ?
+                AND NOT EXISTS (SELECT 1 FROM passages WHERE digest = own.digest AND rowid < own.rowid)
+            ORDER BY rowid LIMIT ?
+        """
+        while ids is None and (rows := self._query(page, last, _PAGE)):
+            last = rows[-1][0]
+            yield from (self._checked_passage(*row) for _, *row in rows)
+
+    def add(self, passages: Iterable[tuple[str | int | None, str]], states: Mapping[Segment, Tensor]) -> None:
+        """One transaction, so a passage is never listed without its states.
+
+        A known id gets the new text. A new text without an id gets the next free number.
+        """
+        with self._turn, _explaining_faults(self.folder), self._database:
+            for segment, values in states.items():
+                digest, stored = _digest(segment), self._stored_form(segment, values)
+                row = {"digest": digest, "states": stored} | self._checksum(digest, stored)
+                self._insert("segments", row, replace=segment in self.damaged)
+            before = self._database.total_changes
+            for passage_id, text in passages:
+                if passage_id is not None or text not in self:
+                    key = json.dumps(self._free_number() if passage_id is None else passage_id)
+                    passage = {"id": key, "digest": _text_digest(text), "text": text}
+                    self._insert(
+                        "passages", passage | self._checksum(key.encode(), text.encode()), replace=True
+                    )
+            if self._database.total_changes > before:
+                self._query(f"PRAGMA user_version = {self._query('PRAGMA user_version')[0][0] + 1:d}")
+
+    def read(self, segments: Sequence[Segment]) -> dict[Segment, Tensor]:
+        """Damaged states count as absent, so the model computes them."""
+        found = {}
+        statement = f"SELECT states, {self._checksum_column} FROM segments WHERE digest = ?"
+        for segment in segments:
+            digest = _digest(segment)
+            for stored, checksum in self._query(statement, digest):
+                if isinstance(stored, bytes) and self._checksum(digest, stored).get("checksum") == checksum:
+                    found[segment] = self._states_from(stored, segment)
+                else:
+                    self.damaged.add(segment)
+        self.hits += len(found)
+        self.misses += len(segments) - len(found)
+        return found
+
+    def repair(self, states: Mapping[Segment, Tensor]) -> None:
+        """Store these in place of the damaged ones."""
+        log.warning("Recomputed %s in the cache %s.", counted(len(states), "damaged window"), self.folder)
+        try:
+            self.add([], states)
+        except UserError as error:  # It may be read-only, and the answers are right all the same.
+            log.warning("%s", error)
+        self.damaged.difference_update(states)
+
+    def _stored_form(self, segment: Segment, states: Tensor) -> bytes:
+        if self.dtype == "compressed":
+            return self._fitted().encode(states.float().cpu(), words_of(segment, self._word_vectors))
+        return _serialised(states, self.dtype)
+
+    def _states_from(self, stored: bytes, segment: Segment) -> Tensor:
+        if self.dtype == "compressed":
+            return self._fitted().decode(stored, words_of(segment, self._word_vectors))
+        return _restored(stored, self.dtype, segment.array.shape[1], self._word_vectors.shape[1])
+
+    def _fitted(self) -> Compression:
+        if self._compression is None:
+            match self._query("SELECT weights, checksum FROM compression"):
+                case [(bytes(weights), checksum)] if self._checksum(b"", weights)["checksum"] == checksum:
+                    self._compression = Compression.from_bytes(weights)
+                case _:
+                    raise self._damage()
+        return self._compression
+
+    def _about(self) -> dict[str, Any]:
+        try:
+            ((settings,),) = self._query("SELECT settings FROM about")
+            about = json.loads(settings)
+            if about["format"] not in (_FORMAT_WITHOUT_CHECKSUMS, CACHE_FORMAT):
+                raise UserError(
+                    f"{self.folder} has cache format {about['format']}, and this version reads up to "
+                    f"{CACHE_FORMAT}."
+                )
+            if about["dtype"] in get_args(StateType) and {"model", "checkpoint"} <= about.keys():
+                return about
+        except (ValueError, TypeError, KeyError):
+            pass
+        raise self._damage()
+
+    def _damage(self, detail: str = "") -> UserError:
+        return UserError(
+            f"The passage cache {self.folder} is damaged{detail}. Index the passages into a new folder."
+        )
+
+    def _insert(self, table: str, row: Mapping[str, Any], *, replace: bool) -> None:
+        """A row that is replaced keeps its place in the order."""
+        changes = ", ".join(f"{column} = excluded.{column}" for column in row)
+        self._database.execute(
+            f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))}) "
+            f"ON CONFLICT ({next(iter(row))}) DO {f'UPDATE SET {changes}' if replace else 'NOTHING'}",
+            list(row.values()),
+        )
+
+    def _checksum(self, key: bytes, content: bytes) -> dict[str, Any]:
+        """The last column of a row, in a format that has it."""
+        return {"checksum": zlib.crc32(content, zlib.crc32(key))} if self._has_checksums else {}
+
+    def _checked_passage(self, key: Any, digest: Any, text: Any, checksum: Any) -> Passage:
+        is_whole = isinstance(key, str) and isinstance(text, str) and digest == _text_digest(text)
+        if not is_whole or self._checksum(key.encode(), text.encode()).get("checksum") != checksum:
+            raise self._damage(f" at the passage with the id {key}")
+        return Passage(json.loads(key), text)
+
+    def _free_number(self) -> int:
+        numbers = count(self._query("SELECT coalesce(max(rowid), 0) FROM passages")[0][0])
+        return next(
+            one for one in numbers if not self._query("SELECT 1 FROM passages WHERE id = ?", str(one))
+        )
+
+    def _query(self, statement: str, *parameters: Any) -> list[Any]:
+        with self._turn, _explaining_faults(self.folder):
+            return self._database.execute(statement, parameters).fetchall()
+
+
+@contextmanager
+def _explaining_faults(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:  # The latter, from a damaged schema.
+        raise UserError(f"Cannot use the passage cache {folder / FILE_NAME}: {error}.") from error
+
+
+@contextmanager
+def passages_cached(
+    network: DecomposedNetwork, rows: Rows, batch_size: int, precision: Precision, parent: Path
+) -> Iterator[None]:
+    """The network reads the cached side of these rows from a temporary cache under `parent`."""
+    with TemporaryDirectory(dir=parent, prefix=".") as folder:
+        cache = PassageCache.create_or_open(Path(folder), "", network.word_vectors, "", None)
+        for indices in chunked(range(len(rows)), batch_size):
+            segments = {
+                one for one in segments_of(rows.collate(indices).inputs) if one.side == network.layout.cached
+            }
+            with torch.no_grad(), precision.autocast():
+                cache.add([], dict(zip(segments, network.eval().encode(list(segments)), strict=True)))
+        network.store = cache
+        yield
+
+
+def words_of(segment: Segment, word_vectors: Tensor) -> Tensor:
+    """[tokens, hidden]"""
+    return word_vectors[segment.array[0].tolist()].float().cpu()
+
+
+def _digest(segment: Segment) -> bytes:
+    return hashlib.sha256(segment.tokens).digest()
+
+
+def _text_digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()
+
+
+def _serialised(states: Tensor, dtype: StateType) -> bytes:
+    values = states.float().cpu().numpy()
+    if dtype != "int8":
+        return values.astype("<f4" if dtype == "fp32" else "<f2").tobytes()
+    # A scale for each channel: BERT has a few channels that are many times larger than the rest.
+    scales = (np.maximum(np.abs(values).max(0), 1e-12) / 127).astype("<f4")
+    return scales.tobytes() + np.rint(values / scales).astype(np.int8).tobytes()
+
+
+def _restored(stored: bytes, dtype: StateType, length: int, hidden_size: int) -> Tensor:
+    if dtype == "int8":
+        scales = np.frombuffer(stored, "<f4", hidden_size)
+        values = np.frombuffer(stored, np.int8, offset=scales.nbytes).reshape(length, hidden_size) * scales
+    else:
+        values = (
+            np.frombuffer(stored, "<f4" if dtype == "fp32" else "<f2").reshape(length, hidden_size).copy()
+        )
+    return torch.from_numpy(values)

@@ -1,0 +1,1 @@
+"""Separated layers, and the join above them."""

@@ -1,0 +1,1 @@
+"""Loading, initialising and saving models."""

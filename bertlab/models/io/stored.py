@@ -1,0 +1,291 @@
+"""A model as it is stored: in a run, in a transformers folder or on the Hub."""
+
+import json
+import logging
+from collections.abc import Collection, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal, NamedTuple, Self
+
+from torch import Tensor
+
+from bertlab.config.schema import Settings, validate
+from bertlab.errors import UserError
+from bertlab.models.architectures.registry import OWN_HEAD, HeadKind
+from bertlab.models.decomposed.network import Decomposition
+from bertlab.models.pooling import pooling_of, write_sentence_files
+from bertlab.runs import atomic
+from bertlab.runs.folder import SWEEP_FILE, RunFolder
+
+log = logging.getLogger(__name__)
+
+MODEL_FORMAT, MATCHING_MODEL_FORMAT = 1, 2  # Only a model with join=match needs the second.
+# A cased vocabulary has capitals in about a quarter of its tokens; an uncased one in a few markers.
+_CASED_SHARE = 0.05
+
+# Run as an ordinary model, such weights give plausible but wrong answers. An unknown model
+# type stops transformers' Auto classes, and another file name stops its concrete ones.
+Variant = Literal["decomposed", "ngrams", "head"]
+
+HEAD_CLASSES: Mapping[HeadKind, str] = {
+    "sequence": "ForSequenceClassification",
+    "choice": "ForMultipleChoice",
+    "span": "ForQuestionAnswering",
+    "tokens": "ForTokenClassification",
+}
+
+
+class Repository(NamedTuple):
+    name: str  # A folder or a Hub id.
+    revision: str | None = None
+
+    @classmethod
+    def at(cls, location: str, *, ask_hub: bool = True) -> Self:
+        """The revision is resolved once, so that config, tokenizer and weights are of one commit."""
+        from transformers.utils.hub import resolve_revision
+
+        if Path(location).exists():
+            return cls(location)
+        name, _, revision = location.partition("@")
+        if Path(name).exists():  # A folder has no revisions, and transformers would ignore this one.
+            return cls(location)
+        return cls(name, resolve_revision(name, revision or None, local_files_only=not ask_hub))
+
+    def file(self, name: str) -> Path | None:
+        from transformers.utils import cached_file
+
+        try:
+            found = cached_file(self.name, name, revision=self.revision)
+        except OSError:
+            return None
+        return Path(found) if found else None
+
+    def read_json(self, name: str, default: Any) -> Any:
+        """`default` stands for a file that is absent, and has the type that the content must have."""
+        if (file := self.file(name)) is None:
+            return default
+        try:
+            content = json.loads(file.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{file} is not valid JSON: {error}.") from None
+        if not isinstance(content, type(default)):
+            raise UserError(f"{file} should hold a JSON {'list' if default == [] else 'object'}.")
+        return content
+
+
+def last_used_commit(location: str) -> str | None:
+    """The commit that this machine last loaded under that name; None for a local model."""
+    return getattr(Repository.at(location, ask_hub=False).revision, "resolved", None)
+
+
+class Recipe(Settings):
+    """How to feed and read a model that bertlab trained. It is the `bertlab` entry of `config.json`."""
+
+    format: int = MODEL_FORMAT
+    model: str  # What it started from.
+    model_type: str
+    task: dict[str, Any]
+    max_length: int
+    decomposition: Decomposition | None
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    location: str  # A transformers folder or a Hub id, which may end in @REVISION.
+    config: Any
+    recipe: Recipe | None
+    repository: Repository
+
+    @classmethod
+    def open(cls, location: str) -> Self:
+        from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+        from bertlab.models.jasper.model import JasperConfig
+
+        location = _model_folder(location)
+        repository = Repository.at(location)
+        try:
+            values, _ = PreTrainedConfig.get_config_dict(repository.name, revision=repository.revision)
+        except (OSError, ValueError) as error:
+            local = "it has no valid config.json" if Path(location).is_dir() else "there is no such folder"
+            raise UserError(
+                f"Cannot load the model {location}: {local}, "
+                f"and the Hugging Face Hub does not serve it ({first_line(error)})"
+            ) from error
+        recipe = _read_recipe(values.pop("bertlab", None), location)
+        if recipe is not None:
+            values["model_type"] = recipe.model_type
+        if values.get("model_type") == JasperConfig.model_type:
+            return cls(location, JasperConfig.from_dict(values), recipe, repository)
+        if values.get("model_type") not in CONFIG_MAPPING:
+            raise UserError(
+                f"{location} has no config.json with a model_type that transformers knows "
+                f"(it has {values.get('model_type')!r})."
+            )
+        return cls(location, CONFIG_MAPPING[values["model_type"]].from_dict(values), recipe, repository)
+
+    @property
+    def head(self) -> HeadKind | None:
+        """The kind of task head that is stored; None for a model that was only pretrained."""
+        names = self.config.architectures or []
+        return next((kind for kind, end in HEAD_CLASSES.items() if any(n.endswith(end) for n in names)), None)
+
+    @property
+    def labels(self) -> list[str]:
+        return [str(self.config.id2label[index]) for index in range(self.config.num_labels)]
+
+    @property
+    def decomposition(self) -> Decomposition | None:
+        return self.recipe.decomposition if self.recipe else None
+
+    @property
+    def variant(self) -> Variant | None:
+        return variant_of(self.config, self.recipe)
+
+    def module_weights(self, module: str) -> dict[str, Tensor]:
+        from safetensors import safe_open
+
+        with safe_open(str(self.repository.file(_weights_file(self.variant))), "pt") as file:
+            names = [name for name in file.keys() if f".{module}." in name]  # noqa: SIM118
+            return {name.partition(f".{module}.")[2]: file.get_tensor(name) for name in names}
+
+    @property
+    def is_for_speech(self) -> bool:
+        return self.config.model_type == "jasper"
+
+    def tokenizer(self) -> Any:
+        if self.is_for_speech:
+            raise UserError(f"{self.location} is a speech model, and this needs one for text.")
+        return _tokenizer(self.location, self.repository, self.config)
+
+
+def load_tokenizer(location: str) -> Any:
+    return _tokenizer(location, Repository.at(_model_folder(location)), None)
+
+
+def is_cased(vocabulary: Collection[str]) -> bool:
+    capitalised = sum(token != token.lower() and not token.startswith(("[", "<")) for token in vocabulary)
+    return capitalised >= _CASED_SHARE * len(vocabulary)
+
+
+def _tokenizer(location: str, repository: Repository, config: Any) -> Any:
+    tokenizer = _read_tokenizer(location, repository, config)
+    if not (getattr(tokenizer, "do_lower_case", False) and is_cased(tokenizer.get_vocab())):
+        return tokenizer
+    # transformers lower-cases unless it is told not to, and a bare vocab.txt tells it nothing.
+    normalizer = repository.read_json("tokenizer.json", {}).get("normalizer") or {}
+    if repository.read_json("tokenizer_config.json", {}).get("do_lower_case", normalizer.get("lowercase")):
+        log.warning(
+            "%s has a cased vocabulary and do_lower_case=true, so its tokens with capitals are never used. "
+            "Unless it was trained that way, change that in its tokenizer_config.json.", location,
+        )  # fmt: skip
+        return tokenizer
+    log.info(
+        "%s has a cased vocabulary, so texts keep their case. do_lower_case in its tokenizer_config.json "
+        "would override that.", location,
+    )  # fmt: skip
+    return _read_tokenizer(location, repository, config, do_lower_case=False)
+
+
+def _read_tokenizer(location: str, repository: Repository, config: Any, **options: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    advice = "Put its files beside the weights, or give model.tokenizer=FOLDER_OR_HUB_ID."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            repository.name, revision=repository.revision, config=config, trust_remote_code=False, **options
+        )
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot load a tokenizer from {location} ({first_line(error)}) {advice}") from error
+    # Given no vocabulary file, transformers builds a tokenizer to which every word is unknown.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise UserError(f"{location} holds no tokenizer. {advice}")
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise UserError(f"The tokenizer of {location} has no tokenizer.json form, which bertlab needs.")
+    return tokenizer
+
+
+def save_model(
+    folder: Path, model: Any, weights: Mapping[str, Tensor], tokenizer: Any, recipe: Recipe
+) -> None:
+    """Write a transformers folder with `model`'s architecture and the given weights."""
+    dtype = next(weight.dtype for weight in weights.values() if weight.is_floating_point())
+    weights = {name: weight for name, weight in weights.items() if name not in model.all_tied_weights_keys}
+    with atomic.atomic_path(folder) as aside:
+        _write_description(aside, model, tokenizer, recipe, dtype)
+        write_weights(aside, weights, variant_of(model.config, recipe))
+
+
+def model_files(model: Any, tokenizer: Any, recipe: Recipe) -> dict[str, str]:
+    """By name, the text of the files that make 32-bit weights a transformers folder."""
+    with TemporaryDirectory() as folder, atomic.writing_to(Path(folder)):
+        _write_description(Path(folder), model, tokenizer, recipe, "float32")
+        return {file.name: file.read_text(encoding="utf-8") for file in sorted(Path(folder).glob("*.json"))}
+
+
+def write_weights(folder: Path, weights: Mapping[str, Tensor], variant: Variant | None) -> None:
+    """Into a folder that has its config.json."""
+    from safetensors.torch import save_file
+
+    file = folder / _weights_file(variant)
+    save_file({name: weight.contiguous() for name, weight in weights.items()}, file, {"format": "pt"})
+    file.chmod((folder / "config.json").stat().st_mode)  # safetensors writes it private.
+
+
+def _write_description(folder: Path, model: Any, tokenizer: Any, recipe: Recipe, dtype: Any) -> None:
+    config = deepcopy(model.config)
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.dtype = dtype
+    values = json.loads(config.to_json_string()) | {"bertlab": recipe.model_dump(mode="json")}
+    if recipe.decomposition and recipe.decomposition.join == "match":
+        values["bertlab"]["format"] = MATCHING_MODEL_FORMAT
+    if variant := variant_of(config, recipe):
+        values["model_type"] = f"bertlab-{variant}"
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if pooling_of(config):
+        write_sentence_files(folder, config, recipe.max_length)
+    atomic.write_json(folder / "config.json", values)
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def variant_of(config: Any, recipe: Recipe | None) -> Variant | None:
+    if recipe and recipe.decomposition:
+        return "decomposed"
+    if getattr(config, "ngrams", None):
+        return "ngrams"
+    return "head" if getattr(config, OWN_HEAD, None) else None
+
+
+def _weights_file(variant: Variant | None) -> str:
+    return f"model.{variant}.safetensors" if variant else "model.safetensors"
+
+
+def _model_folder(location: str) -> str:
+    run = RunFolder(Path(location))
+    if (run.path / SWEEP_FILE).is_file():
+        raise UserError(f"{location} is a sweep. Name one of the runs in it, which its report.html ranks.")
+    if not run.exists() or (run.path / "config.json").is_file():
+        return location
+    if run.model.is_dir():
+        return str(run.model)
+    config = run.read_config()
+    if run.command() == "eval":
+        raise UserError(f"{location} is an evaluation and holds no model. It scored {config['checkpoint']}.")
+    raise UserError(f"The run {location} has no model yet. Finish it with: bertlab train resume={location}")
+
+
+def _read_recipe(values: Mapping[str, Any] | None, location: str) -> Recipe | None:
+    if values is None:
+        return None
+    if values.get("format") not in (MODEL_FORMAT, MATCHING_MODEL_FORMAT):
+        raise UserError(
+            f"{location} has model format {values.get('format')}, and this version reads up to "
+            f"{MATCHING_MODEL_FORMAT}. Upgrade bertlab."
+        )
+    return validate(Recipe, values, prefix=f"{location}/config.json: bertlab.")

@@ -1,0 +1,1 @@
+"""The Jasper speech model."""

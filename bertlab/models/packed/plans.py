@@ -1,0 +1,92 @@
+"""All that a forward pass needs to know of a batch, worked out on the host and in shapes that repeat.
+
+The tokens are filled up to a bucket by one more sequence, maybe empty, and so is each list of rows. No real
+token attends to the filler and no loss reads it, so its gradient is exactly zero.
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from bertlab.data.batch import Bundle, PackedBatch, bucket, filled, positions_in, starts_of
+from bertlab.models.architectures.modernbert import RotaryAttention
+from bertlab.models.architectures.registry import PER_TOKEN, HeadKind
+from bertlab.models.packed.attention import Attention, Grouping, Indices, plan_attention
+
+_FIRST_TOKENS_STEP, _PREDICTED_STEP = 8, 64
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    ids: Indices
+    types: Indices
+    positions: Indices
+
+    @classmethod
+    def of(cls, tokens: np.ndarray, positions: np.ndarray) -> Self:
+        return cls(*(filled(row, bucket(len(positions))) for row in (*tokens, positions)))
+
+
+@dataclass(frozen=True)
+class Plan:
+    tokens: TokenIds
+    attention: Attention
+    last_attention: Attention | None  # With queries for only those rows that the head reads; None for all.
+    # For a masked LM with a next-sentence head: where each head's rows are among those.
+    predicted: Indices | None = None
+    firsts: Indices | None = None
+    averaged: Indices | None = None  # For a head that reads means: [2, sequences], their starts and lengths.
+    below: Any = None  # What a subclass of the network needs for its lower layers.
+
+
+@dataclass(frozen=True)
+class PackedPlanner:
+    """It holds no weights, so the loader's workers can run it."""
+
+    head: HeadKind
+    attention_heads: int
+    grouping: Grouping | None  # None for flash attention.
+    _: KW_ONLY
+    window: int | None = None  # Of the local layers of a model with rotary positions.
+    averages: bool = False  # Whether the head reads each input's mean.
+
+    def __call__(self, batch: PackedBatch) -> Bundle[Plan]:
+        return Bundle.of(self.plan(batch))
+
+    def plan(self, batch: PackedBatch) -> Plan:
+        tokens = TokenIds.of(batch.host_tokens, positions_in(batch.lengths))
+        attention, read = self.attention(batch.lengths), rows_read(self.head, batch)
+        if self.averages:
+            count = bucket(len(batch.lengths), _FIRST_TOKENS_STEP)
+            spans = np.stack([filled(starts_of(batch.lengths), count), filled(batch.lengths, count, 1)])
+            return Plan(tokens, attention, None, averaged=spans)
+        if read is None:
+            return Plan(tokens, attention, None)
+        step = _FIRST_TOKENS_STEP if batch.predicted is None else _PREDICTED_STEP
+        last_attention = self.attention(batch.lengths, _repeating_last(read, step))
+        if self.head != "masked_pairs" or batch.predicted is None:
+            return Plan(tokens, attention, last_attention)
+        predicted = _repeating_last(np.searchsorted(read, batch.predicted), _PREDICTED_STEP)
+        firsts = _repeating_last(np.searchsorted(read, starts_of(batch.lengths)), _FIRST_TOKENS_STEP)
+        return Plan(tokens, attention, last_attention, predicted, firsts)
+
+    def attention(self, lengths: np.ndarray, rows: np.ndarray | None = None) -> Attention:
+        count = int(lengths.sum())
+        with_filler = np.append(lengths, bucket(count) - count)
+        if self.window is None:
+            return plan_attention(with_filler, rows, self.attention_heads, self.grouping)
+        return RotaryAttention.plan(with_filler, rows, self.attention_heads, self.grouping, self.window)
+
+
+def rows_read(head: HeadKind, batch: PackedBatch) -> np.ndarray | None:
+    """The ascending indices of the tokens that the head reads; None for all."""
+    if head in PER_TOKEN:
+        return None
+    if batch.predicted is None:
+        return starts_of(batch.lengths)
+    return batch.predicted if head == "masked" else np.union1d(starts_of(batch.lengths), batch.predicted)
+
+
+def _repeating_last(rows: np.ndarray, step: int) -> np.ndarray:
+    return filled(rows, bucket(len(rows), step), rows[-1] if len(rows) else 0)

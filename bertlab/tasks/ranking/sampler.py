@@ -1,0 +1,82 @@
+"""What a ranker trains on: short lists of one query's candidates, drawn anew for each epoch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bertlab.data.batch import Batch, starts_of
+from bertlab.data.features import Features
+from bertlab.data.sampler import Rows, epoch_order
+
+_NO_LEADER = -1
+
+
+class CandidateLists:
+    """Each passage that is graded above another leads one list, whose others are graded below it.
+
+    A query without such a passage has one list, if `keeps_ungraded`. Its earlier candidates are drawn more
+    often there, since a first stage puts first those that are worth telling apart.
+
+    With `has_queries`, each query is a row of its own, which is graded NaN and goes before its lists.
+    """
+
+    def __init__(
+        self,
+        pairs: Features,
+        size: int,
+        *,
+        reads_grades: bool,
+        keeps_ungraded: bool,
+        has_queries: bool = False,
+    ) -> None:
+        self._pairs, self._size, self._has_queries = pairs, size, has_queries
+        self._tokens, self._is_candidate = pairs.lengths, pairs.column("is_candidate").astype(bool)
+        self._grades = pairs.targets if reads_grades else np.zeros(len(pairs))
+        self._counts = pairs.rows_per_example
+        self._starts = starts_of(self._counts)
+        lowest, highest = (one.reduceat(self._grades, self._starts) for one in (np.fmin, np.fmax))
+        if has_queries:  # The other queries' passages are negatives enough.
+            lowest = np.zeros_like(lowest)
+        leaders = np.flatnonzero(self._grades > lowest.repeat(self._counts))
+        ungraded = np.flatnonzero((lowest == highest) & keeps_ungraded)
+        self._queries = np.concatenate([np.searchsorted(self._starts, leaders, "right") - 1, ungraded])
+        self._leaders = np.concatenate([leaders, np.full(len(ungraded), _NO_LEADER)])
+        self.unused_queries = len(self._counts) - len(np.unique(self._queries))
+
+    def __len__(self) -> int:
+        return len(self._queries)
+
+    def draw(self, seed: int, epoch: int, start: int, stop: int) -> Rows:
+        return self.take(epoch_order(len(self), seed, epoch)[start:stop], seed, epoch)
+
+    def take(self, indices: np.ndarray, seed: int, epoch: int) -> Rows:
+        lists = [self._members(index, np.random.default_rng([seed, epoch, index])) for index in indices]
+        if self._has_queries:
+            lists = list(map(np.append, self._starts[self._queries[indices]], lists))
+        return _Lists(self._pairs, lists, np.array([self._tokens[members].sum() for members in lists]))
+
+    def _members(self, index: int, chance: np.random.Generator) -> np.ndarray:
+        query, leader = self._queries[index], self._leaders[index]
+        rows = self._starts[query] + np.arange(self._counts[query])
+        if leader == _NO_LEADER:
+            rows = rows[self._is_candidate[rows]]
+            odds = 1 / np.arange(1, len(rows) + 1)
+            return chance.choice(rows, min(self._size, len(rows)), replace=False, p=odds / odds.sum())
+        below = rows[self._grades[rows] < self._grades[leader]]
+        return np.append(leader, chance.choice(below, min(self._size - 1, len(below)), replace=False))
+
+
+@dataclass(frozen=True)
+class _Lists:
+    pairs: Features
+    members: Sequence[np.ndarray]
+    lengths: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def collate(self, indices: Sequence[int] | np.ndarray) -> Batch:
+        chosen = [self.members[index] for index in indices]
+        sizes = np.array(list(map(len, chosen)))
+        return replace(self.pairs.collate(np.concatenate(chosen)), sequences_per_row=sizes)

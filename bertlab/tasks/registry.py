@@ -1,0 +1,76 @@
+"""From a config node or a stored model to a task."""
+
+import logging
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from bertlab.config.schema import validate
+from bertlab.errors import UserError
+from bertlab.models.heads import MULTI_LABEL
+from bertlab.models.io.sentence_transformers import sentence_recipe
+from bertlab.models.io.stored import StoredModel
+from bertlab.runs.trust import check_stored_task
+from bertlab.tasks import (
+    Choice,
+    Classification,
+    Embedding,
+    MultiLabel,
+    Regression,
+    Span,
+    Speech,
+    Tag,
+    TextTask,
+)
+from bertlab.tasks.base import Task, own_length
+
+log = logging.getLogger(__name__)
+
+
+def create_task(node: Mapping[str, Any]) -> Task:
+    values = dict(node)
+    target = str(values.pop("_target_", ""))
+    module, _, name = target.rpartition(".")
+    try:
+        family = getattr(import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"Cannot import task._target_={target}: {error}. Install its package, or set PYTHONPATH."
+        ) from error
+    if not (isinstance(family, type) and issubclass(family, Task)):
+        raise UserError(f"task._target_={target} is not a subclass of bertlab.tasks.TextTask.")
+    return validate(family, values, prefix="task.")
+
+
+def task_of(stored: StoredModel, given: str) -> TextTask | Speech:
+    """The task that a model was trained on or, for a model from elsewhere, the one that its head implies.
+
+    `given` is where the user has it. A checkpoint is read from a converted copy elsewhere.
+    """
+    if stored.recipe is not None:
+        check_stored_task(stored.recipe.task.get("_target_"), Path(given).expanduser())
+        if isinstance(task := create_task(stored.recipe.task), TextTask | Speech):
+            return task
+    if stored.is_for_speech:
+        return Speech(name="asr")
+    if stored.head == "span":
+        return Span(name="qa")
+    if stored.head == "choice":
+        return Choice(name="choice")
+    if stored.head == "tokens":
+        return Tag(name="tag", max_length=own_length(stored))
+    if stored.head is None:
+        if own := sentence_recipe(stored):
+            if own.lower_case:
+                log.warning("%s expects its texts in lower case, so convert them first.", stored.location)
+            length = own_length(stored, own.max_length)
+            return Embedding(name="embedding", pooling=own.pooling, max_length=length)
+        raise UserError(
+            f"{stored.location} has no task head. Fine-tune it first: bertlab train model.pretrained=MODEL"
+        )
+    if len(stored.labels) == 1:
+        return Regression(name="regress", max_length=own_length(stored))
+    if stored.config.problem_type == MULTI_LABEL:
+        return MultiLabel(name="multilabel", max_length=own_length(stored))
+    return Classification(name="classify", max_length=own_length(stored))

@@ -1,0 +1,1 @@
+"""Classes, scores and sets of labels for a text or a pair."""

@@ -1,0 +1,89 @@
+"""One score for a text or a pair of texts."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from typing import Any, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from bertlab.data.batch import Batch
+from bertlab.data.features import Encoded, Features
+from bertlab.data.reader import SplitReader
+from bertlab.data.texts import TextExample, has_pairs, read_texts
+from bertlab.models.io.sentence_transformers import scores_by_sigmoid
+from bertlab.models.io.stored import StoredModel
+from bertlab.tasks.base import defined, with_outputs
+from bertlab.tasks.calibration import sigmoid
+from bertlab.tasks.sequence.base import SequenceTask, label_and_texts
+from bertlab.training.criterion import Objective, Scores
+
+
+class Regression(SequenceTask):
+    row_columns = {"target": pa.float32()}
+    has_classes = False
+
+    metrics: list[Literal["pearson", "spearman", "loss"]] = Field(
+        default=["pearson", "spearman"], min_length=1
+    )
+    submission_range: tuple[float, float] | None = None  # What the benchmark's server accepts.
+    _has_sigmoid: bool = False  # It belongs to a stored model, and so is no key.
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.metrics[0], maximize=self.metrics[0] != "loss")
+
+    def fitted(self, reader: SplitReader) -> Self:
+        return self.but(pairs=has_pairs(reader) if self.pairs is None else self.pairs)
+
+    def for_model(self, stored: StoredModel, labels: Sequence[str] | None = None) -> Self:
+        task = self.but()
+        task._has_sigmoid = scores_by_sigmoid(stored)
+        return task
+
+    def read(self, reader: SplitReader) -> Iterator[TextExample]:
+        return read_texts(reader, None, pairs=self.has_pairs)
+
+    def targets_of(self, labels: Sequence[float | None]) -> Sequence[float]:
+        return [float(label or 0) for label in labels]
+
+    def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:
+        return {"label": mse_loss(logits[:, 0], batch.targets.to(logits.dtype), reduction="sum")}
+
+    def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Batch, temperature: float) -> Tensor:
+        return mse_loss(logits, teacher, reduction="sum")
+
+    def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        score = sigmoid(outputs[0]) if self._has_sigmoid else outputs[0]
+        return {"id": example.record["id"], "prediction": float(score[0])}
+
+    def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
+        return itemgetter("prediction")
+
+    def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        predictions = [
+            self.decode(example, logits) | label_and_texts(example)
+            for example, logits in with_outputs(rows, outputs)
+        ]
+        limits = self.submission_range or (-np.inf, np.inf)
+        values = np.clip([one["prediction"] for one in predictions], *limits)
+        scores = Scores(predictions, files=self.submission_files(split, [f"{value:.3f}" for value in values]))
+        if labelled := [(one["prediction"], one["label"]) for one in predictions if "label" in one]:
+            predicted, true = torch.tensor(labelled, dtype=torch.float64).T
+            scores.metrics = correlations(self.metrics, predicted, true)
+            scores.metrics["loss"] = defined(mse_loss(predicted, true))
+        return scores
+
+
+def correlations(names: Sequence[str], predicted: Tensor, true: Tensor) -> dict[str, float | None]:
+    from torchmetrics.functional import pearson_corrcoef, spearman_corrcoef
+
+    varies = len(predicted.unique()) > 1 and len(true.unique()) > 1  # Or no correlation is defined.
+    known = {"pearson": pearson_corrcoef, "spearman": spearman_corrcoef}
+    return {
+        name: defined(known[name](predicted, true)) if varies else None for name in names if name in known
+    }

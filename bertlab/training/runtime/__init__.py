@@ -1,0 +1,1 @@
+"""What a pass runs on: processes, devices, memory and number formats."""

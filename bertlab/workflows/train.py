@@ -1,0 +1,123 @@
+"""From settings to a trained model, its predictions and its results."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from bertlab.config.settings import TrainSettings
+from bertlab.distill.search import search_sep_layers
+from bertlab.distill.student import set_up_student
+from bertlab.errors import UserError
+from bertlab.reports.model_card import write_training_card
+from bertlab.reports.recording import Recording, finished_run, recording
+from bertlab.runs.folder import RunFolder
+from bertlab.tasks import TextTask
+from bertlab.tasks.base import Task
+from bertlab.tasks.registry import create_task
+from bertlab.training.criterion import Scores
+from bertlab.training.evaluation import Evaluator
+from bertlab.training.loop import Training
+from bertlab.training.runtime import sharding
+from bertlab.training.runtime.precision import Precision
+from bertlab.training.runtime.world import World
+from bertlab.training.setup import TrainingSetup
+
+log = logging.getLogger(__name__)
+
+
+def train(settings: TrainSettings, world: World, command: str = "train") -> RunFolder:
+    if run := finished_run(settings):
+        return run
+    task = create_task(settings.task)
+    if command != task.command:
+        raise UserError(f"task={task.name} is trained by `bertlab {task.command}`.")
+    with recording(settings, world, command, task.name, settings.model.label) as record:
+        precision = Precision.choose(settings.precision, world.device)
+        if settings.distill.sep_layers == "auto" and isinstance(task, TextTask):
+            search_sep_layers(settings, record, precision, train)
+        else:
+            _train_and_score(set_up(task, settings, world, precision), record, precision)
+    return record.run
+
+
+def set_up(task: Task, settings: TrainSettings, world: World, precision: Precision) -> TrainingSetup:
+    if settings.distill.requested:
+        return set_up_student(task, settings, world, precision, train).with_weights_to_train()
+    return task.set_up(settings).with_weights_to_train()
+
+
+def _train_and_score(problem: TrainingSetup, record: Recording, precision: Precision) -> None:
+    world, settings, selecting, task = (
+        record.world,
+        problem.settings,
+        problem.scored[0],
+        problem.criterion.task,
+    )
+    training = Training(problem, record.run, world, precision)
+    learner = training.learner
+    if settings.micro_batch_size == "auto":  # Saved as a number: another would change dropout on resume.
+        settings = settings.but(micro_batch_size=training.micro_batch_size)
+    record.steps = lambda: learner.progress.step
+    for split in (problem.train, *problem.also_read, *problem.scored):
+        record.add_split(split)
+
+    def write_card(folder: Path, step: int, scores: Mapping[str, Any]) -> None:
+        if world.is_first and folder.is_dir():
+            write_training_card(folder, settings.model_dump(mode="json"), record.results, step, scores)
+
+    def write_snapshot(folder: Path, weights: Mapping[str, Tensor]) -> None:
+        problem.write_model(folder, weights)
+        write_card(folder, learner.progress.step, {})
+
+    with world.signals.deferred():
+        record.begin(settings, precision)
+        devices = f"{world.size} x {world.device.type}"
+        log.info(
+            "Training %s for %s at lr=%g on %s, in %s",
+            settings.model.label,
+            learner.horizon,
+            learner.settings.lr,
+            devices,
+            record.run.path,
+        )
+        validation = training.fit(record.loggers, write_snapshot)
+
+        progress = learner.progress
+        candidates = {"best": progress.best(task.objective), "last": progress.validations[-1]}
+        step = candidates[settings.select]["step"]
+        weights = training.store.weights_at(step)
+        world.on_first(lambda: problem.write_model(record.run.model, weights))
+        world.on_first(lambda: problem.write_adapter(record.run.adapter, weights))
+        if step != progress.step:
+            sharding.load_weights(
+                problem.network, {f"model.{name}": weight for name, weight in weights.items()}
+            )
+        _score(problem, training.evaluator, validation.scores_by_step.get(step), record)
+        write_card(record.run.model, step, record.results["metrics"])
+        for past in progress.validations:  # A snapshot is written before its step is scored.
+            write_card(record.run.snapshot(past["step"]), past["step"], {selecting.name: past["metrics"]})
+    record.conclude(selecting.name, task, progress.examples, progress.tokens, progress.seconds)
+    further, warnings = problem.review(record.results["objective"])
+    record.results["warnings"] += [*training.store.warnings, *warnings]
+    record.results |= {
+        "selection": {"select": settings.select, **candidates},
+        "skipped_updates": progress.skipped_updates,
+        **further,
+    }
+
+
+def _score(problem: TrainingSetup, evaluator: Evaluator, known: Scores | None, record: Recording) -> None:
+    """What the selecting split calibrates goes with the model, and holds for the other splits."""
+    selecting, *others = problem.scored
+    scores = known or evaluator.score(problem.network, selecting.rows, selecting.name)
+    record.add_scores(selecting.name, scores)
+    if scores.calibration is not None:  # Only on the first process, which alone scores.
+        scores.calibration.write(record.run.model)
+        task: Any = evaluator.task
+        evaluator = replace(evaluator, task=task.calibrated(scores.calibration))
+    for split in others:
+        record.add_scores(split.name, evaluator.score(problem.network, split.rows, split.name))

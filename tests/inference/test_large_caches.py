@@ -1,0 +1,103 @@
+"""What lets a cache grow: compressed states, and BM25 in front of the model."""
+
+import random
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import bertlab
+from bertlab.inference.cache.compression import Compression
+from tests import tiny
+from tests.running import refusal, run
+
+
+@pytest.fixture(scope="module")
+def student(tmp_path_factory, own_task):
+    out = tmp_path_factory.mktemp("student") / "run"
+    return run("train", out, *own_task("rank"), "distill=labels_only", "distill.sep_layers=2").path
+
+
+def test_the_error_is_near_the_bound_for_its_bits():
+    generator = torch.Generator().manual_seed(0)
+    words, noise = torch.randn(2, 8000, 95, generator=generator)
+    rotation, spreads = torch.linalg.qr(torch.randn(95, 95, generator=generator))[0], 0.95 ** torch.arange(95)
+    states = 5 + 3 * torch.nn.functional.layer_norm(words, [95]).flip(1) + noise * spreads @ rotation
+    compression = Compression.from_bytes(Compression.fit(states[:6000], words[:6000]).to_bytes())
+    stored = compression.encode(states[6000:], words[6000:])
+    assert 19 * len(stored) == states[6000:].nbytes
+    error = (compression.decode(stored, words[6000:]) - states[6000:]).square().sum(1).mean()
+
+    # Shannon's reverse water-filling: no code of this length does better on a Gaussian.
+    variances, bits = spreads.square(), 8 * len(stored) / 2000
+    level = next(
+        one for one in np.geomspace(1e-4, 1, 999) if (variances / one).log2().clamp(min=0).sum() / 2 <= bits
+    )
+    bound = variances.clamp(max=level).sum()
+    assert bound < error < 2.5 * bound
+
+
+def test_a_stored_code_keeps_its_own_rate(monkeypatch):
+    states, words = torch.randn(2, 1000, 90, generator=torch.Generator().manual_seed(0))
+    with monkeypatch.context() as earlier:
+        earlier.setattr("bertlab.inference.cache.compression.RATIO", 18)
+        code = Compression.fit(states, words)
+        stored = code.encode(states, words)
+        decoded = code.decode(stored, words)
+    reopened = Compression.from_bytes(code.to_bytes())
+    assert reopened.encode(states, words) == stored and 18 * len(stored) == states.nbytes
+    assert torch.equal(reopened.decode(stored, words), decoded)
+
+
+def test_a_compressed_cache_answers_nearly_as_an_exact_one(student):
+    rng, model = random.Random(0), bertlab.load(student)
+    passages = list(dict.fromkeys(tiny.sentence(rng, 20) for _ in range(400)))
+    pairs = [("a red cat", text) for text in passages]
+    exact = [one["prediction"] for one in model.predict(pairs)]
+    with pytest.raises(bertlab.UserError, match="needs 320 tokens"):
+        model.index(passages[:2], "cache", "compressed")
+    assert not Path("cache").exists()
+    assert model.index(passages, "cache", "compressed") == len(passages)
+    model = bertlab.load(student, index="cache")
+    assert 0.9 < np.corrcoef(exact, [one["prediction"] for one in model.predict(pairs)])[0, 1] < 1 - 1e-6
+    with closing(sqlite3.connect("cache/passages.sqlite")) as database, database:
+        database.execute("UPDATE compression SET checksum = 0")
+    with pytest.raises(bertlab.UserError, match="is damaged"):
+        bertlab.load(student, index="cache").predict(pairs[:1])
+
+
+def test_an_id_with_two_texts_in_one_call_is_pointed_out(student, caplog):
+    model = bertlab.load(student)
+    model.index([("a", "red"), ("b", "dog"), ("a", "red")], "cache")
+    model.index([("a", "cat")], "cache")
+    assert "replaced" not in caplog.text
+    model.index([("c", "hill"), ("b", "dog"), ("c", "blue")], "cache")
+    assert "1 passage replaced an earlier one with the same id, such as 'c'" in caplog.text
+
+
+def test_candidates_follow_the_passages_as_they_change(student):
+    writer = bertlab.load(student)
+    writer.index({"a": "red cat", 7: "blue dog", "c": "green bird"}, "cache")
+    reader = bertlab.load(student, index="cache")
+
+    def found(question):
+        return [one["id"] for one in reader.ask(question, candidates=1)]
+
+    assert (found("dogs"), found("birds")) == ([7], ["c"])
+    writer.index({"c": "river"}, "cache")
+    assert found("river") == ["c"]
+    (index,) = Path("cache").glob("bm25-*")
+    (index / "ids.npy").write_bytes(b"")
+    with pytest.raises(bertlab.UserError, match="Delete it"):
+        bertlab.load(student, index="cache").ask("dogs", candidates=1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [("index=c", "question="), ("question=a", "index=CACHE"), ("question=a index=c out=b.csv", "input=FILE")],
+)
+def test_ask_names_what_is_missing(capsys, keys, message):
+    assert message in refusal(capsys, "ask", "checkpoint=any", *keys.split())
