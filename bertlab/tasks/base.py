@@ -25,7 +25,7 @@ from bertlab.config.roles import without_added
 from bertlab.config.schema import Settings
 from bertlab.config.settings import COLLECTION_KEYS, DataSettings, EvalSettings, TrainSettings
 from bertlab.data.batch import Batch
-from bertlab.data.columns import candidates
+from bertlab.data.columns import Given, candidates
 from bertlab.data.features import Encoded, Features
 from bertlab.data.reader import Columns, SplitReader
 from bertlab.data.sampler import Drawable
@@ -52,6 +52,11 @@ from bertlab.training.setup import NamedSplit, TrainingSetup
 EXCLUDED = -1e9
 _USUAL_LENGTH = 512
 
+# What a model gives for an input. A server offers the routes that fit, and says it in these words.
+OutputKind = Literal[
+    "classes", "scores", "entities", "answers", "vectors", "transcripts", "other predictions"
+]
+
 
 class Evaluation(NamedTuple):
     """A trained network and what to score it on, with the task and data settings that follow from both."""
@@ -66,12 +71,17 @@ class Task(Settings, ABC):
     """A task is its settings, the `task` node of the config, and has no other state."""
 
     command: ClassVar[str] = "train"  # The one that trains it.
+    names_outputs: ClassVar[bool] = False  # Whether a model's outputs are classes or tags with names.
 
     name: str
 
     @property
     @abstractmethod
     def objective(self) -> Objective: ...
+
+    @property
+    def output(self) -> OutputKind:
+        return "other predictions"
 
     @abstractmethod
     def set_up(self, settings: TrainSettings) -> TrainingSetup: ...
@@ -132,6 +142,24 @@ class TextTask(Task):
     @property
     def head(self) -> Head:
         return Head(self.head_kind, self.name)
+
+    @property
+    def output(self) -> OutputKind:
+        """Only transformers' own sequence head is known to give what other servers' clients expect."""
+        if self.head_kind != "sequence" or self.head.module is not None:
+            return super().output
+        return "classes" if self.head.labels else "scores"
+
+    def export_data(self, stored: StoredModel) -> dict[str, Any]:
+        """Its part of export.json: what a server needs to read the graph. It logs what the graph lacks."""
+        data = {
+            "head": self.head_kind,
+            "labels": list(self.head.labels),
+            "task": self.model_dump(mode="json", exclude={"source", "bundled", "companions", "submission"}),
+        }
+        if (calibration := Calibration.of(stored)) != Calibration():
+            data["calibration"] = calibration.model_dump(exclude={"format", "fitted_on"})
+        return data
 
     def set_up(self, settings: TrainSettings) -> TrainingSetup:
         splits = Splits(self, settings.data)
@@ -211,6 +239,10 @@ class TextTask(Task):
         """This task with the settings filled in that follow from a trained model."""
         return self
 
+    def for_inputs(self, inputs: Sequence[Any]) -> "TextTask":
+        """The task that reads these inputs of the Python API."""
+        return self
+
     def calibrated(self, calibration: Calibration) -> Self:
         return self.but(calibration=calibration)
 
@@ -264,6 +296,16 @@ class TextTask(Task):
     def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
         """How to rank the predictions for one question and many passages."""
         raise UserError(f"A {self.name} model cannot rank passages. Use predict().")
+
+    def ranking_key(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
+        if label is not None and not self.head.labels:
+            raise UserError("label= ranks by a class, and this model has none.")
+        return self.merit(label)
+
+    def passages_in(self, source: Source, column: Given) -> Iterator[tuple[str | int | None, str]]:
+        parts = self.columns.text_parts if self.cached == "first" else self.columns.text_pair_parts
+        columns = Columns(text=self.cached_columns()).named(text=column or parts)
+        return self.read_passages(SplitReader(source, columns, labelled=False))
 
     def cached_columns(self) -> list[str]:
         """The names under which a file may have the cached text, before the usual names of a passage."""

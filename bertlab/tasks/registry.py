@@ -70,7 +70,7 @@ def task_of(stored: StoredModel, given: str) -> TextTask | Speech:
             f"{stored.location} has no task head. Fine-tune it first: bertlab train model.pretrained=MODEL"
         )
     if len(stored.labels) == 1:
-        return Regression(name="regress", max_length=own_length(stored))
+        return Regression.or_reranking(own_length(stored))
     if stored.config.problem_type == MULTI_LABEL:
         return MultiLabel(name="multilabel", max_length=own_length(stored))
     return Classification(name="classify", max_length=own_length(stored))

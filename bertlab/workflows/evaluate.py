@@ -8,7 +8,6 @@ from bertlab.errors import UserError
 from bertlab.interop.load import open_model
 from bertlab.reports.recording import recording
 from bertlab.runs.folder import RunFolder
-from bertlab.tasks import Classification, MultiLabel, Tag
 from bertlab.tasks.registry import create_task, task_of
 from bertlab.tasks.splits import leak_warnings
 from bertlab.training.evaluation import Evaluator
@@ -19,7 +18,7 @@ from bertlab.training.runtime.world import World
 def evaluate(settings: EvalSettings, world: World) -> RunFolder:
     stored = open_model(settings.checkpoint)
     chosen = create_task(settings.task) if settings.task else task_of(stored, settings.checkpoint)
-    if settings.checkpoint_labels and not isinstance(chosen, Classification | MultiLabel | Tag):
+    if settings.checkpoint_labels and not chosen.names_outputs:
         raise UserError(f"checkpoint_labels names classes, and task={chosen.name} has none.")
     name = Path(settings.checkpoint).name if Path(settings.checkpoint).exists() else settings.checkpoint
     label = stored.recipe.model if stored.recipe else name

@@ -17,7 +17,7 @@ from bertlab.data.features import Encoded, Features
 from bertlab.data.reader import SplitReader
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
-from bertlab.tasks.base import EXCLUDED, TextTask, defined, passage_key, with_outputs
+from bertlab.tasks.base import EXCLUDED, OutputKind, TextTask, defined, passage_key, with_outputs
 from bertlab.tasks.calibration import log_softmax
 from bertlab.tasks.qa import metrics as squad_scoring
 from bertlab.tasks.qa.decode import Answers, best_answers
@@ -55,6 +55,10 @@ class Span(TextTask):
     max_answer_length: PositiveInt = 30
     unanswerable: bool | None = None  # Whether "no answer" is an answer. None: as the data has it.
     null_threshold: float = 0.0  # By how much "no answer" must outscore the best span.
+
+    @property
+    def output(self) -> OutputKind:
+        return "answers"
 
     @property
     def objective(self) -> Objective:

@@ -25,9 +25,11 @@ from bertlab.models.decomposed.network import Decomposition
 from bertlab.models.heads import Head
 from bertlab.models.io.initialise import StartingPoint
 from bertlab.models.io.load import pooler_of
+from bertlab.models.io.sentence_transformers import sentence_recipe
+from bertlab.models.io.stored import StoredModel
 from bertlab.models.pooling import Pooling
 from bertlab.runs.scores import excerpt
-from bertlab.tasks.base import EXCLUDED, TextTask, defined, with_outputs
+from bertlab.tasks.base import EXCLUDED, OutputKind, TextTask, defined, with_outputs
 from bertlab.tasks.ranking.reader import Candidate, RankExample
 from bertlab.tasks.ranking.sampler import CandidateLists
 from bertlab.tasks.ranking.task import Rank, list_means
@@ -64,6 +66,17 @@ class Embedding(Rank):
     @property
     def head(self) -> Head:
         return Head(self.head_kind, self.name, pooling=self.pooling)
+
+    @property
+    def output(self) -> OutputKind:
+        return "vectors"
+
+    def export_data(self, stored: StoredModel) -> dict[str, Any]:
+        if (own := sentence_recipe(stored)) and not own.normalize:
+            log.warning(
+                "The graph scales its vectors to length 1, which %s itself does not.", stored.location
+            )
+        return super().export_data(stored)
 
     def fitted(self, reader: SplitReader) -> Any:
         kind = Similarity if not reader.source.beside and has_scored_pairs(reader) else Embedding

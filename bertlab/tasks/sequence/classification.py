@@ -1,5 +1,6 @@
 """One class for a text or a pair of texts."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -45,6 +46,8 @@ from bertlab.tasks.windows import MOST_TOKENS, mean_over_windows, windowed, wind
 from bertlab.training.criterion import Criterion, Objective, Scores
 from bertlab.training.setup import TrainingSetup
 
+log = logging.getLogger(__name__)
+
 _MOST_NAMED = 10  # Classes in one warning.
 
 
@@ -81,6 +84,7 @@ def by_class_name(weights: Mapping[str, float], labels: Labels) -> dict[str, flo
 
 class Classification(SequenceTask):
     row_columns = {"target": pa.int32()}
+    names_outputs = True
 
     labels: list[str] | None = Field(default=None, min_length=2)  # None: those of the train split.
     aliases: dict[str, list[str]] = {}  # Other spellings of a label.
@@ -146,6 +150,14 @@ class Classification(SequenceTask):
         find = self.head.find_label
         weights = {find(name) or name: weight for name, weight in calibration.class_weights.items()}
         return super().calibrated(calibration.but(class_weights=weights))
+
+    def export_data(self, stored: StoredModel) -> dict[str, Any]:
+        if self.windows:
+            log.warning(
+                "This model reads long texts in windows, and the graph scores one window. The server must "
+                "cut the windows and average their logits, as docs/classification.md shows."
+            )
+        return super().export_data(stored)
 
     def read(self, reader: SplitReader) -> Iterator[TextExample]:
         return read_texts(reader, Labels(self._names, self.aliases), pairs=self.has_pairs)

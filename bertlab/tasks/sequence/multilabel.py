@@ -37,6 +37,7 @@ from bertlab.training.setup import TrainingSetup
 
 class MultiLabel(SequenceTask):
     row_columns = {"target": pa.list_(pa.int8())}
+    names_outputs = True
     takes_label_columns = True
 
     labels: list[str] | None = Field(default=None, min_length=2)  # None: those of the train split.
@@ -91,6 +92,9 @@ class MultiLabel(SequenceTask):
         labels = Labels(self._names)  # The task may spell them otherwise than the model does.
         by_name = {labels.find(name) or name: value for name, value in calibration.thresholds.items()}
         return super().calibrated(calibration.but(thresholds=by_name))
+
+    def export_data(self, stored: StoredModel) -> dict[str, Any]:
+        return super().export_data(stored) | {"thresholds": self.thresholds}
 
     def read(self, reader: SplitReader) -> Iterator[TextExample]:
         return read_label_sets(reader, Labels(self._names, self.aliases), pairs=self.has_pairs)

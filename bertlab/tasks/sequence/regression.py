@@ -17,8 +17,10 @@ from bertlab.data.reader import SplitReader
 from bertlab.data.texts import TextExample, has_pairs, read_texts
 from bertlab.models.io.sentence_transformers import scores_by_sigmoid
 from bertlab.models.io.stored import StoredModel
-from bertlab.tasks.base import defined, with_outputs
+from bertlab.tasks.base import TextTask, defined, with_outputs
 from bertlab.tasks.calibration import sigmoid
+from bertlab.tasks.ranking.reader import lists_candidates
+from bertlab.tasks.ranking.task import Rank
 from bertlab.tasks.sequence.base import SequenceTask, label_and_texts
 from bertlab.training.criterion import Objective, Scores
 
@@ -32,12 +34,26 @@ class Regression(SequenceTask):
     )
     submission_range: tuple[float, float] | None = None  # What the benchmark's server accepts.
     _has_sigmoid: bool = False  # It belongs to a stored model, and so is no key.
+    _may_rerank: bool = False  # A model from elsewhere with one output does not say what it is for.
+
+    @classmethod
+    def or_reranking(cls, max_length: int) -> Self:
+        """It becomes a `Rank` on inputs that have a query with its candidates."""
+        task = cls(name="regress", max_length=max_length)
+        task._may_rerank = True
+        return task
 
     @property
     def objective(self) -> Objective:
         return Objective(self.metrics[0], maximize=self.metrics[0] != "loss")
 
-    def fitted(self, reader: SplitReader) -> Self:
+    def for_inputs(self, inputs: Sequence[Any]) -> TextTask:
+        is_ranking = self._may_rerank and any(map(_is_for_ranking, inputs))
+        return Rank(name="rank", columns=self.columns) if is_ranking else self
+
+    def fitted(self, reader: SplitReader) -> Any:
+        if self._may_rerank and reader.labelled is False and lists_candidates(reader):
+            return Rank(name="rank", columns=self.columns)
         return self.but(pairs=has_pairs(reader) if self.pairs is None else self.pairs)
 
     def for_model(self, stored: StoredModel, labels: Sequence[str] | None = None) -> Self:
@@ -77,6 +93,13 @@ class Regression(SequenceTask):
             scores.metrics = correlations(self.metrics, predicted, true)
             scores.metrics["loss"] = defined(mse_loss(predicted, true))
         return scores
+
+
+def _is_for_ranking(given: Any) -> bool:
+    match given:
+        case [str(), list() | tuple() | Mapping()] | {"candidates": _} | {"query": _, "passage": _}:
+            return True
+    return False
 
 
 def correlations(names: Sequence[str], predicted: Tensor, true: Tensor) -> dict[str, float | None]:

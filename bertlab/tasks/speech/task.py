@@ -21,7 +21,7 @@ from bertlab.models.jasper.config import Blueprint
 from bertlab.models.jasper.load import starting_blueprint, starting_jasper, stored_blueprint, stored_jasper
 from bertlab.models.jasper.model import JasperNetwork
 from bertlab.runs import atomic
-from bertlab.tasks.base import Evaluation, Task, defined
+from bertlab.tasks.base import Evaluation, OutputKind, Task, defined
 from bertlab.tasks.speech.splits import SpeechSplits
 from bertlab.training.criterion import Criterion, Objective, Scores
 from bertlab.training.setup import TrainingSetup
@@ -37,6 +37,10 @@ class Speech(Task):
     speed_perturbation: bool | None = None  # None: the model file's.
     augment: bool = True
     pad_to_max: bool = False
+
+    @property
+    def output(self) -> OutputKind:
+        return "transcripts"
 
     @property
     def objective(self) -> Objective:

@@ -22,7 +22,7 @@ from bertlab.data.tokenizer import InputEncoder, is_unspaced
 from bertlab.errors import UserError
 from bertlab.models.heads import Head
 from bertlab.models.io.stored import StoredModel
-from bertlab.tasks.base import TextTask, defined, with_outputs
+from bertlab.tasks.base import OutputKind, TextTask, defined, with_outputs
 from bertlab.tasks.calibration import log_softmax
 from bertlab.tasks.metrics import SetTally
 from bertlab.tasks.tagging.reader import TagExample, read_entities, survey_types, text_of_words
@@ -112,6 +112,7 @@ def _stands_alone(character: str) -> bool:
 
 class Tag(TextTask):
     head_kind = "tokens"
+    names_outputs = True
     row_columns = {
         "token_targets": pa.list_(pa.int32()),
         "firsts": pa.list_(pa.int32()),  # The first token of each word that is read from this window.
@@ -127,6 +128,10 @@ class Tag(TextTask):
     @property
     def has_pairs(self) -> bool:
         return False
+
+    @property
+    def output(self) -> OutputKind:
+        return "entities"
 
     @property
     def objective(self) -> Objective:
