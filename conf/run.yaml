@@ -24,7 +24,6 @@ data:
   fold: null         # for cross-validation: the fold that is dev, counted from 0
   seed: 0            # the seed of held-out splits and subsamples; apart from `seed`, so that all runs share one dev set
   workers: 0         # processes that assemble batches
-precision: 32        # 32, auto (the fastest on this hardware), tf32, 16 or bf16; hardware that would emulate it runs 32
 accelerator: auto    # auto, cpu, cuda or mps
 devices: 1           # processes on each machine, or auto
 nodes: 1             # the number of machines

@@ -17,6 +17,7 @@ time_budget: null      # such as 90m or 24h; replaces `epochs`, and the schedule
 batch_size: 32         # examples per update, over all processes
 batch_tokens: null     # real tokens per update, in place of a number of examples; batch_size then only limits a pass
 micro_batch_size: null # examples per forward pass: a number, auto, or null for a process's whole share
+precision: auto        # of the updates: auto (the fastest on this hardware), 32, tf32, 16 or bf16; scores are exact
 seed: 42               # the seed of new weights, data order, masks and dropout
 select: best           # which weights become model/: best or last
 validate_every: null   # validate after this many updates, or this share of an epoch; default: each epoch
@@ -25,8 +26,8 @@ log_every: 10          # log the training loss after this many updates
 strategy: ddp          # ddp, or fsdp to shard the weights and the optimizer
 gradient_checkpointing: false # recompute activations in the backward pass, to save memory
 compile: false         # run the layers through torch.compile
-flash_attention: null  # true: the variable-length kernel, on a GPU and in 16 bits
-cuda_graphs: null      # true: replay each pass as a CUDA graph, with flash attention
+flash_attention: null  # the variable-length kernel; default: on a GPU in 16 bits, if it passes a check
+cuda_graphs: null      # replay each pass as a CUDA graph; default: with flash attention, in a long enough run
 freeze_layers: null    # freeze the embeddings and this many lower layers
 lora:
   rank: null           # train only adapters of this rank and the head, by default at ten times the lr

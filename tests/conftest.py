@@ -9,6 +9,8 @@ REAL_DATA = os.environ.get("BERTLAB_TEST_DATA") or os.environ.pop("BERTLAB_DATA"
 os.environ["BERTLAB_TEST_DATA"] = REAL_DATA = str(Path(REAL_DATA).resolve()) if REAL_DATA else ""
 # One thread, so that tests can run side by side and sums come out the same in every process.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+# Without bf16 units, so that precision=auto gives the same numbers on any processor.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_VNNI"
 # W&B would otherwise ask a cloud provider's metadata service about the machine.
 os.environ.update(WANDB_X_DISABLE_STATS="true", WANDB_X_DISABLE_MACHINE_INFO="true")
 

@@ -41,7 +41,10 @@ def started_or_resumed(request: Request, config: dict[str, Any]) -> dict[str, An
         return _overridden(request, run)
     # The run's config has since been filled in from the data, so requests are compared with each other.
     config |= {"out": None, "resume": None}
-    changes = _allowed_changes(request, run, _with_defaults(request, read_json(run.request_file)), config)
+    requested = _with_defaults(request, read_json(run.request_file))
+    if config["precision"] == "auto":  # A run goes on in the precision that it has.
+        config["precision"] = requested["precision"]
+    changes = _allowed_changes(request, run, requested, config)
     resumed = _with_defaults(request, run.read_config())
     for group in ("logger", "trainer"):  # Their keys vary, so they are replaced whole.
         resumed[group] = config[group]
@@ -70,6 +73,9 @@ def _overridden(request: Request, run: RunFolder) -> dict[str, Any]:
     _apply(request, config, [one for one in request.overrides if one.key not in ("resume", "out")])
     if "out" in request.given and folder_at(str(request.given["out"].value)).resolve() != run.path.resolve():
         raise UserError("A resumed run stays in its own folder. Leave out out=, or move the folder first.")
+    requested = read_json(run.request_file) if run.request_file.is_file() else saved
+    if str(config["precision"]) in ("auto", str(requested["precision"])):  # `saved` has what came of it.
+        config["precision"] = saved["precision"]
     _allowed_changes(request, run, saved, config)
     return _trusted(request, run, config)
 

@@ -147,7 +147,7 @@ class Student:
             self.teacher = teacher = Teacher.load(location, self.task, self.tokenizer, max_length)
             teacher.network.to(world.device, precision.weights)
             self.inputs["teacher"] = teacher.network.fingerprint()
-            evaluator = _evaluator(self.task, self.run_settings, world, precision)
+            evaluator = _evaluator(self.task, self.run_settings, world, precision.exact)
             unlabelled = [split for split in problem.scored if not splits.is_labelled(split.name)]
             if unlabelled:
                 task = Agreement(

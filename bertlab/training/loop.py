@@ -77,7 +77,7 @@ class Training:
         self.learner = Learner(problem.network, problem.criterion, settings, horizon, world, precision)
         self.micro_batch_size = self._choose_micro_batch_size()
         self.evaluator = Evaluator(
-            problem.criterion.task, world, precision, self.micro_batch_size, settings.progress_bar
+            problem.criterion.task, world, precision.exact, self.micro_batch_size, settings.progress_bar
         )
         self._trainer_options = {key: build(node, f"trainer.{key}") for key, node in settings.trainer.items()}
         self._callbacks = self._own_callbacks(run)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from math import ceil
 from pathlib import Path
 from statistics import median
@@ -54,7 +55,9 @@ def benchmark(settings: BenchmarkSettings, world: World) -> RunFolder:
         problem = set_up(task, short, world, precision)
         training = Training(problem, record.run, world, precision)
         stack.enter_context(world.signals.deferred())
-        record.begin(settings, precision)
+        record.begin(
+            settings.but(precision=precision.key) if settings.precision == "auto" else settings, precision
+        )
         log.info("Timing %d steps after %d, in %s", settings.steps, settings.warmup_steps, record.run.path)
         _measure(problem, training, settings, record, precision)
     return record.run
@@ -166,8 +169,9 @@ def _time_evaluation(
     when_warm: Callable[[], None] = lambda: None,
 ) -> list[Step]:
     """The warm-up is a run of its own, because an evaluation takes its longest inputs first."""
+    evaluator = replace(training.evaluator, precision=training.learner.number_format)
     if settings.warmup_steps:
-        training.evaluator.outputs(
+        evaluator.outputs(
             problem.network, problem.scored[0].sample(settings.warmup_steps * settings.batch_size)
         )
     rows = _timed_rows(problem, settings)
@@ -175,7 +179,7 @@ def _time_evaluation(
     passes_per_batch = ceil(ceil(settings.batch_size / training.world.size) / training.micro_batch_size)
     stopwatch.start()
     while len(stopwatch.steps) < settings.steps * passes_per_batch:  # A small split is scored again.
-        training.evaluator.outputs(problem.network, rows, "benchmark", stopwatch)
+        evaluator.outputs(problem.network, rows, "benchmark", stopwatch)
     return [Step(*np.sum(passes, axis=0)) for passes in chunked(stopwatch.steps, passes_per_batch)]
 
 

@@ -36,12 +36,23 @@ def train(settings: TrainSettings, world: World, command: str = "train") -> RunF
     if command != task.command:
         raise UserError(f"task={task.name} is trained by `bertlab {task.command}`.")
     with recording(settings, world, command, task.name, settings.model.label) as record:
-        precision = Precision.choose(settings.precision, world.device)
+        precision = Precision.choose(_requested_precision(settings, record.run, world), world.device)
+        settings = settings.but(precision=precision.key)
         if settings.distill.sep_layers == "auto" and isinstance(task, TextTask):
             search_sep_layers(settings, record, precision, train)
         else:
             _train_and_score(set_up(task, settings, world, precision), record, precision)
     return record.run
+
+
+def _requested_precision(settings: TrainSettings, run: RunFolder, world: World) -> str:
+    """A run goes on in the precision that it had, wherever the device has that."""
+    if not (settings.resume and run.last_checkpoint.is_file()):
+        return settings.precision
+    # Older runs' configs have the request instead of its outcome. On a CPU, theirs made 32 bits of fp16.
+    recorded = world.on_first(lambda: run.status() and run.read_results()["environment"].get("precision"))
+    is_emulated = world.device.type == "cpu" and settings.precision in ("16", "fp16", "16-mixed")
+    return recorded or ("32" if is_emulated else settings.precision)
 
 
 def set_up(task: Task, settings: TrainSettings, world: World, precision: Precision) -> TrainingSetup:

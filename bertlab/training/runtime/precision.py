@@ -1,11 +1,11 @@
 """Number formats: what the user asked for, and what the hardware really has."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cache
-from typing import Self, get_args
+from dataclasses import dataclass, replace
+from typing import Any, Self, get_args
 
 import torch
 
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _SPELLINGS = {"32": "32-true", "16": "16-mixed", "fp16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
 _DTYPES = {"32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}
 _VOLTA, _AMPERE = (7, 0), (8, 0)  # The first NVIDIA generations with units for fp16, and for bf16.
+_ONEDNN_LIMITS_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
 
 
 @dataclass(frozen=True)
@@ -26,18 +27,27 @@ class Precision:
 
     @classmethod
     def choose(cls, requested: str, device: torch.device) -> Self:
+        """What the device would only emulate is replaced: fp16 on a CPU by its bf16, and else by 32 bits."""
         if requested not in get_args(get_args(PrecisionName)[0]):
             raise UserError(f"precision={requested} should be auto, 32, tf32, 16 or bf16.")
-        fastest = _fastest_format(device)
-        precision = cls(fastest if requested == "auto" else _SPELLINGS.get(requested, requested), device)
-        if not precision._is_native():
-            log.info(
-                "This %s would only emulate precision=%s, so 32 is used.", device.type.upper(), requested
-            )
-            precision = cls("32-true", device)
-        if precision.name == "32-true" and fastest != "32-true":
-            _mention_once(device.type.upper(), "bf16" if fastest.startswith("bf16") else "fp16")
-        return precision
+        fastest = cls(_fastest_format(device), device)
+        precision = fastest if requested == "auto" else cls(_SPELLINGS.get(requested, requested), device)
+        if precision.is_native:
+            return precision
+        native = fastest if device.type == "cpu" and precision.name == "16-mixed" else cls("32-true", device)
+        kind = device.type.upper()
+        log.info("This %s would only emulate precision=%s, so %s is used.", kind, requested, native.key)
+        return native
+
+    @property
+    def key(self) -> str:
+        """As the config spells it."""
+        return next((short for short, name in _SPELLINGS.items() if name == self.name), self.name)
+
+    @property
+    def exact(self) -> Self:
+        """Products in the format of the weights, as prediction has them by default."""
+        return self if self.name.endswith("-true") else replace(self, name="32-true")
 
     @property
     def weights(self) -> torch.dtype:
@@ -58,15 +68,21 @@ class Precision:
         if self.device.type != "cuda":
             yield
             return
-        backends = torch.backends
-        before = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, backends.cuda.cudnn_sdp_enabled()
-        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = self.name == "tf32"
-        backends.cuda.enable_cudnn_sdp(False)  # It plans each new shape at length.
+        # `allow_tf32` cannot even be read once a program has used `fp32_precision`, as transformers does.
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        operators: list[Any] = [cuda.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+        formats, used_cudnn_sdp = [one.fp32_precision for one in operators], cuda.cudnn_sdp_enabled()
+        for operator in operators:
+            operator.fp32_precision = "tf32" if self.name == "tf32" else "ieee"
+        cuda.enable_cudnn_sdp(False)  # It plans each new shape at length.
         try:
             yield
         finally:
-            backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32 = before[:2]
-            backends.cuda.enable_cudnn_sdp(before[2])
+            for operator, before in zip(operators, formats, strict=True):
+                operator.fp32_precision = "none"  # It follows the process's setting again, if it did before.
+                if operator.fp32_precision != before:
+                    operator.fp32_precision = before
+            cuda.enable_cudnn_sdp(used_cudnn_sdp)
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
@@ -85,7 +101,8 @@ class Precision:
             enabled=self.name == "16-mixed",
         )
 
-    def _is_native(self) -> bool:
+    @property
+    def is_native(self) -> bool:
         if self.name == "tf32":
             return _generation(self.device) >= _AMPERE
         if self.products == torch.bfloat16:
@@ -96,15 +113,12 @@ class Precision:
 def _fastest_format(device: torch.device) -> str:
     if device.type == "cpu":
         units = torch.cpu.get_capabilities()
-        return "bf16-mixed" if units.get("avx512_bf16") or units.get("amx_bf16") else "32-true"
+        is_barred = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _ONEDNN_LIMITS_WITHOUT_BF16
+        has_bf16 = (units.get("avx512_bf16") or units.get("amx_bf16")) and not is_barred
+        return "bf16-mixed" if has_bf16 else "32-true"
     generation = _generation(device)
     return "bf16-mixed" if generation >= _AMPERE else "16-mixed" if generation >= _VOLTA else "32-true"
 
 
 def _generation(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-
-
-@cache
-def _mention_once(device: str, units: str) -> None:
-    log.info("This %s has %s units, which 32 bits leave idle. precision=auto would be faster.", device, units)
