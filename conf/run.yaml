@@ -1,3 +1,7 @@
+defaults:
+  - common/input
+  - _self_
+
 data:
   dir: null          # a named task's folder; default: under $BERTLAB_DATA or ./data, else the Hub
   train: null        # the training data: a file, folder, glob, [list] or Hub data set
@@ -6,15 +10,8 @@ data:
   corpus: null       # for ranking: the passages, among which BM25 finds each query's candidates
   queries: null      # for ranking: the queries' texts, where the splits only have their ids
   run: null          # for ranking: a first stage's TREC run, in place of BM25
-  text: null         # the column of the text, or a [list] to join; default: found by its usual name
-  text_pair: null    # the column of a second text, or a [list] to join
   label: null        # the column of the label; default: found by its usual name
-  id: null           # the column that names each row in the predictions
-  encoding: null     # the files' text encoding; default: detected
-  columns: null      # [names] for a table without a header, or for records that are lists
-  sheet: null        # the sheet of a workbook; default: its only one
   skip_broken: false # skip and count broken train and dev rows instead of stopping
-  max_length: null   # tokens per input; default: the task's, or what the checkpoint was trained with
   limit: null        # use only the first N examples of each split
   train_size: null   # a seeded subsample of train, as a count or a share
   dev_share: null    # the share of train that becomes dev when there is no dev file; default: 0.1

@@ -9,10 +9,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from bertlab.commands import SUMMARIES
-from bertlab.compose.help import as_typed, comments_in, group_meanings, root_meanings, search_defaults
+from bertlab.compose.help import as_typed, comments_in, group_meanings, included_configs, search_defaults
 from bertlab.compose.request import Request
 from bertlab.config.schema import flatten
-from bertlab.config.settings import TrainSettings
 from bertlab.resources import CONF
 from bertlab.sweep.settings import SearchSettings
 from bertlab.tasks.registry import create_task
@@ -33,6 +32,12 @@ GROUPS = {
     "schedule": ["linear", "polynomial", "quadratic"],
     "distill": ["none"],
     "logger": ["wandb"],
+}
+# The configs that several commands include: the title of each one's section, and a command that has it.
+SHARED = {
+    "common/input": ("Input keys", "train"),
+    "run": ("Run keys", "train"),
+    "common/inference": ("Inference keys", "predict"),
 }
 _TYPES = {"string": "text", "boolean": "true, false", "array": "list", "object": "mapping"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
@@ -89,19 +94,59 @@ def names(keys: Iterable[str]) -> str:
     return ", ".join(f"`{key}`" for key in dict.fromkeys(keys))
 
 
+def also_taken(command: str) -> str:
+    included = included_configs(command)[1:]
+    if "train" in included:
+        return " It also takes the keys of `train`."
+    titles = [title.lower() for name, (title, _) in SHARED.items() if name in included]
+    links = " and the ".join(f"[{title}](#{title.replace(' ', '-')})" for title in titles)
+    return f" It also takes the {links}." if links else ""
+
+
+def shared_sections() -> Iterator[str]:
+    for name, (title, command) in SHARED.items():
+        request = request_for(command)
+        users = names(one for one in SUMMARIES if name in included_configs(one))
+        meanings = comments_in(CONF / f"{name}.yaml")
+        yield table(
+            f"## {title}\n\nOf {users}.", meanings, types_of(request.schema), flatten(request.compose())
+        )
+
+
+def sections_of_tasks() -> Iterator[str]:
+    """A key that several families have with one meaning stands once, with each family's default."""
+    nodes = {family: request_for("train", f"task={family}").compose()["task"] for family in FAMILIES}
+    types = {family: types_of(type(create_task(node)), "task.") for family, node in nodes.items()}
+    families: dict[tuple[str, str], list[str]] = {}
+    for family, node in nodes.items():
+        for key_and_meaning in group_meanings("task", node).items():
+            families.setdefault(key_and_meaning, []).append(family)
+
+    rows = ["### task", "", "| Key | Values | Default | Meaning |", "|---|---|---|---|"]
+    for (key, text), sharing in families.items():
+        if len(sharing) > 1:
+            by_default: dict[str, list[str]] = {}
+            for family in sharing:
+                by_default.setdefault(as_typed(flatten(nodes[family], "task.")[key]), []).append(family)
+            defaults = "; ".join(f"`{value}` for {', '.join(some)}" for value, some in by_default.items())
+            rows.append(f"| `{key}` | {types[sharing[0]][key]} | {defaults} | {text} |")
+    yield "\n".join([*rows, ""])
+    for family, node in nodes.items():
+        own = {key: text for (key, text), sharing in families.items() if sharing == [family]}
+        if own:
+            yield table(f"### task={family}", own, types[family], flatten(node, "task."))
+
+
 def sections_of_training() -> Iterator[str]:
     train = request_for("train", "task=classify")
     types = types_of(train.schema)
-    title = "## train and pretrain\n\nThese are the defaults of `task=classify`. Other tasks bring their own."
-    yield table(title, root_meanings(train), types, flatten(train.compose()))
+    title = f"## train and pretrain\n\nThe defaults are those of `task=classify`.{also_taken('train')}"
+    yield table(title, comments_in(CONF / "train.yaml"), types, flatten(train.compose()))
     for group, options in GROUPS.items():
         node = ChainMap(*(request_for("train", f"{group}={one}").compose()[group] for one in options))
         title = f"### {group}\n\nThe options of this group are {names(train.groups[group])}."
         yield table(title, group_meanings(group, node), types, flatten(node, f"{group}."))
-    for family in FAMILIES:
-        node = request_for("train", f"task={family}").compose()["task"]
-        own_types = types_of(type(create_task(node)), "task.")
-        yield table(f"### task={family}", group_meanings("task", node), own_types, flatten(node, "task."))
+    yield from sections_of_tasks()
     title = "### search\n\nThese keys apply to a Bayesian [sweep](sweeps.md)."
     yield table(
         title, comments_in(CONF / "sweep.yaml"), types_of(SearchSettings, "search."), search_defaults()
@@ -110,17 +155,13 @@ def sections_of_training() -> Iterator[str]:
 
 def section_of(command: str) -> str:
     request, own = request_for(command), comments_in(CONF / f"{command}.yaml")
-    title = f"## {command}\n\nUse `bertlab {command}` to {SUMMARIES[command]}."
-    if issubclass(request.schema, TrainSettings):
-        title += " It also takes the keys of `train`."
-    elif others := names(key.partition(".")[0] for key in root_meanings(request) if key not in own):
-        title += f" As in `train`, it also takes {others}."
+    title = f"## {command}\n\nUse `bertlab {command}` to {SUMMARIES[command]}.{also_taken(command)}"
     return table(title, own, types_of(request.schema), flatten(request.compose()))
 
 
 def page() -> str:
     others = (command for command in SUMMARIES if command not in ("train", "pretrain"))
-    return "\n".join([INTRODUCTION, *sections_of_training(), *map(section_of, others)])
+    return "\n".join([INTRODUCTION, *shared_sections(), *sections_of_training(), *map(section_of, others)])
 
 
 if __name__ == "__main__":

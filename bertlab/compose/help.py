@@ -10,7 +10,7 @@ import yaml
 
 from bertlab.compose.request import Request
 from bertlab.config.schema import flatten
-from bertlab.config.settings import RunSettings, TrainSettings
+from bertlab.config.settings import TrainSettings
 from bertlab.resources import CONF
 from bertlab.runs.trust import TARGET
 
@@ -33,11 +33,20 @@ def comments_in(file: Path, group: str = "") -> dict[str, str]:
     )
 
 
-def root_meanings(request: Request) -> dict[str, str]:
+def included_configs(name: str) -> list[str]:
+    """A config, then those that its defaults list includes, at any depth. Groups are left out."""
+    defaults = yaml.safe_load((CONF / f"{name}.yaml").read_bytes()).get("defaults", [])
+    included = (entry for entry in defaults if isinstance(entry, str) and entry != "_self_")
+    return [name, *(one for entry in included for one in included_configs(entry))]
+
+
+def root_meanings(command: str) -> dict[str, str]:
     """Of the keys that belong to no group. The command's own come first."""
-    bases = {"train": TrainSettings, "run": RunSettings}
-    names = [request.command, *(name for name, base in bases.items() if issubclass(request.schema, base))]
-    return {key: text for name in names for key, text in comments_in(CONF / f"{name}.yaml").items()}
+    meanings: dict[str, str] = {}
+    for name in included_configs(command):
+        for key, text in comments_in(CONF / f"{name}.yaml").items():
+            meanings.setdefault(key, text)
+    return meanings
 
 
 def group_meanings(group: str, node: Mapping[str, Any], roots: Sequence[Path] = ()) -> dict[str, str]:
@@ -74,7 +83,7 @@ def describe(request: Request) -> str:
         )
         return "\n".join([title, *rows])
 
-    sections = [listed("keys:", root_meanings(request))]
+    sections = [listed("keys:", root_meanings(request.command))]
     for group, options in request.groups.items():
         if group != "search":
             meanings = group_meanings(group, config.get(group) or {}, request.search_path)

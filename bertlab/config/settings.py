@@ -84,7 +84,19 @@ class ModelSettings(Settings):
 COLLECTION_KEYS = ("corpus", "queries", "run")  # Of `data`: what the judgements of a ranking refer to.
 
 
-class DataSettings(Settings):
+class InputSettings(Settings):
+    """How a table is read: the `data.*` keys of `conf/common/input.yaml`."""
+
+    text: Annotated[str | Names | None, Role.READING | Role.TABLES] = None
+    text_pair: Annotated[str | Names | None, Role.READING | Role.TABLES] = None
+    id: Annotated[str | None, Role.READING | Role.TABLES] = None
+    encoding: Annotated[str | None, Role.READING | Role.TABLES] = None
+    columns: Annotated[Annotated[list[str], Field(min_length=1)] | None, Role.READING | Role.TABLES] = None
+    sheet: Annotated[str | None, Role.READING | Role.TABLES] = None
+    max_length: PositiveInt | None = None
+
+
+class DataSettings(InputSettings):
     dir: Annotated[Location | None, Role.DATA | Role.SAMPLING]
     train: Annotated[Files | None, Role.DATA | Role.SAMPLING]
     dev: Annotated[Files | None, Role.DATA]
@@ -92,15 +104,8 @@ class DataSettings(Settings):
     corpus: Annotated[Files | None, Role.DATA | Role.TABLES, Added()] = None
     queries: Annotated[Files | None, Role.DATA | Role.TABLES, Added()] = None
     run: Annotated[Files | None, Role.DATA | Role.TABLES, Added()] = None
-    text: Annotated[str | Names | None, Role.READING | Role.TABLES]
-    text_pair: Annotated[str | Names | None, Role.READING | Role.TABLES]
     label: Annotated[str | Names | None, Role.READING | Role.TABLES]
-    id: Annotated[str | None, Role.READING | Role.TABLES] = None
-    encoding: Annotated[str | None, Role.READING | Role.TABLES]
-    columns: Annotated[Annotated[list[str], Field(min_length=1)] | None, Role.READING | Role.TABLES] = None
-    sheet: Annotated[str | None, Role.READING | Role.TABLES] = None
     skip_broken: Annotated[bool, Role.TABLES]
-    max_length: PositiveInt | None
     limit: Annotated[PositiveInt | None, Role.SAMPLING]
     train_size: Annotated[CountOrShare | None, Role.SAMPLING | Role.TABLES]
     dev_share: Annotated[Share | None, Role.SAMPLING | Role.TABLES]
@@ -317,16 +322,6 @@ class EvalSettings(RunSettings):
     task: dict[str, Any] | None
     split: str
     micro_batch_size: PositiveInt | None
-
-
-class InputSettings(Settings):
-    text: str | Names | None
-    text_pair: str | Names | None
-    id: str | None = None
-    encoding: str | None
-    columns: Annotated[list[str], Field(min_length=1)] | None = None
-    sheet: str | None = None
-    max_length: PositiveInt | None
 
 
 class LoadSettings(Settings):
