@@ -39,7 +39,7 @@ Pairs = list[tuple[str, str]]
 
 _FROM_THE_CACHE = """
 import json, sys, time, torch, bertlab
-from bertlab.training.memory import peak_memory_mb
+from bertlab.training.runtime.memory import peak_memory_mb
 model = bertlab.load(sys.argv[1], index=sys.argv[2], device="cpu", batch_size=16)
 pairs = json.loads(sys.argv[3])
 model.predict(pairs[:2])
@@ -100,8 +100,7 @@ def seconds(action: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def logits(predictor: Any, pairs: Pairs) -> np.ndarray:
-    model = predictor._model
+def logits(model: Any, pairs: Pairs) -> np.ndarray:
     examples = [model.task.example_from(pair, number) for number, pair in enumerate(pairs)]
     rows = [row for example in model.task.encode(examples, model.encoder) for row in example.rows]
     return np.concatenate(model.outputs(rows))
@@ -174,7 +173,7 @@ def main() -> None:
             loaded[k, "plain"].index([passage for _, passage in pairs], scratch / f"plain_cache_{k}")
 
         actions: dict[Any, Callable[[], Any]] = {k: partial(one.predict, pairs) for k, one in loaded.items()}
-        actions["padded"] = padded_answering(model, tokenizer, pairs, loaded[0]._model._precision)
+        actions["padded"] = padded_answering(model, tokenizer, pairs, loaded[0].runner.precision)
         rounds = [{key: seconds(action) for key, action in actions.items()} for _ in range(options.rounds)]
         if options.profile:
             with cProfile.Profile() as calls:
@@ -188,7 +187,7 @@ def main() -> None:
         [(len(tokenizer(one).input_ids), len(tokenizer(two).input_ids) - 1) for one, two in pairs]
     )
     bounds = {
-        k: loaded[0]._model.network.flops(lengths) / loaded[k]._model.network.flops(lengths, True)
+        k: loaded[0].network.flops(lengths) / loaded[k].network.flops(lengths, True)
         for k in options.sep_layers
     }
     for k in options.sep_layers:

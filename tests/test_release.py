@@ -92,7 +92,7 @@ def test_its_passage_cache_answers(keys):
         read_lines(Path("answers/predictions.jsonl")),
     )
     assert answers == [pytest.approx(one, abs=1e-5) for one in expected]
-    assert model._model.cache.hits > 0 == model._model.cache.misses
+    assert model.cache.hits > 0 == model.cache.misses
 
 
 def test_its_shards_train(keys, tiny_bert):

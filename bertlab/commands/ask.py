@@ -1,13 +1,16 @@
+"""`bertlab ask`: put questions to a passage cache, or to a file of passages."""
+
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import PositiveInt, model_validator
 
 from bertlab.commands import Command
+from bertlab.commands.predict import output_file
 from bertlab.config.schema import Files, Location
 from bertlab.config.settings import InputSettings, LoadSettings
 from bertlab.errors import UserError
-from bertlab.runs.folder import RunFolder
 
 _SHOWN_CHARACTERS = 200
 
@@ -47,23 +50,20 @@ def run(settings: AskSettings) -> None:
     if chosen and (chosen.suffix.lower() not in (".csv", ".jsonl") or chosen.exists()):
         raise UserError(f"out={chosen} should be a .csv or .jsonl file that is not there yet.")
 
-    from bertlab.inference.files import answer_file, asker, load_for_command, text_model
+    from bertlab.inference.files import answer_file, load_for_command, read_passages
+    from bertlab.inference.predictor import load_text_model
 
-    predictor = text_model(load_for_command(settings, max_length=data.max_length, index=settings.index))
-    ask = asker(predictor, passages, settings.candidates, top_k=settings.top_k, label=settings.label)
-    if not questions:
-        print(*map(_described, ask(str(settings.question))), sep="\n")
-        return
-    file = chosen or RunFolder.new("ask").path / "answers.jsonl"
-    try:
-        answer_file(ask, questions.laid_out(data.columns, data.sheet), data, file)
-    finally:
-        if not chosen:
-            RunFolder(file.parent).remove_if_empty()
-    print(file)
+    model = load_for_command(load_text_model, settings, max_length=data.max_length, index=settings.index)
+    options = settings.model_dump(include={"candidates", "top_k", "label"})
+    ask = partial(model.ask, passages=read_passages(passages) if passages else None, **options)
+    if questions:
+        with output_file(chosen, "ask", "answers.jsonl") as file:
+            answer_file(ask, questions.laid_out(data.columns, data.sheet), data, file)
+    else:
+        print(*map(_answer_line, ask(str(settings.question))), sep="\n")
 
 
-def _described(answer: dict[str, Any]) -> str:
+def _answer_line(answer: dict[str, Any]) -> str:
     from bertlab.reports.tables import printable
 
     found = answer["prediction"]

@@ -1,3 +1,5 @@
+"""`bertlab embed`: write sentence and token vectors."""
+
 from typing import Literal
 
 from bertlab.commands import Command
@@ -25,16 +27,11 @@ def run(settings: EmbedSettings) -> None:
             data.columns, data.sheet
         )
 
-        from bertlab.inference.embedder import Embedder, embed_file
-        from bertlab.training.runtime.process import tune_for_work
+        from bertlab.inference.embedder import Embedder
+        from bertlab.inference.files import embed_file, load_for_command
 
-        tune_for_work()
-        embedder = Embedder(
-            settings.checkpoint,
-            max_length=data.max_length,
-            device=settings.accelerator,
-            **settings.model_dump(include={"pooling", "layer", "normalize", "precision", "batch_size"}),
-        )
+        options = settings.model_dump(include={"pooling", "layer", "normalize"})
+        embedder = load_for_command(Embedder, settings, max_length=data.max_length, **options)
         columns = Columns().named(text=data.text, text_pair=data.text_pair, id=data.id)
         reader = SplitReader(source, columns, labelled=False, needs_id=True)
         embed_file(embedder, reader, folder, tokens=settings.tokens)

@@ -1,3 +1,5 @@
+"""`bertlab export`: write a model as ONNX graphs."""
+
 from importlib.util import find_spec
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""`bertlab index`: encode passages once, into a cache."""
+
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -27,10 +29,11 @@ def run(settings: IndexSettings) -> None:
     data = settings.data
     source = open_files(settings.input, encoding=data.encoding).laid_out(data.columns, data.sheet)
 
-    from bertlab.inference.files import index_file, load_for_command, text_model
+    from bertlab.inference.files import index_file, load_for_command
+    from bertlab.inference.predictor import load_text_model
 
-    predictor = text_model(load_for_command(settings))
-    index_file(predictor, source, data.text, Path(settings.out), settings.dtype)
+    model = load_for_command(load_text_model, settings)
+    index_file(model, source, data.text, Path(settings.out), settings.dtype)
 
 
 COMMAND = Command(

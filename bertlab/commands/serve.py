@@ -1,3 +1,5 @@
+"""`bertlab serve`: answer HTTP requests with a model."""
+
 import logging
 import os
 import socket
@@ -53,24 +55,23 @@ def run(settings: ServeSettings) -> None:
 
 
 def service_for(settings: ServeSettings) -> "Service":
-    from bertlab.inference.files import text_model
-    from bertlab.inference.predictor import load
+    from bertlab.inference.embedder import Embedder
+    from bertlab.inference.predictor import load_text_model
     from bertlab.interop.load import open_model
-    from bertlab.serving.service import ServedEmbedder, Service
+    from bertlab.serving.service import Service
 
     checkpoint = settings.checkpoint
     options = settings.model_dump(include={"precision", "batch_size", "max_length"})
     options["device"] = settings.accelerator
     name = Path(checkpoint).name if Path(checkpoint).exists() else checkpoint
-    if settings.pooling or open_model(checkpoint).head is None:
-        if settings.index:
-            raise UserError(
-                f"index= is for a model with separated layers, and {name} is served for its vectors."
-            )
-        embedder = ServedEmbedder(checkpoint, pooling=settings.pooling or "auto", normalize=False, **options)
-        return Service(embedder, name, settings.batch_size, settings.max_inputs)
-    model = text_model(load(checkpoint, index=settings.index, **options))._model
-    return Service(model, name, settings.batch_size, settings.max_inputs)
+    if not settings.pooling and open_model(checkpoint).head is not None:
+        return Service(
+            load_text_model(checkpoint, index=settings.index, **options), name, settings.max_inputs
+        )
+    if settings.index:
+        raise UserError(f"index= is for a model with separated layers, and {name} is served for its vectors.")
+    embedder = Embedder(checkpoint, pooling=settings.pooling or "auto", normalize=False, **options)
+    return Service(embedder.pipeline, name, settings.max_inputs)
 
 
 def _listener(host: str, port: int) -> socket.socket:

@@ -12,7 +12,7 @@ from bertlab.config.schema import validate
 from bertlab.config.settings import LoggerSettings, TrainSettings
 from bertlab.distill.teacher import Train
 from bertlab.errors import UserError
-from bertlab.inference.cache.store import passages_cached
+from bertlab.inference.cache.indexer import passages_cached
 from bertlab.interop.load import open_model, with_converted_weights
 from bertlab.models.decomposed.network import DecomposedNetwork
 from bertlab.models.io.initialise import StartingPoint

@@ -1,6 +1,5 @@
 """What `bertlab export` writes: the graphs, and all else that a server needs to feed and read them."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +7,15 @@ import torch
 
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
-from bertlab.inference.loaded import LoadedModel
+from bertlab.inference.predictor import Predictor
 from bertlab.interop.onnx.export import OnnxExport
 from bertlab.models.architectures.registry import OWN_HEAD
 from bertlab.models.io.load import trained_model
-from bertlab.models.io.sentence_transformers import sentence_recipe
 from bertlab.models.io.stored import StoredModel
 from bertlab.runs import atomic
-from bertlab.tasks import Embedding, MultiLabel, TextTask
-from bertlab.tasks.calibration import Calibration
+from bertlab.tasks.base import TextTask
 from bertlab.tasks.registry import task_of
 from bertlab.training.runtime.precision import Precision
-
-log = logging.getLogger(__name__)
 
 EXPORT_FORMAT, MATCHING_EXPORT_FORMAT = 1, 2  # In the second, `passage_states` has the token ids too.
 
@@ -34,11 +29,9 @@ def export(stored: StoredModel, checkpoint: str, folder: Path, *, int8: bool) ->
         )
     if not isinstance(text_task := task_of(stored, checkpoint), TextTask):
         raise UserError(f"{stored.location} is a speech model, and only text models can be exported.")
-    if isinstance(text_task, Embedding) and (own := sentence_recipe(stored)) and not own.normalize:
-        log.warning("The graph scales its vectors to length 1, which %s itself does not.", stored.location)
     if getattr(stored.config, OWN_HEAD, None):
         raise UserError(f"{checkpoint} has its task's own head, which is not exported. Use bertlab.load.")
-    model = LoadedModel(
+    model = Predictor(
         stored, text_task, Precision.choose("32", torch.device("cpu")), batch_size=1, max_length=None
     )
     task, encoder = model.task, model.encoder
@@ -52,23 +45,12 @@ def export(stored: StoredModel, checkpoint: str, folder: Path, *, int8: bool) ->
         "graphs": graphs,
         "weights": "int8" if int8 else "fp32",
         "largest_difference": difference,
-        "head": task.head_kind,
-        "labels": list(task.head.labels),
         "max_length": encoder.max_length,
-        "task": task.model_dump(mode="json", exclude={"source", "bundled", "companions", "submission"}),
+        **task.export_data(stored),
     }
-    if isinstance(task, MultiLabel):
-        about["thresholds"] = task.thresholds
-    if task.calibration != Calibration():
-        about["calibration"] = Calibration.of(stored).model_dump(exclude={"format", "fitted_on"})
-    if getattr(task, "windows", None):
-        log.warning(
-            "This model reads long texts in windows, and the graph scores one window. The server must cut "
-            "the windows and average their logits, as docs/classification.md shows."
-        )
     if layout is not None:
         about["decomposition"] = layout.model_dump() | _segment_templates(encoder)
-        about["cache_model"] = model.fingerprint
+        about["cache_model"] = model.indexer.fingerprint
     atomic.write_json(folder / "export.json", about)
     # Some tokenizer files switch on a length of their own, which `tokenizers` alone would apply.
     tokenizer.backend_tokenizer.no_truncation()

@@ -1,33 +1,34 @@
-"""A trained model, ready for new input: the Python API over `LoadedModel`."""
+"""`bertlab.load`: a trained model, ready for new input."""
 
 import heapq
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from bertlab.data.features import chunked
+from bertlab.data.batch import PackedBatch
+from bertlab.data.columns import candidates, joined, plain
+from bertlab.data.features import Row, chunked
+from bertlab.data.rows import BrokenRow
 from bertlab.data.tokenizer import encodable
 from bertlab.errors import UserError, counted
-from bertlab.inference.cache.compression import (
-    ENOUGH_TOKENS_PER_CHANNEL,
-    FEWEST_TOKENS_PER_CHANNEL,
-    Compression,
-)
-from bertlab.inference.cache.store import FILE_NAME, Passage, StateType, words_of
-from bertlab.inference.inputs import each_input, with_own_id, with_usual_keys
-from bertlab.inference.loaded import LoadedModel
+from bertlab.inference.cache.indexer import Indexer
+from bertlab.inference.cache.shortlist import CachedPassages, PassageList
+from bertlab.inference.cache.store import Passage, PassageCache, StateType
+from bertlab.inference.pipeline import Pipeline, each_input
 from bertlab.inference.transcriber import Transcriber
 from bertlab.interop.load import open_model
-from bertlab.models.decomposed.network import Segment
-from bertlab.tasks import Speech
+from bertlab.models.decomposed.network import DecomposedNetwork, Segment
+from bertlab.models.io.load import build_network, trained_model
+from bertlab.models.io.stored import StoredModel
+from bertlab.tasks.base import TextTask, stored_input_encoder
+from bertlab.tasks.calibration import Calibration
 from bertlab.tasks.registry import task_of
+from bertlab.training.evaluation import Runner
 from bertlab.training.runtime.precision import Precision
 from bertlab.training.runtime.world import choose_device
 
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 
 StrPath = str | os.PathLike[str]
 Passages = Iterable[str | tuple[str | int | None, str]] | Mapping[Any, str]
-_Chunk = list[tuple[Any, str]]
+Prediction = dict[str, Any]
 
 
 def load(
@@ -51,27 +52,46 @@ def load(
     if batch_size < 1:
         raise UserError(f"batch_size={batch_size} should be at least 1.")
     stored = open_model(os.path.expanduser(checkpoint))  # noqa: PTH111 (it may be a Hub id)
-    task, number_format = (
-        task_of(stored, os.fspath(checkpoint)),
-        Precision.choose(str(precision), choose_device(device)),
-    )
-    if isinstance(task, Speech):
+    task = task_of(stored, os.fspath(checkpoint))
+    number_format = Precision.choose(str(precision), choose_device(device))
+    if not isinstance(task, TextTask):
         if index is not None or max_length is not None:
             raise UserError(f"{checkpoint} is a speech model, which has no passage cache and no max_length.")
         return Transcriber(stored, task, number_format, batch_size)
-    model = LoadedModel(stored, task, number_format, batch_size, max_length)
+    predictor = Predictor(stored, task, number_format, batch_size, max_length)
     if index is not None:
-        model.open_cache(Path(index).expanduser())
-    return Predictor(model)
+        predictor.answer_from(predictor.indexer.open(Path(index).expanduser()))
+    return predictor
 
 
-class Predictor:
+def load_text_model(checkpoint: StrPath, **options: Any) -> "Predictor":
+    if not isinstance(model := load(checkpoint, **options), Predictor):
+        raise UserError("This command is for text models, and the checkpoint is a speech model.")
+    return model
+
+
+class Predictor(Pipeline[TextTask]):
     """Made by `bertlab.load`. Its public methods are `predict`, `index` and `ask`."""
 
-    def __init__(self, model: LoadedModel) -> None:
-        self._model = model
+    def __init__(
+        self,
+        stored: StoredModel,
+        task: TextTask,
+        precision: Precision,
+        batch_size: int,
+        max_length: int | None,
+    ) -> None:
+        task, tokenizer = task.for_model(stored).calibrated(Calibration.of(stored)), stored.tokenizer()
+        encoder = stored_input_encoder(task, stored, tokenizer, max_length)
+        model = trained_model(stored, task.head)
+        self.stored = stored
+        self.network = build_network(model, tokenizer, task.head_kind, stored.decomposition)
+        self.network.to(precision.device, precision.weights)
+        self.cache: PassageCache | None = None
+        self.cached_passages: CachedPassages | None = None
+        super().__init__(task, encoder, Runner(self.network, precision, batch_size))
 
-    def predict(self, inputs: Iterable[Any]) -> list[dict[str, Any]]:
+    def predict(self, inputs: Iterable[Any]) -> list[Prediction]:
         """One prediction for each input, in order, as the lines of `predictions.jsonl`.
 
         An input is a text, a `(text, text_pair)` or `(question, context)` tuple, or a dict with those
@@ -80,13 +100,11 @@ class Predictor:
         A lone text or dict counts as a list of one.
         """
         inputs = list(each_input(inputs))
-        model = self._model.for_inputs(inputs)
-        task = model.task
-        inputs = [with_usual_keys(given, n, task.columns, task.input_keys) for n, given in enumerate(inputs)]
-        cut_before = model.truncated
-        predictions = list(model.stream(task.example_from(given, n) for n, given in enumerate(inputs)))
-        model.watch.note_cuts(model.truncated - cut_before)
-        return list(map(with_own_id, inputs, predictions))
+        task = self.task.for_inputs(inputs)
+        inputs = with_usual_keys(inputs, task)
+        predictions = list(self.results((task.example_from(one, n) for n, one in enumerate(inputs)), task))
+        self.warn_of_cuts()
+        return with_own_ids(inputs, predictions)
 
     def index(self, passages: Passages, out: StrPath, dtype: StateType | None = None) -> int:
         """Add texts or `(id, text)` pairs to the cache in the folder `out`, and answer from it from now on.
@@ -94,21 +112,9 @@ class Predictor:
         Returns how many texts were new. Without ids, they are numbered in the order of indexing. An id
         that is indexed again gets the new text.
         """
-        model, folder = self._model, Path(out).expanduser()
-        chunks: Iterator[_Chunk] = chunked(_noting_shared_ids(_as_passages(passages)), model.batch_size)
-        compression = None
-        if dtype == "compressed" and not (folder / FILE_NAME).exists():  # So that a refusal leaves no cache.
-            compression, chunks = self._fit_compression(chunks)
-        cache = model.create_or_open_cache(folder, dtype)
-        if cache.needs_compression:
-            if compression is None:  # Its first writer was stopped early.
-                compression, chunks = self._fit_compression(chunks)
-            cache.set_compression(compression)
-        added = 0
-        for chunk in chunks:
-            new = [text for text in dict.fromkeys(text for _, text in chunk) if text not in cache]
-            cache.add(chunk, model.lower_states(new) if new else {})
-            added += len(new)
+        checked = _warning_of_shared_ids(_as_passages(passages))
+        cache, added = self.indexer.index(checked, self._segments_for, Path(out).expanduser(), dtype)
+        self.answer_from(cache)
         return added
 
     def ask(
@@ -120,58 +126,104 @@ class Predictor:
         candidates: int | None = None,
         top_k: int | None = 5,
         label: str | None = None,
-    ) -> list[dict[str, Any]]:
+    ) -> list[Prediction]:
         """Put one question to many passages, and return the `top_k` best predictions (None: all, ranked).
 
-        The passages are the given ones, or those of the cache with these `ids`, or the number of
-        `candidates` that BM25 finds best there, or else the whole cache.
+        The passages are the given ones, or those of the cache with these `ids`, or else the whole cache.
+        With `candidates`, the model reads only that many of them, which BM25 finds best.
         Answers rank by their score, regression by its output, and classes by the probability of `label`.
         """
-        if sum(one is not None for one in (passages, ids, candidates)) > 1:
-            raise UserError("Give only one of passages, ids and candidates.")
-        model = self._model
-        merit = model.merit(label)
+        if ids is not None and (passages is not None or candidates is not None):
+            raise UserError("ids chooses the passages. Leave out passages and candidates.")
+        if candidates is not None and candidates < 1:
+            raise UserError(f"candidates={candidates} should be at least 1.")
+        key = self.task.ranking_key(label)
+        searched: PassageList | CachedPassages
         if passages is not None:
-            chosen: Iterable[Passage] = (
-                Passage(number if passage_id is None else passage_id, text)
-                for number, (passage_id, text) in enumerate(_as_passages(passages))
-            )
-        elif model.cache is None:
-            raise UserError("Give the passages, or load the model with index=CACHE.")
-        elif candidates is not None:
-            chosen = model.candidates_for(question, candidates)
+            searched = passages if isinstance(passages, PassageList) else PassageList(_as_passages(passages))
+        elif self.cached_passages is not None:
+            searched = self.cached_passages
         else:
-            chosen = model.cache.passages(None if ids is None else map(_plain_id, ids))
+            raise UserError("Give the passages, or load the model with index=CACHE.")
+        chosen: Iterable[Passage] = searched if candidates is None else searched.best(question, candidates)
+        if ids is not None and self.cache is not None:
+            chosen = self.cache.passages(map(_plain_id, ids))
         answers = self._answers(question, chosen)
         return (
-            sorted(answers, key=merit, reverse=True)
-            if top_k is None
-            else heapq.nlargest(top_k, answers, merit)
+            sorted(answers, key=key, reverse=True) if top_k is None else heapq.nlargest(top_k, answers, key)
         )
 
-    def _answers(self, question: str, passages: Iterable[Passage]) -> Iterator[dict[str, Any]]:
-        for chunk in chunked(passages, self._model.chunk_size):
-            pairs = [self._model.pair_of(question, text) for _, text in chunk]
-            for (passage_id, text), prediction in zip(chunk, self.predict(pairs), strict=True):
+    def pair_of(self, question: str, passage: str) -> tuple[str, str]:
+        return (passage, question) if self.task.cached == "first" else (question, passage)
+
+    def outputs(self, rows: Sequence[Row]) -> list[Any]:
+        outputs = super().outputs(rows)
+        if self.cache is not None:
+            self.indexer.repair(self.cache)
+        return outputs
+
+    @cached_property
+    def indexer(self) -> Indexer:
+        if not isinstance(self.network, DecomposedNetwork):
+            raise UserError(
+                f"{self.stored.location} has no separated layers, so its passages cannot be cached. "
+                "Train it with distill.sep_layers=K."
+            )
+        return Indexer(self.network, self.runner, self.stored.location)
+
+    def answer_from(self, cache: PassageCache) -> None:
+        self.cache = self.indexer.network.store = cache
+        self.cached_passages = CachedPassages(cache)
+
+    def _answers(self, question: str, passages: Iterable[Passage]) -> Iterator[Prediction]:
+        for chunk in chunked(passages, self.chunk_size):
+            predictions = self.predict([self.pair_of(question, text) for _, text in chunk])
+            for (passage_id, text), prediction in zip(chunk, predictions, strict=True):
                 yield prediction | {"id": passage_id, "passage": text}
 
-    def _fit_compression(self, chunks: Iterator[_Chunk]) -> tuple[Compression, Iterator[_Chunk]]:
-        """To the first chunks. Returns all of them again."""
-        width, taken = self._model.stored.config.hidden_size, []
-        sample: dict[Segment, Tensor] = {}
-        tokens = 0
-        while tokens < ENOUGH_TOKENS_PER_CHANNEL * width and (chunk := next(chunks, None)):
-            taken.append(chunk)
-            sample |= self._model.lower_states([text for _, text in chunk])
-            tokens = sum(map(len, sample.values()))
-        if tokens < (fewest := FEWEST_TOKENS_PER_CHANNEL * width):
-            raise UserError(
-                f"dtype=compressed is fitted to the first passages, and needs {fewest:,} tokens of them. "
-                f"These have {tokens:,}. Index more at once, or use dtype=int8."
-            )
-        states = torch.cat([values.float().cpu() for values in sample.values()])
-        words = torch.cat([words_of(segment, self._model.word_vectors) for segment in sample])
-        return Compression.fit(states, words), chain(taken, chunks)
+    def _segments_for(self, texts: Sequence[str]) -> list[Segment]:
+        """The cached side of the inputs that these passages will be part of."""
+        encoder, is_first = self.encoder, self.indexer.network.layout.cached == "first"
+        parts = (part for ids in encoder.tokenize(texts) for part in self.task.cached_parts(ids, encoder))
+        rows = [(encoder.join(part, []) if is_first else encoder.join([], part))._asdict() for part in parts]
+        return self.indexer.cached_segments(PackedBatch.of(rows)) if rows else []
+
+    def _sort_key(self, row: Row) -> int:
+        if layout := self.stored.decomposition:  # By passage, so that rows which share one stay close.
+            return row["segment_lengths"][layout.cached == "second"]
+        return super()._sort_key(row)
+
+
+def with_usual_keys(inputs: Iterable[Any], task: TextTask) -> list[Any]:
+    """A dict may have the columns of training, which then stand for `id` and for the keys of the texts."""
+    return [
+        {**given, **_usual_keys(given, number, task)} if isinstance(given, Mapping) else given
+        for number, given in enumerate(inputs)
+    ]
+
+
+def _usual_keys(given: Mapping[Any, Any], number: int, task: TextTask) -> dict[str, Any]:
+    columns, cells = task.columns, {plain(name): one for name, one in given.items() if isinstance(name, str)}
+    usual = {"id": cells[plain(columns.id)]} if columns.id and plain(columns.id) in cells else {}
+    for key, side in zip(task.input_keys, ("text", "text_pair"), strict=True):
+        parts = columns.parts().get(side, ())
+        if key in given and key not in map(plain, parts):
+            continue
+        if present := {part: cells[plain(part)] for part in parts if plain(part) in cells}:
+            try:
+                usual[key] = joined(present, parts)
+            except BrokenRow as problem:
+                raise UserError(f"Input {number}: {problem}.") from None
+        elif found := [name for name in map(plain, candidates(getattr(columns, side), ())) if name in cells]:
+            usual[key] = cells[found[0]]
+    return usual
+
+
+def with_own_ids(inputs: Iterable[Any], predictions: Iterable[Prediction]) -> list[Prediction]:
+    return [
+        prediction | ({"id": given["id"]} if isinstance(given, Mapping) and "id" in given else {})
+        for given, prediction in zip(inputs, predictions, strict=True)
+    ]
 
 
 def _as_passages(passages: Iterable[Any]) -> Iterator[tuple[Any, str]]:
@@ -182,7 +234,7 @@ def _as_passages(passages: Iterable[Any]) -> Iterator[tuple[Any, str]]:
         yield None if passage[0] is None else _plain_id(passage[0]), encodable(passage[1])
 
 
-def _noting_shared_ids(passages: Iterable[tuple[Any, str]]) -> Iterator[tuple[Any, str]]:
+def _warning_of_shared_ids(passages: Iterable[tuple[Any, str]]) -> Iterator[tuple[Any, str]]:
     hashes: dict[Any, int] = {}
     shared = []
     for own, text in passages:

@@ -11,15 +11,13 @@ from bertlab.data.sources import Source
 from bertlab.data.speech.clips import read_clips
 from bertlab.data.speech.utterances import Utterance, Utterances
 from bertlab.errors import UserError
+from bertlab.inference.pipeline import BATCHES_PER_CHUNK
 from bertlab.models.io.stored import StoredModel
 from bertlab.models.jasper.load import stored_blueprint, stored_jasper
 from bertlab.models.jasper.model import JasperNetwork
 from bertlab.tasks import Speech
-from bertlab.training.evaluation import Evaluator
+from bertlab.training.evaluation import Runner
 from bertlab.training.runtime.precision import Precision
-from bertlab.training.runtime.world import World
-
-_BATCHES_PER_CHUNK = 16
 
 
 class Transcriber:
@@ -27,26 +25,23 @@ class Transcriber:
 
     def __init__(self, stored: StoredModel, task: Speech, precision: Precision, batch_size: int) -> None:
         self._task, self._blueprint = task, stored_blueprint(stored)
-        self._network = JasperNetwork(stored_jasper(stored, self._blueprint))
-        self._network.to(precision.device, precision.weights)
-        self._evaluator = Evaluator(task, World(precision.device), precision, batch_size)
+        network = JasperNetwork(stored_jasper(stored, self._blueprint)).eval()
+        self._runner = Runner(network.to(precision.device, precision.weights), precision, batch_size)
 
     def predict(self, inputs: str | Path | Iterable[str | Path]) -> list[dict[str, Any]]:
         """A transcript for each recording in these sound files, folders or manifests, in order."""
         paths = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
         if not all(isinstance(path, str | os.PathLike) for path in paths):
             raise UserError("A speech model takes the paths of sound files.")
-        return list(self._stream(list(map(str, paths))))
+        return list(self.transcripts(list(map(str, paths)), Columns()))
 
-    def _stream(
-        self, locations: Sequence[str], columns: Columns | None = None, encoding: str | None = None
+    def transcripts(
+        self, locations: Sequence[str], columns: Columns, encoding: str | None = None
     ) -> Iterator[dict[str, Any]]:
-        reader = SplitReader(
-            Source((), "the input", encoding), columns or Columns(), labelled=False, needs_id=True
-        )
+        reader = SplitReader(Source((), "the input", encoding), columns, labelled=False, needs_id=True)
         members = read_clips(
             locations, reader, None, lambda clip: Utterance(clip._replace(text=None), clip.duration())
         )
-        for chunk in chunked(members, self._evaluator.micro_batch_size * _BATCHES_PER_CHUNK):
+        for chunk in chunked(members, self._runner.batch_size * BATCHES_PER_CHUNK):
             rows = Utterances(chunk, self._blueprint.input, self._blueprint.alphabet)
-            yield from self._task.decode(rows, self._evaluator.outputs(self._network, rows))
+            yield from self._task.decode(rows, self._runner.outputs(rows, self._task.per_row))

@@ -21,11 +21,21 @@ def unit_vectors(_model: Any, pooled: Tensor) -> Tensor:
     return normalize(pooled if pooled.element_size() > 2 else pooled.float(), dim=-1)
 
 
-def from_padded(model: Any, states: Tensor, mask: Tensor) -> Tensor:
+def mean(states: Tensor, weights: Tensor) -> Tensor:
+    """[..., tokens, hidden] and [..., means, tokens] to [..., means, hidden], for packed or padded tokens.
+
+    Unlike a scatter-add, a product is deterministic.
+    """
+    return (weights / weights.sum(-1, keepdim=True)).to(states.dtype) @ states
+
+
+def pool(mode: str | None, states: Tensor, mask: Tensor) -> Tensor:
     """[inputs, length, hidden] and [inputs, length] to [inputs, hidden]."""
-    if pooling_of(model.config) == "first":
-        return unit_vectors(model, states[:, 0])
-    return unit_vectors(model, (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+    return states[:, 0] if mode == "first" else mean(states, mask[:, None])[:, 0]
+
+
+def from_padded(model: Any, states: Tensor, mask: Tensor) -> Tensor:
+    return unit_vectors(model, pool(pooling_of(model.config), states, mask))
 
 
 def write_sentence_files(folder: Path, config: Any, max_length: int) -> None:

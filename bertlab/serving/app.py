@@ -10,31 +10,32 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.routing import Match
+from starlette.types import Scope
 
 from bertlab.errors import RunError, UserError
 from bertlab.resources import VERSION
 from bertlab.serving import cohere, hugging_face, openai, own
 from bertlab.serving.gate import Gate, Limits
-from bertlab.serving.refusals import Refusal
-from bertlab.serving.service import Service
+from bertlab.serving.service import Refusal, Service
 
 log = logging.getLogger(__name__)
 
+_DIALECTS = (hugging_face.router, openai.router, cohere.router, own.router)
 _MOST_PROBLEMS = 3  # In one message.
 
 
 def build_app(service: Service, limits: Limits) -> FastAPI:
     app = FastAPI(title="bertlab", version=VERSION, redoc_url=None)
     app.state.service = service
-    for dialect in (hugging_face, openai, cohere, own):
-        app.include_router(dialect.router)
-    app.add_middleware(
-        RequestBodyLimitMiddleware, max_body_size=limits.body_bytes
-    )  # Where no length is stated.
-    app.add_middleware(Gate, limits=limits, registry=service.metrics)
+    for dialect in _DIALECTS:
+        app.include_router(dialect)
+    # The gate refuses by the stated length, and this by the real one.
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=limits.body_bytes)
+    app.add_middleware(Gate, limits=limits, registry=service.metrics, refuse=_refuse)
 
     async def answer(request: Request, error: Exception) -> Response:
-        return _as_refusal(error, limits).response(request.scope["path"])
+        return _refuse(request.scope, _as_refusal(error, limits))
 
     for kind in (Refusal, UserError, RunError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, answer)
@@ -55,16 +56,18 @@ def serve(service: Service, limits: Limits, listener: socket.socket) -> None:
     before = signal.signal(signal.SIGTERM, server.handle_exit)
     try:
         host, port, *_ = listener.getsockname()
-        log.info(
-            "Serving %s at http://%s:%d, where /docs lists the routes.",
-            service.name,
-            f"[{host}]" if ":" in host else host,
-            port,
-        )
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        log.info("Serving %s at http://%s, where /docs lists the routes.", service.name, address)
         server.run([listener])
     finally:
         signal.signal(signal.SIGTERM, before)
         service.batcher.close()
+
+
+def _refuse(scope: Scope, refusal: Refusal) -> Response:
+    """In the dialect of the route that was asked for. The gate refuses before any routing."""
+    owners = (one for one in _DIALECTS for route in one.routes if route.matches(scope)[0] != Match.NONE)
+    return next(owners, own.router).refuse(refusal)
 
 
 def _as_refusal(error: Exception, limits: Limits) -> Refusal:
@@ -74,7 +77,7 @@ def _as_refusal(error: Exception, limits: Limits) -> Refusal:
         case UserError():
             return Refusal(422, str(error))
         case RequestValidationError():
-            return Refusal(422, _described(error))
+            return Refusal(422, _validation_message(error))
         case HTTPException():
             return (
                 limits.too_large() if error.status_code == 413 else Refusal(error.status_code, error.detail)
@@ -83,7 +86,7 @@ def _as_refusal(error: Exception, limits: Limits) -> Refusal:
     return Refusal(500, str(error) if isinstance(error, RunError) else "The server failed. Its log says why.")
 
 
-def _described(error: RequestValidationError) -> str:
+def _validation_message(error: RequestValidationError) -> str:
     """Without the input, which may be large."""
     if isinstance(error.body, bytes):
         return "Send JSON, with the header Content-Type: application/json."

@@ -5,15 +5,13 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from fastapi import APIRouter
 from pydantic import PositiveInt
 
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
-from bertlab.serving.refusals import Json
-from bertlab.serving.requests import Body, Served
+from bertlab.serving.dialect import Body, Dialect, Json, Served
 
-router = APIRouter(tags=["Cohere"])
+router = Dialect("Cohere", error_body=lambda message, _: {"message": message})
 
 
 class CohereRerank(Body):
@@ -34,7 +32,7 @@ async def cohere_rerank(body: CohereRerank, service: Served) -> Json:
     documents = [{"text": one} if isinstance(one, str) else one for one in body.documents]
     texts = [_text_of(one, number, body.rank_fields or ["text"]) for number, one in enumerate(documents)]
     if (most := body.max_tokens_per_doc) and most < service.max_length:
-        texts = await asyncio.to_thread(_shortened, texts, most, service.model.encoder)
+        texts = await asyncio.to_thread(_shortened, texts, most, service.pipeline.encoder)
     results = [
         {"index": index, "relevance_score": score}
         | ({"document": documents[index]} if body.return_documents else {})

@@ -2,19 +2,17 @@
 
 import hmac
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from bertlab.serving.refusals import Refusal
+from bertlab.serving.service import Refusal
 
-_OPEN_PATHS = (
-    "/health",
-    "/docs",
-    "/openapi.json",
-)  # Neither a probe nor a browser's address bar sends a key.
+# Neither a probe nor a browser's address bar sends a key.
+_OPEN_PATHS = ("/health", "/docs", "/openapi.json")
 
 
 @dataclass(frozen=True)
@@ -28,8 +26,14 @@ class Limits:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, limits: Limits, registry: CollectorRegistry) -> None:
-        self._app, self._limits, self._in_flight = app, limits, 0
+    def __init__(
+        self,
+        app: ASGIApp,
+        limits: Limits,
+        registry: CollectorRegistry,
+        refuse: Callable[[Scope, Refusal], ASGIApp],
+    ) -> None:
+        self._app, self._limits, self._refuse, self._in_flight = app, limits, refuse, 0
         self._requests = Counter(
             "bertlab_requests", "Requests answered", ["route", "status"], registry=registry
         )
@@ -54,12 +58,11 @@ class Gate:
         is_work = refusal is None and scope["method"] == "POST"
         self._in_flight += is_work
         try:
-            await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, noting_status)
+            await (self._refuse(scope, refusal) if refusal else self._app)(scope, receive, noting_status)
         finally:
             self._in_flight -= is_work
-            route = getattr(
-                scope.get("route"), "path", "none"
-            )  # Never the client's own path, which is endless.
+            # Never the client's own path, since those are endless.
+            route = getattr(scope.get("route"), "path", "none")
             self._requests.labels(route, status).inc()
             self._seconds.labels(route).observe(time.perf_counter() - started)
 

@@ -3,16 +3,14 @@
 from typing import Any, Literal
 
 import numpy as np
-from fastapi import APIRouter
 from pydantic import PositiveInt
 
 from bertlab.errors import UserError
-from bertlab.serving.refusals import Json
-from bertlab.serving.requests import Body, Served, Texts
+from bertlab.serving.dialect import Body, Dialect, Json, Served, Texts
 from bertlab.serving.service import Result, Service
 from bertlab.tasks.calibration import log_softmax, sigmoid
 
-router = APIRouter(tags=["text-embeddings-inference and huggingface_hub"])
+router = Dialect("text-embeddings-inference and huggingface_hub")
 
 Function = Literal["sigmoid", "softmax", "none"]
 
@@ -59,7 +57,8 @@ class Pipeline(_Embedding):
     parameters: Parameters = Parameters()
 
 
-_TAKEN = {
+# For each kind of model that the route / serves, the options that apply.
+_OPTIONS = {
     "vectors": {"normalize", "dimensions"},
     "classes": {"top_k", "function_to_apply"},
     "scores": {"top_k", "function_to_apply"},
@@ -102,11 +101,11 @@ async def rerank(body: Rerank, service: Served) -> Json:
 @router.post("/")
 async def pipeline(body: Pipeline, service: Served) -> Json:
     """The answer of the transformers pipeline for this kind of model."""
-    service.require(*_TAKEN)
-    given = body.parameters.model_dump(exclude_none=True).keys() | body.model_fields_set & _TAKEN["vectors"]
+    service.require(*_OPTIONS)
+    given = body.parameters.model_dump(exclude_none=True).keys() | body.model_fields_set & _OPTIONS["vectors"]
     if service.kind == "answers" and body.parameters.top_k == 1:
         given.remove("top_k")
-    for name in sorted(given - _TAKEN[service.kind]):
+    for name in sorted(given - _OPTIONS[service.kind]):
         raise UserError(f"{name} does not apply to a model that gives {service.kind}. Leave it out.")
     if service.kind == "vectors":
         return Json((await _vectors_or_similarities(service, body)).tolist())

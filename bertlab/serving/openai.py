@@ -3,13 +3,11 @@
 import base64
 from typing import Literal
 
-from fastapi import APIRouter
 from pydantic import PositiveInt
 
-from bertlab.serving.refusals import Json
-from bertlab.serving.requests import Body, Served, Texts
+from bertlab.serving.dialect import Body, Dialect, Json, Served, Texts
 
-router = APIRouter(tags=["OpenAI"])
+router = Dialect("OpenAI", error_body=lambda message, kind: {"error": {"message": message, "type": kind}})
 
 
 class Embeddings(Body):

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import PositiveInt
 
 from bertlab.resources import VERSION
-from bertlab.serving.refusals import Json, Refusal
-from bertlab.serving.requests import Body, Served
+from bertlab.serving.dialect import Body, Dialect, Json, Served
+from bertlab.serving.service import Refusal
 
-router = APIRouter(tags=["bertlab"])
+router = Dialect("bertlab")
 
 
 class Inputs(Body):
@@ -33,7 +33,7 @@ async def predictions(body: Inputs, service: Served) -> Json:
 @router.post("/ask")
 async def ask(body: Question, service: Served) -> Json:
     """The best answers from the passage cache. BM25 picks the candidates."""
-    return Json((await service.answers(body.question, body.candidates, body.label))[: body.top_k])
+    return Json(await service.answers(body.question, body.candidates, body.top_k, body.label))
 
 
 @router.get("/health")

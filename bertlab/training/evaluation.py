@@ -1,20 +1,21 @@
-"""Running a model over a split: every row exactly once, on any number of processes."""
+"""Running a network without gradients: over any rows, and over a split on any number of processes."""
 
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from bertlab.data.sampler import MicroBatcher, Rows, load_pass
-from bertlab.models.network import Network
+from bertlab.data.sampler import MicroBatcher, Pass, Rows, load_pass
+from bertlab.models.network import Network, Output
 from bertlab.training.criterion import Scores, Task
 from bertlab.training.runtime.memory import explaining_out_of_memory
 from bertlab.training.runtime.precision import Precision
@@ -28,9 +29,52 @@ log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 30  # Of progress, where there is no terminal for a bar.
 
+PerRow = Callable[[Any, Any], Sequence[Any]]  # From the logits and their batch to each row's output.
+
+
+@dataclass(frozen=True)
+class Runner:
+    """The forward passes of evaluation, prediction, embedding, transcription and serving."""
+
+    network: Callable[[Any], Output]  # On the device of `precision`, and in evaluation mode.
+    precision: Precision
+    batch_size: int
+    size_key: str = "batch_size"  # The key that a user should lower when memory runs out.
+    grad_mode: Callable[[], AbstractContextManager[Any]] = torch.inference_mode
+
+    def logits(self, batch: Any) -> Any:
+        with self.computing():
+            return self.network(batch.to(self.precision.device).inputs).logits
+
+    def outputs(self, rows: Rows, per_row: PerRow) -> list[Any]:
+        """In the order of `rows`. Those of similar length share a pass."""
+        batches = MicroBatcher(0, 1, self.batch_size).deal(np.arange(len(rows)), rows.lengths) if rows else []
+        found = self.run((load_pass(rows, indices) for indices in batches), per_row)
+        return [found[index] for index in range(len(rows))]
+
+    def run(self, passes: Iterable[Pass], per_row: PerRow) -> dict[int, Any]:
+        """Each row's output, by its index."""
+        found: dict[int, Any] = {}
+        for indices, batch, is_filler in passes:
+            logits = self.logits(batch)
+            if not is_filler:
+                found.update(zip(indices.tolist(), per_row(logits, batch), strict=True))
+        return found
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with (
+            explaining_out_of_memory(self.batch_size, self.size_key),
+            self.grad_mode(),
+            self.precision.autocast(),
+        ):
+            yield
+
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Scores a split. Every row runs exactly once, in one of the processes."""
+
     task: Task
     world: World
     precision: Precision
@@ -52,54 +96,52 @@ class Evaluator:
     ) -> list[np.ndarray]:
         """The logits of each row, in the order of `rows`."""
         self._share_running_statistics(network)
-        micro_batcher = MicroBatcher(self.world.rank, self.world.size, self.micro_batch_size)
-        passes = micro_batcher.deal(np.arange(len(rows)), rows.lengths)
-        own: dict[int, np.ndarray] = {}
-        loaded = (load_pass(rows, indices, network.planners) for indices in passes)
-        if self.workers:
-            load = partial(load_pass, rows, planners=network.planners)
-            options = {"num_workers": self.workers, "worker_init_fn": leave_signals_to_parent}
-            loaded = iter(DataLoader(passes, batch_size=None, collate_fn=load, **options))  # type: ignore[arg-type]
+        # Training may go on, and cannot use a tensor that was made in inference mode.
+        runner = Runner(network, self.precision, self.micro_batch_size, "micro_batch_size", torch.no_grad)
         was_training = network.training
         network.eval()
         try:
-            for indices in _shown(passes, title) if self.progress_bar and self.world.is_first else passes:
-                self.world.stop_if_signalled()
-                _, batch, is_filler = next(loaded)
-                if stopwatch:
-                    stopwatch.data_arrived()
-                with (
-                    explaining_out_of_memory(self.micro_batch_size),
-                    torch.no_grad(),
-                    self.precision.autocast(),
-                ):
-                    logits = network(batch.to(self.world.device).inputs).logits
-                if not is_filler:
-                    own.update(zip(indices.tolist(), self.task.per_row(logits, batch), strict=True))
-                if stopwatch:
-                    stopwatch.step_ended([] if is_filler else [batch])
+            own = runner.run(self._own_passes(network, rows, title, stopwatch), self.task.per_row)
         finally:
             network.train(was_training)
         gathered = {index: output for part in self.world.exchange(own) for index, output in part.items()}
         return [gathered[index] for index in range(len(rows))]
 
+    def _own_passes(
+        self, network: Network, rows: Rows, title: str, stopwatch: "Stopwatch | None"
+    ) -> Iterator[Pass]:
+        micro_batcher = MicroBatcher(self.world.rank, self.world.size, self.micro_batch_size)
+        batches = micro_batcher.deal(np.arange(len(rows)), rows.lengths)
+        load = partial(load_pass, rows, planners=network.planners)
+        loaded: Iterator[Pass] = map(load, batches)
+        if self.workers:
+            options = {"num_workers": self.workers, "worker_init_fn": leave_signals_to_parent}
+            loaded = iter(DataLoader(batches, batch_size=None, collate_fn=load, **options))  # type: ignore[arg-type]
+        for _ in _with_progress(batches, title) if self.progress_bar and self.world.is_first else batches:
+            self.world.stop_if_signalled()
+            one = next(loaded)
+            if stopwatch:
+                stopwatch.data_arrived()
+            yield one
+            if stopwatch:
+                stopwatch.step_ended([] if one.is_filler else [one.batch])
+
     def _share_running_statistics(self, network: Network) -> None:
         """Each process's batch norms have seen its own examples. The first's are the ones that are saved."""
         buffers = [buffer for name, buffer in network.named_buffers() if ".running_" in name]
         if buffers and self.world.size > 1:
-            for own, first in zip(
-                buffers, self.world.on_first(lambda: [one.cpu() for one in buffers]), strict=True
-            ):
+            firsts = self.world.on_first(lambda: [one.cpu() for one in buffers])
+            for own, first in zip(buffers, firsts, strict=True):
                 own.copy_(first)
 
 
-def _shown(passes: list[np.ndarray], title: str) -> Iterator[np.ndarray]:
+def _with_progress(batches: list[np.ndarray], title: str) -> Iterator[np.ndarray]:
     if sys.stderr.isatty():
-        yield from tqdm(passes, title, unit="batch", leave=False)
+        yield from tqdm(batches, title, unit="batch", leave=False)
         return
     last_line = time.monotonic()
-    for number, indices in enumerate(passes):
+    for number, indices in enumerate(batches):
         if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            log.info("%s: batch %d of %d", title, number, len(passes))
+            log.info("%s: batch %d of %d", title, number, len(batches))
         yield indices

@@ -17,7 +17,7 @@ from bertlab.config.settings import BenchmarkSettings, DataSettings
 from bertlab.data.features import chunked
 from bertlab.data.sampler import Rows
 from bertlab.errors import UserError
-from bertlab.inference.cache.store import passages_cached
+from bertlab.inference.cache.indexer import passages_cached
 from bertlab.models.decomposed.network import DecomposedNetwork
 from bertlab.reports.recording import Recording, finished_run, recording
 from bertlab.runs import atomic

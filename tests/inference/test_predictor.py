@@ -108,7 +108,7 @@ def test_cached_answers_equal_uncached_ones_and_what_is_missing_is_computed(trai
 
     predictor = bertlab.load(model, index="cache")
     predictor.predict(as_inputs(kind))
-    assert predictor._model.cache.misses == 0 < predictor._model.cache.hits
+    assert predictor.cache.misses == 0 < predictor.cache.hits
     without_checksums("UPDATE segments SET states = zeroblob(length(states))")
     with pytest.raises(AssertionError):  # The stored states are what is used.
         assert_same(bertlab.load(model, index="cache").predict(as_inputs(kind)), expected)
@@ -134,6 +134,9 @@ def test_one_question_to_many_passages(trained, kind, options):
     ranked = [name for _, name in sorted(zip(merits, passages, strict=True), reverse=True)]
 
     assert model.index(passages.items(), "cache") == 4
+    assert_same(
+        model.ask("red cat", passages, candidates=2, **options), model.ask("red cat", candidates=2, **options)
+    )
     answers = model.ask("what runs", top_k=3, **options)
     assert [(one["id"], one["passage"]) for one in answers] == [(name, passages[name]) for name in ranked[:3]]
     assert [one["id"] for one in model.ask("what runs", ids=ranked[:1:-1], **options)] == ranked[2:]
@@ -161,9 +164,9 @@ def test_a_cache_survives_a_kill_in_the_middle_of_a_write(trained):
     model = trained("qa", "distill=labels_only")
     script = f"""
 import itertools, os, bertlab
-from bertlab.inference import passage_cache
-calls, serialised = itertools.count(), passage_cache._serialised
-passage_cache._serialised = lambda *a: os.kill(os.getpid(), 9) if next(calls) == 2500 else serialised(*a)
+from bertlab.inference.cache import store
+calls, serialised = itertools.count(), store._serialised
+store._serialised = lambda *a: os.kill(os.getpid(), 9) if next(calls) == 2500 else serialised(*a)
 bertlab.load({str(model)!r}, batch_size=1000).index((f"the cat {{n}} runs" for n in range(3000)), "cache")
 """
     assert finish(start("-c", script))[0] == -9
@@ -212,7 +215,7 @@ def test_damaged_states_are_computed_and_stored_again(trained, caplog):
     for misses in (1, 0):
         model = bertlab.load(checkpoint, index="cache")
         assert_same(model.predict(inputs), expected)
-        assert model._model.cache.misses == misses
+        assert model.cache.misses == misses
     assert caplog.text.count("1 damaged window") == 1
 
 
@@ -235,7 +238,7 @@ def test_a_cache_of_format_1_is_read_and_extended(trained):
     expected = model.ask("what", ["the red cat", "a blue dog"])
     assert model.index(["the red cat", "a blue dog"], "cache") == 1
     assert_same(model.ask("what"), expected)
-    assert (model._model.cache.hits, model._model.cache.misses) == (2, 0)
+    assert (model.cache.hits, model.cache.misses) == (2, 0)
 
 
 def test_a_lone_surrogate_is_a_users_mistake(trained):

@@ -74,9 +74,7 @@ def test_the_documented_server_cuts_a_pair_as_training_does(trained):
     length = example["about"]["max_length"]
     for first, second in [(length, length + 9), (length + 9, length), (length, length), (2, 999), (999, 2)]:
         pair = "cat " * first, "dog " * second
-        (expected,) = predictor._model.task.encode(
-            [predictor._model.task.example_from(pair, 0)], predictor._model.encoder
-        )
+        (expected,) = predictor.task.encode([predictor.task.example_from(pair, 0)], predictor.encoder)
         served = example["encode_pair"](*pair)
         assert (served.ids, served.type_ids) == (expected.rows[0]["input_ids"], expected.rows[0]["type_ids"])
 

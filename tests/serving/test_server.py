@@ -166,6 +166,18 @@ def test_each_bad_request_gets_its_status_and_cause(serve):
     assert server.post("/predict", json=TEXT).is_success
 
 
+def test_the_gate_and_the_routes_refuse_in_the_form_of_the_routes_own_api(serve):
+    server = serve("classes", key="sesame")
+    for headers, status in (({}, 401), ({"Authorization": "Bearer sesame"}, 422)):
+        replies = [
+            server.post(path, json={}, headers=headers) for path in ("/v2/rerank", "/embeddings", "/embed")
+        ]
+        assert {reply.status_code for reply in replies} == {status}
+        cohere, openai, own = (reply.json() for reply in replies)
+        assert (cohere.keys(), openai["error"].keys()) == ({"message"}, {"message", "type"})
+        assert own.keys() == {"error", "error_type"}
+
+
 def test_a_full_queue_refuses_at_once_and_stays_healthy(serve):
     server = serve("classes", "max_requests=2")
     with ThreadPoolExecutor(2) as pool, held(server):

@@ -1,8 +1,9 @@
-"""The passages of a cache that are worth a question's time, by a BM25 index that is kept beside it."""
+"""The passages that a question is put to, and the first stage that picks candidates among them."""
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from filelock import FileLock
 
 from bertlab.data.bm25 import Bm25
 from bertlab.errors import UserError
-from bertlab.inference.cache.store import PassageCache
+from bertlab.inference.cache.store import Passage, PassageCache
 from bertlab.runs import atomic
 
 log = logging.getLogger(__name__)
@@ -19,18 +20,40 @@ _PREFIX = "bm25-1-"  # With the version of its format.
 _IDS = "ids.npy"
 
 
-class Shortlist:
-    """The index follows from the passages alone, and is built again when they have changed."""
+class PassageList:
+    """Passages that are not in a cache. Those without an id are numbered."""
+
+    def __init__(self, passages: Iterable[tuple[str | int | None, str]]) -> None:
+        self._passages = passages
+
+    def __iter__(self) -> Iterator[Passage]:
+        return (Passage(n if own is None else own, text) for n, (own, text) in enumerate(self._passages))
+
+    def best(self, question: str, count: int) -> list[Passage]:
+        passages, index = self._indexed
+        return [passages[number] for number in index.best(question, count)] if index else []
+
+    @cached_property
+    def _indexed(self) -> tuple[list[Passage], Bm25 | None]:
+        passages = list(self)
+        return passages, Bm25.of(text for _, text in passages) if passages else None
+
+
+class CachedPassages:
+    """Their BM25 index is kept beside the cache, and is built again when they have changed."""
 
     def __init__(self, cache: PassageCache) -> None:
         self._cache = cache
         self._opened: tuple[Path, Bm25, np.ndarray] | None = None
 
-    def ids(self, question: str, count: int) -> list[str | int]:
+    def __iter__(self) -> Iterator[Passage]:
+        return self._cache.passages()
+
+    def best(self, question: str, count: int) -> list[Passage]:
         if self._cache.is_empty:
             return []
         _, index, ids = self.prepare()
-        return [json.loads(ids[number]) for number in index.best(question, count)]
+        return list(self._cache.passages(json.loads(ids[number]) for number in index.best(question, count)))
 
     def prepare(self) -> tuple[Path, Bm25, np.ndarray]:
         folder = self._cache.folder / f"{_PREFIX}{self._cache.revision}"

@@ -14,25 +14,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor
 
-from bertlab.data.features import chunked
-from bertlab.data.sampler import Rows
 from bertlab.errors import UserError, counted
 from bertlab.inference.cache.compression import Compression
-from bertlab.models.decomposed.network import DecomposedNetwork, Segment, segments_of
+from bertlab.models.decomposed.network import Segment
 from bertlab.runs import atomic
-from bertlab.training.runtime.precision import Precision
 
 log = logging.getLogger(__name__)
 
 CACHE_FORMAT = 2
-_FORMAT_WITHOUT_CHECKSUMS = 1
 FILE_NAME = "passages.sqlite"
 
 StateType = Literal["fp32", "fp16", "int8", "compressed"]
@@ -59,7 +55,7 @@ class PassageCache:
         """`model` is the fingerprint of the model that will use the cache, and `word_vectors` are its own."""
         self.folder, self._word_vectors = folder, word_vectors
         self._compression: Compression | None = None
-        self._turn = threading.RLock()  # A server's threads share the connection.
+        self._lock = threading.RLock()  # A server's threads share the connection.
         self.hits = self.misses = 0
         self.damaged: set[Segment] = set()  # Found by `read`, and waiting for `repair`.
         if not (folder / FILE_NAME).is_file():
@@ -73,15 +69,13 @@ class PassageCache:
                 "would give wrong answers. Use that model, or index the passages into a new folder."
             )
         self.dtype: StateType = about["dtype"]
-        self._has_checksums = about["format"] != _FORMAT_WITHOUT_CHECKSUMS
+        self._has_checksums = about["has_checksums"]
         self._checksum_column = "checksum" if self._has_checksums else "NULL"
 
     @classmethod
     def create_or_open(
         cls, folder: Path, model: str, word_vectors: Tensor, checkpoint: str, dtype: StateType | None
     ) -> Self:
-        from filelock import FileLock
-
         if dtype not in (None, *get_args(StateType)):
             raise UserError(f"dtype={dtype} should be fp32, fp16, int8 or compressed.")
         folder.mkdir(parents=True, exist_ok=True)
@@ -134,7 +128,7 @@ class PassageCache:
     def set_compression(self, compression: Compression) -> None:
         """Once for a cache. If several writers arrive together, the first one's holds."""
         weights = compression.to_bytes()
-        with self._turn, _explaining_faults(self.folder), self._database:
+        with self._lock, _explaining_faults(self.folder), self._database:
             row = {"id": 1, "weights": weights} | self._checksum(b"", weights)
             self._insert("compression", row, replace=False)
 
@@ -168,7 +162,7 @@ class PassageCache:
 
         A known id gets the new text. A new text without an id gets the next free number.
         """
-        with self._turn, _explaining_faults(self.folder), self._database:
+        with self._lock, _explaining_faults(self.folder), self._database:
             for segment, values in states.items():
                 digest, stored = _digest(segment), self._stored_form(segment, values)
                 row = {"digest": digest, "states": stored} | self._checksum(digest, stored)
@@ -230,12 +224,7 @@ class PassageCache:
     def _about(self) -> dict[str, Any]:
         try:
             ((settings,),) = self._query("SELECT settings FROM about")
-            about = json.loads(settings)
-            if about["format"] not in (_FORMAT_WITHOUT_CHECKSUMS, CACHE_FORMAT):
-                raise UserError(
-                    f"{self.folder} has cache format {about['format']}, and this version reads up to "
-                    f"{CACHE_FORMAT}."
-                )
+            about = migrate_cache(json.loads(settings), self.folder)
             if about["dtype"] in get_args(StateType) and {"model", "checkpoint"} <= about.keys():
                 return about
         except (ValueError, TypeError, KeyError):
@@ -273,8 +262,17 @@ class PassageCache:
         )
 
     def _query(self, statement: str, *parameters: Any) -> list[Any]:
-        with self._turn, _explaining_faults(self.folder):
+        with self._lock, _explaining_faults(self.folder):
             return self._database.execute(statement, parameters).fetchall()
+
+
+def migrate_cache(about: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The `about` of any release. Format 1 has no checksums, and stays so: its folder may be read-only."""
+    if about["format"] not in (1, CACHE_FORMAT):
+        raise UserError(
+            f"{folder} has cache format {about['format']}, and this version reads up to {CACHE_FORMAT}."
+        )
+    return about | {"has_checksums": about["format"] > 1}
 
 
 @contextmanager
@@ -283,23 +281,6 @@ def _explaining_faults(folder: Path) -> Iterator[None]:
         yield
     except (sqlite3.DatabaseError, UnicodeDecodeError) as error:  # The latter, from a damaged schema.
         raise UserError(f"Cannot use the passage cache {folder / FILE_NAME}: {error}.") from error
-
-
-@contextmanager
-def passages_cached(
-    network: DecomposedNetwork, rows: Rows, batch_size: int, precision: Precision, parent: Path
-) -> Iterator[None]:
-    """The network reads the cached side of these rows from a temporary cache under `parent`."""
-    with TemporaryDirectory(dir=parent, prefix=".") as folder:
-        cache = PassageCache.create_or_open(Path(folder), "", network.word_vectors, "", None)
-        for indices in chunked(range(len(rows)), batch_size):
-            segments = {
-                one for one in segments_of(rows.collate(indices).inputs) if one.side == network.layout.cached
-            }
-            with torch.no_grad(), precision.autocast():
-                cache.add([], dict(zip(segments, network.eval().encode(list(segments)), strict=True)))
-        network.store = cache
-        yield
 
 
 def words_of(segment: Segment, word_vectors: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import transformers
 
 import bertlab
 from bertlab.cli import main
-from bertlab.inference.files import write_predictions
+from bertlab.inference.writers import write_predictions
 from tests import tiny
 from tests.running import refusal
 

@@ -17,10 +17,12 @@ from bertlab.cli import main
 from bertlab.data.batch import PackedBatch
 from bertlab.data.reader import SplitReader
 from bertlab.data.sources import open_files
-from bertlab.inference.embedder import embed_file
+from bertlab.inference.files import embed_file
+from tests.interop import conftest as interop
 from tests.running import refusal
 from tests.tiny import read_lines, save_model, sentence, write_lines
 
+trained = interop.trained
 _RNG = random.Random(0)
 INPUTS = [(sentence(_RNG), sentence(_RNG) if number % 3 else None) for number in range(11)]
 
@@ -69,11 +71,9 @@ def test_every_layer_and_pooling(kind):
 def test_own_architectures_give_the_states_of_training(trained, name, layers):
     predictor = bertlab.load(trained(name).path, device="cpu")
     pair = "where the red cat runs", "a dog near the river"
-    batch = PackedBatch.of(
-        [predictor._model.encoder.join(*predictor._model.encoder.tokenize(pair))._asdict()]
-    )
+    batch = PackedBatch.of([predictor.encoder.join(*predictor.encoder.tokenize(pair))._asdict()])
     with torch.no_grad():
-        expected = predictor._model.network(batch, [layer - 1 for layer in layers]).states
+        expected = predictor.network(batch, [layer - 1 for layer in layers]).states
     for layer, states in zip(layers, expected, strict=True):
         (found,) = bertlab.Embedder(trained(name).path, layer=layer, device="cpu").stream([pair], tokens=True)
         assert_close(found.tokens, states)

@@ -1,0 +1,103 @@
+"""The way of new texts through a model: examples, rows of tokens, each row's output, and results."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from bertlab.data.batch import Batch
+from bertlab.data.features import Encoded, Row, chunked, collate
+from bertlab.data.tokenizer import InputEncoder, unknown_token_warnings
+from bertlab.errors import UserError, counted
+from bertlab.tasks.base import OutputKind
+from bertlab.training.evaluation import Runner
+
+log = logging.getLogger(__name__)
+
+# Input is sorted by length within this many batches: enough to group it well, at a bounded cost in memory.
+BATCHES_PER_CHUNK = 16
+
+
+class Codec(Protocol):
+    """The methods of a `TextTask` that new input needs."""
+
+    @property
+    def output(self) -> OutputKind: ...
+    def for_inputs(self, inputs: Sequence[Any]) -> "Codec": ...
+    def example_from(self, given: Any, number: int) -> Any: ...
+    def input_count(self, example: Any) -> int: ...
+    def encode(self, examples: Sequence[Any], encoder: InputEncoder) -> list[Encoded]: ...
+    def per_row(self, logits: Any, batch: Batch) -> Sequence[Any]: ...
+    def decode(self, example: Encoded, outputs: Sequence[Any]) -> Any: ...
+
+
+TaskT = TypeVar("TaskT", bound=Codec)
+
+
+class Pipeline(Generic[TaskT]):
+    def __init__(self, task: TaskT, encoder: InputEncoder, runner: Runner) -> None:
+        self.task, self.encoder, self.runner = task, encoder, runner
+        self.chunk_size = runner.batch_size * BATCHES_PER_CHUNK
+        self.truncated = 0  # How many examples have been cut so far.
+        # A server's queue in front of `outputs`, where the rows of all requests meet.
+        self.queue: Callable[[Sequence[Row]], Sequence[Any]] | None = None
+        self._warned: set[str] = set()
+
+    def results(self, examples: Iterable[Any], task: Codec) -> Iterator[Any]:
+        """In order, and in bounded memory. `task` is the form of `self.task` that made these examples."""
+        for chunk in chunked(examples, self.chunk_size, task.input_count):
+            encoded = task.encode(chunk, self.encoder)
+            self.truncated += sum(example.truncated for example in encoded)
+            rows = [row for example in encoded for row in example.rows]
+            self._warn_of_unknown_tokens(rows)
+            outputs = (self.queue or self.outputs)(rows)
+            yield from map(task.decode, encoded, by_example(encoded, outputs))
+
+    def outputs(self, rows: Sequence[Row]) -> list[Any]:
+        lengths = np.array([self._sort_key(row) for row in rows])
+        return self.runner.outputs(_Rows(rows, lengths), self.task.per_row)
+
+    def warn_of_cuts(self) -> None:
+        if self.truncated and "cuts" not in self._warned:
+            self._warned.add("cuts")
+            inputs = counted(self.truncated, "input")
+            log.warning("Cut %s to the limit of %d tokens.", inputs, self.encoder.max_length)
+
+    def _warn_of_unknown_tokens(self, rows: Sequence[Row]) -> None:
+        if "unknown" not in self._warned:
+            ids = np.fromiter(chain.from_iterable(row["input_ids"] for row in rows), np.int64)
+            counts = self.encoder.token_kinds.tally(np.bincount(ids))
+            for warning in unknown_token_warnings(counts, "these inputs"):
+                self._warned.add("unknown")
+                log.warning("%s", warning)
+
+    def _sort_key(self, row: Row) -> int:
+        return len(row["input_ids"])
+
+
+@dataclass(frozen=True)
+class _Rows:
+    rows: Sequence[Row]
+    lengths: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def collate(self, indices: Sequence[int] | np.ndarray) -> Batch:
+        return collate([self.rows[index] for index in indices])
+
+
+def by_example(examples: Iterable[Encoded], outputs: Iterable[Any]) -> Iterator[list[Any]]:
+    """The outputs of each example's own rows."""
+    remaining = iter(outputs)
+    return (list(islice(remaining, len(example.rows))) for example in examples)
+
+
+def each_input(inputs: Iterable[Any]) -> Iterable[Any]:
+    """A lone text or dict counts as a list of one."""
+    if hasattr(inputs, "columns"):  # Iterating over a DataFrame gives its column names.
+        raise UserError("A table is no list of inputs. Give one of its columns, or table.to_dict('records').")
+    return [inputs] if isinstance(inputs, str | Mapping) else inputs

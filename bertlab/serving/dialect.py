@@ -1,0 +1,70 @@
+"""What the routes of all the APIs share: request bodies, replies, and the form of an error."""
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+from bertlab.serving.service import Refusal, Service
+
+_ERROR_TYPES = {
+    400: "Empty",
+    401: "Unauthorized",
+    424: "Backend",
+    429: "Overloaded",
+    500: "Backend",
+    503: "Unhealthy",
+}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+ErrorBody = Callable[[str, str], Any]  # From the message and the type of an error to the reply's JSON.
+
+
+class Dialect(APIRouter):
+    """The routes of one API, and the form in which its clients look for an error."""
+
+    def __init__(
+        self, name: str, error_body: ErrorBody = lambda message, kind: {"error": message, "error_type": kind}
+    ) -> None:
+        super().__init__(tags=[name])
+        self._error_body = error_body
+
+    def refuse(self, refusal: Refusal) -> Response:
+        body = self._error_body(str(refusal), _ERROR_TYPES.get(refusal.status, "Validation"))
+        return Json(body, refusal.status, _ERROR_HEADERS.get(refusal.status))
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        """In ASCII, since an id that is sent back may hold half a UTF-16 pair."""
+        return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()
+
+
+class Body(BaseModel):
+    """A field that the server does not know is refused, rather than left without effect."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+def _no_token_ids(given: Any) -> Any:
+    first = given
+    while isinstance(first, list) and first:
+        first = first[0]
+    if isinstance(first, int):
+        raise ValueError(
+            "send texts, since another tokenizer's ids mean nothing to this model (in LangChain, set "
+            "check_embedding_ctx_length=False)"
+        )
+    return given
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+Texts = Annotated[str | list[str], BeforeValidator(_no_token_ids)]
+Served = Annotated[Service, Depends(_service)]
