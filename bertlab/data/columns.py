@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from bertlab.data.rows import BrokenRow, Row, as_text, shown
+from bertlab.data.rows import BrokenRow, Row, as_text, shown_all
 from bertlab.errors import UserError
 
 Given = str | Sequence[str] | None
@@ -115,13 +115,11 @@ class Header:
             "data.columns=[NAME,...]."
         )
 
-    def rivals(self, chosen: str, usual: Sequence[str]) -> list[str]:
-        """The other columns with a usual name."""
-        names = set(map(plain, usual))
-        return [name for name in self.names if name != chosen and plain(name) in names]
-
     def __str__(self) -> str:
-        return ", ".join(map(shown, self.names[:30])) + (", ..." if len(self.names) > 30 else "")
+        return shown_all(self.names, 30)
+
+
+Table = tuple[Header, Iterator[Row]]
 
 
 def joined(cells: Mapping[str, Any], parts: Sequence[str]) -> str:
@@ -129,7 +127,7 @@ def joined(cells: Mapping[str, Any], parts: Sequence[str]) -> str:
     return "\n".join(filter(None, (as_text(cells.get(part), part).strip() for part in parts)))
 
 
-def with_joined_texts(header: Header, rows: Iterator[Row], columns: Columns) -> tuple[Header, Iterator[Row]]:
+def with_joined_texts(header: Header, rows: Iterator[Row], columns: Columns) -> Table:
     """The table with one more column for each text that has parts, so that no reader has to know of them."""
     texts = {
         joined_name(parts): [header.require((), part, holds="text", key=f"data.{key}") for part in parts]

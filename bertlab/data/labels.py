@@ -7,19 +7,18 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from bertlab.data.formats.csv import Remark
-from bertlab.data.rows import BrokenRow, as_integer, as_number, as_text, parse_nested, shown
+from bertlab.data.rows import BrokenRow, Warn, as_integer, as_number, as_text, parse_nested, shown, shown_all
 from bertlab.errors import UserError
 
+MAX_CLASSES = 10_000
+
 _TRUTH_VALUES = {"false": "0", "true": "1"}
-TAG = re.compile(r"O|[BIESLU]-\S+")
+_TAG = re.compile(r"O|[BIESLU]-\S+")
 # In `label_key`'s spelling. Among words these may well be classes, and hashtags too.
-NO_NUMBER = re.compile(r"n/?a|nan|null|none|-?inf|[-?]|#[a-z/0]+[!?]?")
+_NO_NUMBER = re.compile(r"n/?a|nan|null|none|-?inf|[-?]|#[a-z/0]+[!?]?")
 # What spreadsheets in the commoner languages, pandas and database dumps write for a gap.
 _GAP = re.compile(r"#(N/A|N/D|N/B|NV|Н/Д|[¡¿]?[A-Z/0]+[!?])|<NA>|\\N")
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
-MAX_CLASSES = 10_000
-
 _SEPARATOR = re.compile(r"\s*[,;|]\s*")
 _HALVES_AND_QUARTERS = re.compile(r"-?\d+,(5|25|75)0*")
 _LIST_THEM = "If these are the classes, list them in task.labels."
@@ -27,7 +26,7 @@ _LIST_THEM = "If these are the classes, list them in task.labels."
 Spellings = Mapping[str, Counter[str]]  # For each class's key, how often it is spelled in each way.
 
 
-def as_it_looks(text: str) -> str:
+def _visible(text: str) -> str:
     """The text without invisible characters, and with each accent in one piece with its letter."""
     if not text.isascii():
         visible = "".join(character for character in text if unicodedata.category(character) != "Cf")
@@ -42,7 +41,7 @@ def label_key(value: object) -> str:
 
 @lru_cache(maxsize=4096)
 def _key(spelling: str) -> str:
-    text = as_it_looks(unicodedata.normalize("NFKC", spelling).replace("_", " ").casefold())
+    text = _visible(unicodedata.normalize("NFKC", spelling).replace("_", " ").casefold())
     integer = as_integer(text)
     if integer is not None:
         return str(integer)
@@ -55,7 +54,7 @@ class Labels:
     def __init__(self, names: Sequence[str], aliases: Mapping[str, Sequence[str]] | None = None) -> None:
         self.names = tuple(map(str, names))
         self._exact = frozenset(self.names)
-        self._by_look = {as_it_looks(name): name for name in reversed(self.names)}
+        self._by_visible = {_visible(name): name for name in reversed(self.names)}
         self._by_key = {
             label_key(alias): str(name) for name, spellings in (aliases or {}).items() for alias in spellings
         }
@@ -66,9 +65,13 @@ class Labels:
         if isinstance(value, str):
             if value in self._exact:
                 return value
-            if name := self._by_look.get(as_it_looks(value)):
+            if name := self._by_visible.get(_visible(value)):
                 return name
         return None if value is None else self._by_key.get(label_key(value))
+
+    def unknown(self, value: object) -> BrokenRow:
+        known = shown_all(self.names)
+        return BrokenRow(f"the label {shown(value)} was not seen in training, where the labels are {known}")
 
     def __repr__(self) -> str:
         return f"Labels({list(self.names)})"
@@ -91,7 +94,7 @@ def single_label(cell: Any, column: str, text: str) -> str:
 
 
 def _task_for(labels: list[Any], text: str) -> str:
-    are_tags = all(isinstance(it, list | dict) or TAG.fullmatch(str(it)) for it in labels)
+    are_tags = all(isinstance(it, list | dict) or _TAG.fullmatch(str(it)) for it in labels)
     if are_tags or len(set(map(str, labels))) < len(labels) == len(text.split()):
         return "tags for the words of a text need task=tag"
     return "several labels for a text need task=multilabel"
@@ -105,12 +108,11 @@ def class_in(cell: Any, column: str, text: str, labels: Labels, *, required: boo
     value = single_label(cell, column, text)
     if (name := labels.find(value)) is not None:
         return name
-    if NO_NUMBER.fullmatch(label_key(value)) or (as_integer(value) == -1 and not required):
+    if _NO_NUMBER.fullmatch(label_key(value)) or (as_integer(value) == -1 and not required):
         if required:
             raise BrokenRow(f"its label is missing (the cell holds {shown(value)})")
         return None
-    known = ", ".join(map(shown, labels.names[:20])) + (", ..." if len(labels.names) > 20 else "")
-    raise BrokenRow(f"the label {shown(value)} was not seen in training, where the labels are {known}")
+    raise labels.unknown(value)
 
 
 def score_in(cell: Any, column: str, decimal_mark: str) -> float:
@@ -143,7 +145,7 @@ def inspect_scores(cells: Iterable[Any]) -> tuple[bool, str]:
     return hidden, "."
 
 
-class Tally:
+class LabelCounts:
     """The labels seen so far."""
 
     def __init__(self) -> None:
@@ -157,27 +159,28 @@ class Tally:
         self._spellings[label_key(spelling)][spelling] += count
         self._first_places.setdefault(spelling, where)
 
-    def classes(self, description: str, remark: Remark, *, may_combine: bool = False) -> Labels:
+    def classes(self, description: str, warn: Warn, *, may_combine: bool = False) -> Labels:
         """Sorted, and each under its commonest spelling."""
         if not may_combine:
             _refuse_combinations(self._first_places)
         spellings = self._spellings
-        real = {key: counts for key, counts in spellings.items() if not NO_NUMBER.fullmatch(key)}
+        real = {key: counts for key, counts in spellings.items() if not _NO_NUMBER.fullmatch(key)}
         if len(real) > 1 and _are_numbers(real):
             spellings = real  # Among numbers, NA marks a gap. Among words it may well be a class.
         _check_count(spellings, description)
         numeric = _are_numbers(spellings)
         order = sorted(spellings, key=lambda key: (as_number(key) if numeric else 0, key))
-        names = {key: _name(spellings[key]) for key in order}
-        if merged := [_merger(spellings[key]) for key in order if len(_looks(spellings[key])) > 1]:
-            remark(
+        names = {key: _commonest(spellings[key]) for key in order}
+        variants = (sorted(set(map(_visible, spellings[key]))) for key in order)
+        if merged := [" and ".join(map(shown, names)) for names in variants if len(names) > 1]:
+            warn(
                 "merged labels",
                 f"In {description}, these spellings are read as one class each: {'; '.join(merged[:10])}"
                 f"{'; ...' * (len(merged) > 10)}. To keep them apart, list all classes in task.labels.",
             )
         for key in names.keys() - real.keys() - {"none"}:
             if not key.startswith("#"):
-                remark(
+                warn(
                     f"label {key}",
                     f"{self._first_places[names[key]]}: {shown(names[key])} is read as a class. If it marks "
                     "a missing label, list the real classes in task.labels.",
@@ -198,16 +201,8 @@ def split_combinations(cells: Collection[str]) -> dict[str, list[str]]:
     return parts
 
 
-def _name(counts: Counter[str]) -> str:
-    return max(sorted(counts), key=lambda spelling: (spelling == as_it_looks(spelling), counts[spelling]))
-
-
-def _looks(counts: Counter[str]) -> list[str]:
-    return sorted(set(map(as_it_looks, counts)))
-
-
-def _merger(counts: Counter[str]) -> str:
-    return " and ".join(map(shown, _looks(counts)))
+def _commonest(counts: Counter[str]) -> str:
+    return max(sorted(counts), key=lambda spelling: (spelling == _visible(spelling), counts[spelling]))
 
 
 def _are_numbers(spellings: Spellings) -> bool:
@@ -220,7 +215,7 @@ def _refuse_combinations(first_places: Mapping[str, str]) -> None:
     tags = [
         it
         for it in labels
-        if len(words := it.replace(",", " ").split()) > 1 and all(map(TAG.fullmatch, words))
+        if len(words := it.replace(",", " ").split()) > 1 and all(map(_TAG.fullmatch, words))
     ]
     if lists := tags or _joined_by_marks(labels) or _joined_by_spaces(labels):
         need = "Tags for words need task=tag." if tags else "Several labels for a text need task=multilabel."

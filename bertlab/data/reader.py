@@ -1,4 +1,7 @@
-"""One pass over one split: its files as rows, and what happens to a broken one."""
+"""The one table reader under every family: a split's files as rows, and what happens to a broken one.
+
+A family describes its files with a `Layout`, and gives `SplitReader.parse` a parser for each file's columns.
+"""
 
 import logging
 from collections import Counter, deque
@@ -6,18 +9,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
-from bertlab.data.columns import ID_NAMES, Columns, Header, plain, with_joined_texts
+from bertlab.data.columns import ID_NAMES, Columns, Header, Table, plain, with_joined_texts
 from bertlab.data.formats import fasttext
-from bertlab.data.formats.csv import Naming, read_delimited
-from bertlab.data.formats.excel import WORKBOOK_MAGICS, WORKBOOK_SUFFIXES, read_workbook
-from bertlab.data.formats.json import Records, json_records, json_rows, splits_within, starts_like_json
+from bertlab.data.formats.csv import read_delimited
+from bertlab.data.formats.excel import WORKBOOK_MAGICS, read_workbook
+from bertlab.data.formats.json import JSON_SUFFIXES, Records, json_records, json_rows, starts_like_json
 from bertlab.data.formats.parquet import PARQUET_MAGIC, read_parquet
-from bertlab.data.formats.text import TextFile, encoding_notice, open_bytes
-from bertlab.data.hub import name_among
+from bertlab.data.formats.table import HeaderHints
+from bertlab.data.formats.text import TextFile, first_bytes, format_suffix
 from bertlab.data.rows import BrokenRow, Row, as_id
-from bertlab.data.sources import Source, format_suffix
+from bertlab.data.sources import TABLE_SUFFIXES, Source
+from bertlab.data.sources.hub import name_among
 from bertlab.errors import UserError
 
 __all__ = ["Columns", "Layout", "Parser", "SplitReader"]
@@ -32,17 +36,15 @@ _ROWS_THAT_NAME_COLUMNS = 100  # JSON has no header, and an optional field may b
 
 @dataclass(frozen=True)
 class Layout:
-    """What a reader expects of its files."""
+    """What a family expects of its files."""
 
     names: Iterable[str]  # The usual column names, by which the header line is found.
     flatten: Callable[[Row], Iterable[Row]] = lambda row: (row,)  # One row per example from a nested record.
+    regroup: Callable[[Table, Columns], Table] = lambda table, columns: table  # Or one from several rows.
     plain_columns: tuple[str, ...] = ()  # What the tab-separated parts of a line of plain text are.
     takes_labelled_text: bool = False  # Whether fastText's lines and a folder for each class make sense.
     list_columns: tuple[str, ...] = ()  # What the cells of a JSON record that is a list usually are.
-    # From a file and `data.columns` to its names and rows, if it is in a format that only this reader takes.
-    own_format: Callable[[TextFile, Sequence[str] | None], tuple[list[str], Iterator[Row]] | None] | None = (
-        None
-    )
+    own_format: Callable[[TextFile, HeaderHints], Table | None] = lambda file, hints: None  # Such as CoNLL.
 
 
 @dataclass
@@ -113,12 +115,21 @@ class SplitReader:
             self.remark("id", f"{header.path} has no column {given!r}, so its ids are {instead}.")
         return usual
 
-    def _example_id(self, row: Row, column: str | None, number: int) -> str | int:
-        if column is not None and (value := row.value(column)) is not None:
-            return as_id(value, column)
-        if column is not None and self.columns.id:  # Its number could be another row's id.
-            raise BrokenRow(f"its id ({column!r}) is missing")
-        return number
+    def label_column(self, header: Header, usual: Sequence[str], holds: str = "label") -> str | None:
+        """None if labels are ignored, or if they are optional and the file has none."""
+        if self.labelled:
+            return header.require(usual, self.columns.label, holds=holds, key="data.label")
+        return None if self.labelled is False else header.find(usual, self.columns.label)
+
+    def choose_column(self, header: Header, usual: Sequence[str], key: Literal["text", "label"]) -> str:
+        """The column for the text or the label, with a warning if another is as likely."""
+        given, usual_names = getattr(self.columns, key), set(map(plain, usual))
+        column = header.require(usual, given, holds=key, key=f"data.{key}")
+        rivals = [repr(name) for name in header.names if name != column and plain(name) in usual_names]
+        if rivals and not given and plain(column) not in (key, "goldlabel"):
+            choice = f"the {key} is taken from {column!r}, not from {' or '.join(rivals)}"
+            self.remark(f"{key} column", f"{header.path}: {choice}. Choose with data.{key}=NAME.")
+        return column
 
     def report(self, where: str, problem: BrokenRow) -> None:
         """Stop at a broken row, or count it if the user chose to skip such rows."""
@@ -129,91 +140,94 @@ class SplitReader:
 
     def remark(self, topic: str, message: str) -> None:
         """Warn of a choice that the files left open, once for each topic."""
-        if self._is_new(topic):
+        if topic not in self.source.topics_raised:
+            self.source.topics_raised.add(topic)
             log.warning("%s", message)
 
-    def table(self, path: Path, layout: Layout) -> tuple[Header, Iterator[Row]]:
-        """A file's columns and rows."""
-        return with_joined_texts(*self._stored_table(path, layout), self.columns)
+    def text_file(self, path: Path) -> TextFile:
+        encoding = self.source.encoding or self.source.detected_encodings.get(path)
+        file = TextFile(path, encoding)
+        if not encoding:
+            if notice := file.encoding_notice():
+                self.remark(file.encoding, notice)
+            self.source.detected_encodings[path] = file.encoding
+        return file
 
-    def _stored_table(self, path: Path, layout: Layout) -> tuple[Header, Iterator[Row]]:
+    def first_header(self, layout: Layout) -> Header:
+        return self.table(self.source.files[0], layout)[0]
+
+    def table(self, path: Path, layout: Layout) -> Table:
+        """A file's columns and rows."""
+        return with_joined_texts(
+            *layout.regroup(self._stored_table(path, layout), self.columns), self.columns
+        )
+
+    def _example_id(self, row: Row, column: str | None, number: int) -> str | int:
+        if column is not None and (value := row.value(column)) is not None:
+            return as_id(value, column)
+        if column is not None and self.columns.id:  # Its number could be another row's id.
+            raise BrokenRow(f"its id ({column!r}) is missing")
+        return number
+
+    def _stored_table(self, path: Path, layout: Layout) -> Table:
         """A file's content decides the format wherever its name could mislead."""
-        source = self.source
-        with open_bytes(path) as content:
-            magic = content.read(4)
+        source, magic, suffix = self.source, first_bytes(path, 4), format_suffix(path)
+        given = source.column_names
+        known = set(map(plain, chain(layout.names, self.columns.given(), given or (), ID_NAMES))) - {""}
+        hints = HeaderHints(known, self.remark, given, source.header)
         if magic in WORKBOOK_MAGICS:
-            names, rows = read_workbook(path, source.sheet, self._naming(layout))
-            return Header(path, names), rows
+            return read_workbook(path, source.sheet, hints)
         if source.sheet:
             self.remark("sheet", f"data.sheet does not apply to {path}, which is not a workbook.")
         if magic == PARQUET_MAGIC:
-            self._leave_names(path)
+            self._warn_of_own_names(path)
             return _with_header(path, read_parquet(path), layout)
         if layout.takes_labelled_text and self.labelled is not False and source.class_root:
-            file = None if fasttext.is_blank_file(path) else self.text_file(path)
-            row = fasttext.document_row(path, file, source.class_root)
+            row = fasttext.document_row(path, source.class_root, self.text_file)
             return Header(path, fasttext.COLUMN_NAMES), iter([row])
-        return self._table_in_text(self.text_file(path), layout)
 
-    def text_file(self, path: Path) -> TextFile:
-        file = TextFile(path, self.source.encoding)
-        is_guessed = not self.source.encoding
-        if is_guessed and self._is_new(f"encoding of {path}") and (notice := encoding_notice(file)):
-            self.remark(file.encoding, notice)
-        return file
-
-    def _is_new(self, topic: str) -> bool:
-        is_new = topic not in self.source.topics_raised
-        self.source.topics_raised.add(topic)
-        return is_new
-
-    def _table_in_text(self, file: TextFile, layout: Layout) -> tuple[Header, Iterator[Row]]:
-        path, suffix, given = file.path, format_suffix(file.path), self.source.column_names
+        file = self.text_file(path)
         if suffix == ".parquet":
             raise UserError(f"{path} is not a Parquet file. Download it again, or correct its name.")
-        if suffix in (".json", ".jsonl", ".ndjson") or starts_like_json(file.start):
+        if suffix in JSON_SUFFIXES or starts_like_json(file):
             return _with_header(
                 path, json_rows(self._json_records(file), given or layout.list_columns), layout
             )
-        if layout.own_format and (table := layout.own_format(file, given)):
-            return Header(path, table[0]), table[1]
+        if table := layout.own_format(file, hints):
+            return table
         if layout.takes_labelled_text and not given and fasttext.is_fasttext(file):
             return Header(path, fasttext.COLUMN_NAMES), fasttext.fasttext_rows(file)
-        naming = self._naming(layout)
-        is_table = (
-            given or suffix in (".csv", ".tsv", *WORKBOOK_SUFFIXES) or _starts_with_header(file, naming)
-        )
-        if layout.plain_columns and self.labelled is False and not is_table:
-            header = Header(path, layout.plain_columns, is_plain_text=True)
-            return header, _plain_lines(file, layout.plain_columns)
-        names, rows = read_delimited(file, naming, quoting=self.source.quoting)
-        return Header(path, names), rows
+        has_header = any(hints.count_known(file.first_line[:1000].split(mark)) > 1 for mark in "\t,;")
+        if (
+            layout.plain_columns
+            and self.labelled is False
+            and not (given or has_header or suffix in TABLE_SUFFIXES)
+        ):
+            return Header(path, layout.plain_columns, is_plain_text=True), _plain_lines(
+                file, layout.plain_columns
+            )
+        return read_delimited(file, hints, quoting=source.quoting)
 
     def _json_records(self, file: TextFile) -> Records:
-        suffix, split = format_suffix(file.path), self.source.split
-        if suffix == ".json" and (splits := splits_within(file)):
+        split = self.source.split
+        if splits := self.source.splits_in(file.path):
             if (name := name_among(splits, split)) is None:
                 raise UserError(f"{file.path} has no {split} split. It has {', '.join(splits)}.")
             self.remark("splits", f"{file.path} holds {', '.join(splits)}. Only {name!r} is read as {split}.")
-            records = iter(splits[name])
+            records = splits[name]
         else:
-            records = iter(json_records(file, named_as_lines=suffix in (".jsonl", ".ndjson")))
-        first = list(islice(records, 1))
-        if first and isinstance(first[0][1], dict):
-            self._leave_names(file.path)
-        return chain(first, records)
+            records = json_records(file)
+        for where, record in records:
+            if isinstance(record, dict):
+                self._warn_of_own_names(file.path)
+            yield where, record
 
-    def _leave_names(self, path: Path) -> None:
+    def _warn_of_own_names(self, path: Path) -> None:
         if self.source.column_names:
             self.remark("columns", f"data.columns does not apply to {path}, which names its own.")
 
-    def _naming(self, layout: Layout) -> Naming:
-        given = self.source.column_names
-        known = set(map(plain, chain(layout.names, self.columns.given(), given or (), ID_NAMES)))
-        return Naming(known - {""}, self.remark, given, self.source.header)
 
-
-def _with_header(path: Path, records: Iterator[Row], layout: Layout) -> tuple[Header, Iterator[Row]]:
+def _with_header(path: Path, records: Iterator[Row], layout: Layout) -> Table:
     rows = chain.from_iterable(map(layout.flatten, records))
     first: list[Row] = []
     for row in rows:
@@ -222,11 +236,6 @@ def _with_header(path: Path, records: Iterator[Row], layout: Layout) -> tuple[He
             break
     first += islice(rows, _ROWS_THAT_NAME_COLUMNS)
     return Header(path, list(dict.fromkeys(name for row in first for name in row.cells))), chain(first, rows)
-
-
-def _starts_with_header(file: TextFile, naming: Naming) -> bool:
-    line = file.start.partition("\n")[0][:1000]
-    return any(naming.count_known(line.split(it)) > 1 for it in "\t,;")
 
 
 def _plain_lines(file: TextFile, columns: tuple[str, ...]) -> Iterator[Row]:

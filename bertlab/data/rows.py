@@ -5,16 +5,18 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
-_INTEGER = re.compile(r"([+-]?\d{1,18})([.,]0*)?")
+_INTEGER = re.compile(r"([+-]?\d{1,18})(?!,000$)([.,]0*)?([eE]\+00)?")  # 1,000 may be a thousand.
 _MAX_LITERAL = 100_000
 # Strings come first, so that nothing inside one is touched.
 _NUMPY_SYNTAX = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(\s+(?=['"]))?|\barray|,\s*dtype=\w+""")
+
+Warn = Callable[[str, str], None]  # From a topic, which is raised only once, and a message.
 
 
 class BrokenRow(Exception):
@@ -26,6 +28,7 @@ class Row:
     cells: Mapping[str, Any]
     where: str
     problem: str | None = None  # Why the row could not be parsed. Later rows may still be fine.
+    follows_blank: bool = False  # Whether an empty line of a table comes before it.
 
     def text(self, column: str) -> str:
         """The cell as it stands. A number is text too: exports turn a text such as 1984 into one."""
@@ -85,6 +88,10 @@ def shown(value: object) -> str:
     """A value, short enough for a message."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def shown_all(values: Sequence[object], most: int = 20) -> str:
+    return ", ".join(map(shown, values[:most])) + (", ..." if len(values) > most else "")
 
 
 def children(parent: Row, key: str, noun: str) -> Iterator[Row]:

@@ -1,13 +1,20 @@
 """Texts and pairs of texts, with a class or a score."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from pathlib import Path
 
-from bertlab.data.columns import Given, Header, plain
-from bertlab.data.labels import MAX_CLASSES, Labels, Tally, class_in, inspect_scores, score_in, single_label
+from bertlab.data.columns import Header, plain
+from bertlab.data.labels import (
+    MAX_CLASSES,
+    LabelCounts,
+    Labels,
+    class_in,
+    inspect_scores,
+    score_in,
+    single_label,
+)
 from bertlab.data.reader import Layout, Parser, SplitReader
 from bertlab.data.rows import BrokenRow, Row
 from bertlab.errors import UserError
@@ -37,7 +44,7 @@ _FOR_CLASSES = ("label", "labels", "target", *_CLASS_NAMES, *_SCORE_NAMES, "y")
 _FOR_SCORES = ("label", "labels", "target", *_SCORE_NAMES, "value", "y")
 LAYOUT = Layout((*TEXT_NAMES, *chain(*PAIR_NAMES), *_FOR_CLASSES, *_FOR_SCORES), takes_labelled_text=True)
 _TAG_NAMES = ("ner_tags", "tags", "pos_tags", "labels")
-_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(?!,000$)[.,]0+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +65,18 @@ class Survey:
     pairs: bool
 
 
+def text_layout(pairs: bool) -> Layout:
+    """A table, or unlabelled lines of one text or two."""
+    return replace(LAYOUT, plain_columns=("text", "text_pair") if pairs else ("text",))
+
+
 def survey(reader: SplitReader) -> Survey:
     """The classes of a train split, sorted, and whether its examples are pairs."""
     pairs = has_pairs(reader)
 
     def parser_for(header: Header) -> Parser[tuple[str, str]]:
         texts = text_columns(header, reader, pairs)
-        column = choose_column(header, reader, _FOR_CLASSES, reader.columns.label, holds="label")
+        column = reader.choose_column(header, _FOR_CLASSES, "label")
 
         def parse(row: Row, _: str | int) -> tuple[str, str]:
             label = single_label(row.value(column), column, texts_in(row, texts, reader)[0])
@@ -72,20 +84,19 @@ def survey(reader: SplitReader) -> Survey:
 
         return parse
 
-    tally = Tally()
+    counts = LabelCounts()
     for spelling, where in reader.aside().parse(LAYOUT, parser_for):
-        tally.add(spelling, where)
-        if len(tally) > MAX_CLASSES:
+        counts.add(spelling, where)
+        if len(counts) > MAX_CLASSES:
             break
-    return Survey(tally.classes(reader.source.description, reader.remark), pairs)
+    return Survey(counts.classes(reader.source.description, reader.remark), pairs)
 
 
 def has_pairs(reader: SplitReader) -> bool:
     """Whether the data has a second text, going by its columns."""
     if reader.columns.text or reader.columns.text_pair:
         return bool(reader.columns.text_pair)
-    header, _ = reader.table(reader.source.files[0], LAYOUT)
-    return _usual_pair(header) is not None
+    return _usual_pair(reader.first_header(LAYOUT)) is not None
 
 
 def has_scored_pairs(reader: SplitReader) -> bool:
@@ -93,29 +104,22 @@ def has_scored_pairs(reader: SplitReader) -> bool:
     columns = reader.columns
     if columns.text or columns.text_pair:
         return bool(columns.text and columns.text_pair and columns.label)
-    header = _first_header(reader)
+    header = reader.first_header(text_layout(pairs=False))
     alike = (pair for pair in PAIR_NAMES if pair[0] not in ("question", "query"))
     return any(all(header.find([name]) for name in pair) for pair in alike)
 
 
 def are_lone_texts(reader: SplitReader) -> bool:
-    return len(_first_header(reader).names) == 1
-
-
-def _first_header(reader: SplitReader) -> Header:
-    return reader.table(reader.source.files[0], replace(LAYOUT, plain_columns=("text",)))[0]
+    return len(reader.first_header(text_layout(pairs=False)).names) == 1
 
 
 def read_texts(reader: SplitReader, labels: Labels | None, *, pairs: bool) -> Iterator[TextExample]:
     """The examples of a split. Without `labels`, a label is a score."""
-    plain_columns = ("text", "text_pair") if pairs else ("text",)
     usual = _FOR_SCORES if labels is None else _FOR_CLASSES
 
     def parser_for(header: Header) -> Parser[TextExample]:
-        texts = plain_columns if header.is_plain_text else text_columns(header, reader, pairs)
-        column = None
-        if reader.labelled or (reader.labelled is None and header.find(usual, reader.columns.label)):
-            column = choose_column(header, reader, usual, reader.columns.label, holds="label")
+        texts = text_columns(header, reader, pairs)
+        column = reader.label_column(header, usual) and reader.choose_column(header, usual, "label")
         decimal_mark = "."
         if column is not None and labels is None:
             rows = reader.table(header.path, LAYOUT)[1]
@@ -138,22 +142,18 @@ def read_texts(reader: SplitReader, labels: Labels | None, *, pairs: bool) -> It
 
         return parse
 
-    return reader.parse(replace(LAYOUT, plain_columns=plain_columns), parser_for)
+    return reader.parse(text_layout(pairs), parser_for)
 
 
 def read_inputs(reader: SplitReader) -> Iterator[TextExample]:
     """Unlabelled texts. Each has a second text if its file has a column for one and the cell is filled."""
     columns = reader.columns
-    plain_columns = ("text", "text_pair") if columns.text_pair else ("text",)
 
     def parser_for(header: Header) -> Parser[TextExample]:
-        if header.is_plain_text:
-            first, *second = plain_columns
-        elif columns.text_pair or (not columns.text and _usual_pair(header)):
+        if header.is_plain_text or columns.text_pair or (not columns.text and _usual_pair(header)):
             first, *second = text_columns(header, reader, pairs=True)
         else:
-            first = choose_column(header, reader, ("text_a", *TEXT_NAMES), columns.text, holds="text")
-            second = []
+            first, second = reader.choose_column(header, ("text_a", *TEXT_NAMES), "text"), []
 
         def parse(row: Row, example_id: str | int) -> TextExample:
             pair = row.text(second[0]).strip() if second and row.value(second[0]) is not None else None
@@ -161,46 +161,17 @@ def read_inputs(reader: SplitReader) -> Iterator[TextExample]:
 
         return parse
 
-    return reader.parse(replace(LAYOUT, plain_columns=plain_columns), parser_for)
-
-
-def text_table(reader: SplitReader, path: Path) -> tuple[Header, Iterator[Row]]:
-    """A file of single texts, which is plain lines unless its name or its header shows a table."""
-    return reader.table(path, replace(LAYOUT, plain_columns=("text",)))
-
-
-def text_column(header: Header, reader: SplitReader) -> str:
-    return text_columns(header, reader, pairs=False)[0]
-
-
-def _usual_pair(header: Header) -> tuple[str, str] | None:
-    for names in PAIR_NAMES:
-        first, second = (header.find([name]) for name in names)
-        if first is not None and second is not None:
-            return first, second
-    return None
-
-
-def choose_column(
-    header: Header, reader: SplitReader, usual: Sequence[str], given: Given, *, holds: str
-) -> str:
-    """The column for the text or the label, with a warning if another is as likely."""
-    column = header.require(usual, given, holds=holds, key=f"data.{holds}")
-    if not given and plain(column) not in (holds, "goldlabel") and (rivals := header.rivals(column, usual)):
-        reader.remark(
-            f"{holds} column",
-            f"{header.path}: the {holds} is taken from {column!r}, not from "
-            f"{' or '.join(map(repr, rivals))}. Choose with data.{holds}=NAME.",
-        )
-    return column
+    return reader.parse(text_layout(bool(columns.text_pair)), parser_for)
 
 
 def text_columns(header: Header, reader: SplitReader, pairs: bool) -> tuple[str, ...]:
     columns = reader.columns
+    if header.is_plain_text:
+        return tuple(header.names)
     if not (columns.text or header.find(TEXT_NAMES)) and header.find(["tokens"]) and header.find(_TAG_NAMES):
         raise UserError(f"{header.path} has tokens and their tags, which need task=tag.")
     if not pairs:
-        return (choose_column(header, reader, TEXT_NAMES, columns.text, holds="text"),)
+        return (reader.choose_column(header, TEXT_NAMES, "text"),)
     usual = _usual_pair(header) or ()
     firsts = [*usual[:1], *(first for first, _ in PAIR_NAMES), *TEXT_NAMES]
     first = header.require(firsts, columns.text, holds="first text", key="data.text")
@@ -217,3 +188,11 @@ def texts_in(row: Row, columns: tuple[str, ...], reader: SplitReader) -> list[st
     if reader.labelled and not (any(texts) if reader.source.is_benchmark else all(texts)):
         raise BrokenRow(f"its text ({columns[texts.index('')]!r}) is empty")
     return texts
+
+
+def _usual_pair(header: Header) -> tuple[str, str] | None:
+    for names in PAIR_NAMES:
+        first, second = (header.find([name]) for name in names)
+        if first is not None and second is not None:
+            return first, second
+    return None

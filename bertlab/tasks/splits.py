@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_READERS_VERSION = 4  # Raise it when a file may read otherwise, or the feature cache would keep the old rows.
+_READERS_VERSION = 5  # Raise it when a file may read otherwise, or the feature cache would keep the old rows.
 _CHUNK = 2048  # Examples tokenized at a time.
 
 

@@ -9,8 +9,6 @@ import tracemalloc
 
 import pytest
 
-from bertlab.data.formats import json as json_records
-from bertlab.data.formats.csv import split_records
 from bertlab.data.formats.text import MAX_LINE
 from bertlab.data.labels import Labels
 from bertlab.data.reader import SplitReader
@@ -67,6 +65,8 @@ SAVED = {
     "lines.json": JSON_LINES,
     "lines.jsonl.gz": gzip.compress(JSON_LINES.encode()),
     "array.json": json.dumps(RECORDS, indent=2),
+    "last-comma.json": json.dumps(RECORDS)[:-1] + ",\n]\n",
+    "nan.json": json.dumps([record | {"note": float("nan")} for record in RECORDS]),
     "array.jsonl": json.dumps(RECORDS),
     "pretty-objects.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
@@ -99,17 +99,17 @@ REFUSED = {
     ),
     "cut.csv.gz": (gzip.compress(table().encode())[:-9], "damaged gzip"),
     "cut.parquet": (parquet_bytes(RECORDS)[:-9], "damaged Parquet"),
-    "cut.json": (json.dumps(RECORDS, indent=0)[:-2], "line 17: not valid JSON .the file is cut short"),
+    "cut.json": (json.dumps(RECORDS, indent=0)[:-2], "line 17: not valid JSON .it is cut short"),
     "bad-line.jsonl": (JSON_LINES + "{oops}\n", "line 5: it is not valid JSON"),
     "half-a-character.jsonl": ('{"text": "\\ud83d", "label": 1}', "line 1: 'text' holds bytes"),
     "many-labels.jsonl": ('{"text": "a", "label": [0, 1]}', "line 1: .* task=multilabel"),
     "two-labels.txt": ("__label__0 __label__1 both\n", "line 1: .* task=multilabel"),
     "unquoted-comma.csv": ("text,label\nfine,1\nwell, no,0\n", "line 3: it has 3 cells for 2 columns"),
-    "open-quote.csv": ('text,label\n"fine,1\nbad,0\n', "line 2: a quote is opened and never closed"),
+    "open-quote.csv": ('text,label\n"fine,1\nbad,0\n', "line 2: a quote is opened and does not close"),
     "no-header.csv": ("fine,1\nbad,0\ntext,1\nmore,0\n", "no column for the text.*'fine'"),
     "twice.csv": ("text,text,label\na,b,1\n", "2 columns named 'text'"),
-    "deep.json": ("[" * 100_000, "nested deeper"),
-    "deep.jsonl": ('{"text": ' + "[" * 100 + "]" * 100 + "}", "nested deeper"),
+    "deep.json": ("[" * 100_000, "nested too deeply"),
+    "deep.jsonl": ('{"text": ' + "[" * 9999 + "]" * 9999 + "}", "nested too deeply"),
 }
 
 
@@ -121,10 +121,9 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(reader, name):
     assert name in str(error.value)
 
 
-@pytest.mark.parametrize(("name", "start"), [("long.csv", "text,label\n"), ("long.json", '[{"text": "')])
-def test_an_endless_line_is_refused(reader, name, start):
+def test_an_endless_line_is_refused(reader):
     with pytest.raises(UserError, match="longer than the limit"):
-        read(reader(name, start + "a" * (MAX_LINE + 1)))
+        read(reader("long.csv", "text,label\n" + "a" * (MAX_LINE + 1)))
 
 
 def test_an_encoding_can_be_named(reader):
@@ -140,6 +139,7 @@ def test_an_encoding_can_be_named(reader):
         ['" It opens here', "and goes on", 'until here . "'],
         ['"Wholly quoted."', "Not quoted."],
         ['"Yes," he said', '"Quoted, with a comma"'],
+        ['He said "no"', '"Quoted, with a comma"'],
     ],
 )
 def test_quotes_in_a_glue_style_file_are_text(reader, texts):
@@ -147,15 +147,21 @@ def test_quotes_in_a_glue_style_file_are_text(reader, texts):
     assert read(reader("own.tsv", content)) == [(text, "1") for text in texts]
 
 
-def test_a_stray_quote_breaks_only_its_own_row(reader):
-    own = reader("a.csv", 'text,label\n"stray,1\nkept,0\n"also, kept",1\n', skip_broken=True)
-    assert read(own) == [("kept", "0"), ("also, kept", "1")]
-    assert own.notes == {"skipped_rows": 1}
+def test_quotes_that_pair_up_across_cells_are_text(reader):
+    content = 'text\tnote\tlabel\n" Go , now\the said . "\t1\n'
+    assert read(reader("own.tsv", content)) == [('" Go , now', "1")]
 
 
-def test_quotes_that_never_close_are_not_read_quadratically():
-    lines = enumerate(['a","b'] * 20_000, start=1)
-    assert [number for number, _ in split_records(lines, ",", quoted=True)] == list(range(1, 20_001))
+def test_a_bare_quote_in_a_spreadsheets_tsv_is_pointed_out(reader, caplog):
+    read(reader("a.tsv", SAVED["excel.tsv"] + 'a 5" disk\t1\n'))
+    assert "quotes are read as text, since line 6" in caplog.text
+
+
+def test_a_stray_quote_is_skipped_only_if_it_takes_no_other_row_with_it(reader):
+    own = reader("a.csv", 'text,label\n"No" he said,1\nkept,0\n', skip_broken=True)
+    assert (read(own), own.notes) == ([("kept", "0")], {"skipped_rows": 1})
+    with pytest.raises(UserError, match="line 2: a quote is opened"):
+        read(reader("a.csv", 'text,label\n"stray,1\nlost,0\n"also, lost",1\n', skip_broken=True))
 
 
 def test_spaces_around_quoted_cells_go_and_those_within_stay(reader):
@@ -246,28 +252,13 @@ def test_a_file_of_several_splits_gives_each_its_own_rows_and_digest(save):
         read(SplitReader(test))
 
 
-def random_text(rng):
-    return "x" + "".join(rng.choices('ab ",;\t\n\\é🙂[{', k=rng.randrange(8))) + "y"
-
-
-def test_a_json_array_reads_the_same_wherever_the_chunks_end(reader, monkeypatch):
-    rng = random.Random(0)
-    for chunk in range(1, 60):
-        monkeypatch.setattr(json_records, "_CHUNK", chunk)
-        rows = [(random_text(rng), rng.choice("01")) for _ in range(5)]
-        records = [{"text": text, "label": label == "1", "unused": [None, -1.5e-7]} for text, label in rows]
-        assert read(reader("a.json", json.dumps(records, indent=rng.choice([None, 2])))) == rows
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["big.tsv", "big.json"])
-def test_a_file_is_not_held_in_memory(reader, name):
+@pytest.mark.parametrize("name", ["big.tsv", "big.jsonl"])
+def test_a_file_of_lines_is_not_held_in_memory(reader, name):
     rows = [('a "long" text ' * 200, "1")] * 5000
-    as_json = name.endswith("json")
-    content = (
-        json.dumps([{"text": a, "label": b} for a, b in rows]) if as_json else table(rows, delimiter="\t")
-    )
-    examples = read_texts(reader(name, content), LABELS, pairs=False)
+    lines = "".join(json.dumps({"text": text, "label": label}) + "\n" for text, label in rows)
+    content = lines if name.endswith("jsonl") else table(rows, delimiter="\t")
+    examples = read_texts(reader(name, content, encoding="utf-8"), LABELS, pairs=False)
     tracemalloc.start()
     try:
         assert sum(1 for _ in examples) == len(rows)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
@@ -272,6 +273,14 @@ def test_lists_globs_and_folders(save):
     assert names(open_files("own")) == ["part2.csv", "part10.csv", "part[2].csv"]
     assert names(open_files(["own/part10.csv", "own/part[0-9]*"])) == ["part10.csv", "part2.csv"]
     assert names(open_files("own/part[2].csv")) == ["part[2].csv"]
+
+
+def test_only_notes_and_other_kinds_of_file_are_skipped_and_each_is_named(save, caplog):
+    for name in ("license_requests.csv", "readme_edits.csv", "LICENSE.txt", "chart.png"):
+        save(f"own/{name}", "")
+    Path("own/again").symlink_to(".")
+    assert names(open_files("own")) == ["license_requests.csv", "readme_edits.csv"]
+    assert "LICENSE.txt" in caplog.text and "chart.png" in caplog.text
 
 
 def test_a_folder_of_several_splits_is_not_read_as_one(save):

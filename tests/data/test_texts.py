@@ -33,6 +33,7 @@ def test_a_name_beats_a_looser_match_and_an_alias():
         (["good", "Bad", "Good ", "good", "NA"], ("Bad", "good", "NA")),
         (["10", "2.0", "-1", "2"], ("-1", "2", "10")),
         (["cre\u0300me", "crème", "te\u200ba", "tea", "\ufefftea", "ｔｅａ", "tea"], ("crème", "tea")),
+        (["1", "1,000", "1,0", "20"], ("1", "1,000", "20")),
         (["#happy", "#sad"], ("#happy", "#sad")),
         (["1", "1,5", "5", "2,5", "2"], ("1", "1,5", "2", "2,5", "5")),
         (

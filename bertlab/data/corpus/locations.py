@@ -1,21 +1,20 @@
 """From what the user named to the files of one split."""
 
-import glob
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from bertlab.data.corpus import ernie
 from bertlab.data.corpus.shards import read_manifest, shard_names
-from bertlab.data.sources import SplitNotFound
+from bertlab.data.sources import TABLE_SUFFIXES, SplitNotFound
+from bertlab.data.sources.files import expand
 from bertlab.errors import UserError
 
 Split = Literal["train", "test"]
 
 _SHARD_SUFFIXES = (".hdf5", ".h5")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
 _FILE_LISTS = {"train": ("train_filelist",), "test": ("valid_filelist", "test_filelist")}
 
 
@@ -26,7 +25,7 @@ class ShardFile(NamedTuple):
 
 
 def find_shards(location: str, split: Split) -> Iterator[ShardFile]:
-    paths = expand(location)
+    paths = expand(location, corpus_order)
     if {_split_of(path) for path in paths} >= {"train", "test"}:
         paths = [path for path in paths if _split_of(path) == split]
     for path in paths:
@@ -35,7 +34,7 @@ def find_shards(location: str, split: Split) -> Iterator[ShardFile]:
                 yield ShardFile(file, file)
             elif file.suffix.lower() == ".gz":
                 yield ShardFile(file, ernie.converted(file))
-            elif file.suffix.lower() in _TABLE_SUFFIXES:
+            elif file.suffix.lower() in TABLE_SUFFIXES:
                 raise UserError(
                     f"{file} is a table, and this task reads shards. Make them first: "
                     f"bertlab prepare {shlex.quote(f'input={file}')} out=shards model=MODEL"
@@ -45,19 +44,9 @@ def find_shards(location: str, split: Split) -> Iterator[ShardFile]:
                     yield ShardFile(source, ernie.converted(source), probability)
 
 
-def expand(location: str) -> list[Path]:
-    """The path itself, or what it matches as a glob."""
-    path = Path(location).expanduser()
-    if path.exists():
-        return [path]
-    if matches := in_natural_order(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
-        return matches
-    raise UserError(f"No file matches {location!r} (looked for {path.absolute()}).")
-
-
-def in_natural_order(paths: Iterable[Path]) -> list[Path]:
-    """Sorts shard_2 before shard_10, the same on every file system."""
-    return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda it: it[0].zfill(20), str(path)), path))
+def corpus_order(path: Path) -> tuple[str, Path]:
+    """Unlike `natural_order`, it puts a.txt before a2.txt. Stored shards and runs have their rows in it."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path
 
 
 def _in_folder(folder: Path, split: Split) -> list[Path]:
@@ -72,11 +61,11 @@ def _in_folder(folder: Path, split: Split) -> list[Path]:
             raise UserError(f"{folder} is unfinished. Run the same `bertlab prepare` again to finish it.")
     else:
         files = [folder / name for name in _FILE_LISTS[split] if (folder / name).is_file()][:1]
-        files = files or in_natural_order(
+        files = files or [
             file
-            for file in folder.iterdir()
-            if file.suffix.lower() in _SHARD_SUFFIXES and file.name[0] != "." and _split_of(file) == split
-        )
+            for file in sorted(folder.glob("[!.]*"), key=corpus_order)
+            if file.suffix.lower() in _SHARD_SUFFIXES and _split_of(file) == split
+        ]
     if not files:
         raise SplitNotFound(
             f"{folder} has no {split} shards (*{split}*.hdf5) and no {_FILE_LISTS[split][0]}. "

@@ -24,7 +24,7 @@ from bertlab.data.corpus.ngrams import NgramMatcher, mine_ngrams, read_ngrams
 from bertlab.data.corpus.settings import CorpusSettings, NgramSettings
 from bertlab.data.corpus.shards import MANIFEST, read_manifest, shard_name, shard_names
 from bertlab.data.corpus.vocabulary import Vocabulary, plain_tokenizer
-from bertlab.data.corpus.writer import SPLITS, Plan, ShardText, ShardWriter
+from bertlab.data.corpus.writer import SPLITS, ShardPlan, ShardText, ShardWriter
 from bertlab.errors import RunError, UserError
 from bertlab.runs import atomic
 
@@ -96,7 +96,7 @@ def prepare(settings: CorpusSettings, tokenizer: Any) -> dict[str, Any]:
     if out.is_file():
         raise UserError(f"out={out} is a file. Name a folder for the shards.")
     documents = Documents(settings)
-    plan = Plan(documents, settings)
+    plan = ShardPlan(documents, settings)
     log.info("Documents: %s.", ", ".join(f"{plan.documents[split]:,} {split}" for split in SPLITS))
     matcher = _ngram_matcher(settings.ngrams, plan, tokenizer)
     definition = plain_tokenizer(tokenizer.backend_tokenizer.to_str()).to_str()
@@ -134,7 +134,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _ngram_matcher(settings: NgramSettings, plan: Plan, tokenizer: Any) -> NgramMatcher | None:
+def _ngram_matcher(settings: NgramSettings, plan: ShardPlan, tokenizer: Any) -> NgramMatcher | None:
     if settings.file:
         ngrams = read_ngrams(Path(settings.file))
     elif settings.mine:
@@ -183,7 +183,7 @@ def _claim(out: Path, manifest: dict[str, Any], settings: CorpusSettings) -> Non
         atomic.remove_leftovers(out)
 
 
-def _write_missing(out: Path, plan: Plan, writer: ShardWriter) -> None:
+def _write_missing(out: Path, plan: ShardPlan, writer: ShardWriter) -> None:
     settings = writer.settings
     missing: dict[tuple[str, int], dict[int, Path]] = {}
     for split, number in list(plan.sizes)[settings.machine :: settings.machines]:
@@ -224,7 +224,7 @@ def _read_counts(path: Path, recipe: str) -> dict[str, int] | None:
     return None
 
 
-def _count(out: Path, manifest: dict[str, Any], plan: Plan) -> dict[str, dict[str, int]] | None:
+def _count(out: Path, manifest: dict[str, Any], plan: ShardPlan) -> dict[str, dict[str, int]] | None:
     nothing = dict.fromkeys(["rows", *_COUNTED], 0)
     counts = {split: {"documents": plan.documents[split], **nothing} for split in SPLITS}
     for split in SPLITS:

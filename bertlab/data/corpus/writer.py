@@ -34,7 +34,7 @@ class ShardText(NamedTuple):
         return sum(map(len, self.documents))
 
 
-class Plan:
+class ShardPlan:
     """What a first pass over the corpus learns. It meets any bad input before a shard is written."""
 
     def __init__(self, documents: Iterable[str], settings: CorpusSettings) -> None:
@@ -50,7 +50,7 @@ class Plan:
         jobs = {split: ShardText(split, 0, []) for split in SPLITS}
         sizes = dict.fromkeys(SPLITS, 0)
         for document in self._documents:
-            split = "test" if self._lot(document) < self._test_below else "train"
+            split = "test" if self._split_hash(document) < self._test_below else "train"
             jobs[split].documents.append(document)
             sizes[split] += len(document)
             if sizes[split] >= self._settings.shard_mb * 1e6:
@@ -58,7 +58,7 @@ class Plan:
                 jobs[split], sizes[split] = ShardText(split, jobs[split].number + 1, []), 0
         yield from (job for job in jobs.values() if job.documents)
 
-    def _lot(self, document: str) -> int:
+    def _split_hash(self, document: str) -> int:
         """By content, so that copies of a document never end up on both sides."""
         return int.from_bytes(hashlib.sha256(f"{self._settings.seed} {document}".encode()).digest()[:8])
 
@@ -76,7 +76,10 @@ class Plan:
 
     def _fill_both_splits(self) -> None:
         """Chance can leave a split of a small corpus empty. It gets the document that came closest."""
-        lowest, highest = min(map(self._lot, self._documents)), max(map(self._lot, self._documents))
+        lowest, highest = (
+            min(map(self._split_hash, self._documents)),
+            max(map(self._split_hash, self._documents)),
+        )
         if lowest == highest:
             raise UserError(
                 f"{self._settings.input} is a single document, which cannot be split into train and test. "

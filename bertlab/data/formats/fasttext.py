@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 from bertlab.data.columns import plain
 from bertlab.data.formats.json import starts_like_json
-from bertlab.data.formats.text import TextFile, open_bytes
+from bertlab.data.formats.text import EmptyFile, TextFile
 from bertlab.data.rows import Row
 from bertlab.errors import UserError
 
@@ -18,7 +18,7 @@ _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,]+)(?:\s*,)?\s*")
 
 
 def is_fasttext(file: TextFile) -> bool:
-    return _FASTTEXT_LABEL.search(file.start.partition("\n")[0]) is not None
+    return _FASTTEXT_LABEL.search(file.first_line) is not None
 
 
 def fasttext_rows(file: TextFile) -> Iterator[Row]:
@@ -38,7 +38,7 @@ def root_of_classes(files: Sequence[Path], encoding: str | None) -> Path | None:
         pass
     else:
         have_one_header = len(_leading_cells(first) & _leading_cells(last)) > 1
-        if have_one_header or starts_like_json(first.start) or is_fasttext(first):
+        if have_one_header or starts_like_json(first) or is_fasttext(first):
             return None
     return Path(os.path.commonpath([file.absolute() for file in files]))
 
@@ -48,16 +48,13 @@ def class_of(path: Path, root: Path) -> str | None:
     return folders[0] if folders else None
 
 
-def is_blank_file(path: Path) -> bool:
-    with open_bytes(path) as file:
-        return not file.read(4096).strip()
-
-
-def document_row(path: Path, file: TextFile | None, root: Path) -> Row:
-    """`file` is None for one that is blank."""
+def document_row(path: Path, root: Path, open_text: Callable[[Path], TextFile]) -> Row:
     if (label := class_of(path, root)) is None:
         return Row({}, str(path), "it lies beside the folders of the classes, not in one")
-    text = "\n".join(line for _, line in file.lines()) if file else ""
+    try:
+        text = "\n".join(line for _, line in open_text(path).lines())
+    except EmptyFile:
+        text = ""
     return Row({"id": path.absolute().relative_to(root).as_posix(), "text": text, "label": label}, str(path))
 
 

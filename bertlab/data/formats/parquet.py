@@ -12,11 +12,6 @@ from bertlab.errors import UserError
 PARQUET_MAGIC = b"PAR1"
 
 
-def is_parquet(path: Path) -> bool:
-    with open_bytes(path) as file:
-        return file.read(4) == PARQUET_MAGIC
-
-
 def read_parquet(path: Path) -> Iterator[Row]:
     import pyarrow as pa
     import pyarrow.parquet as pq

@@ -7,27 +7,34 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, islice
 from pathlib import Path
 from typing import IO, cast
 
 from bertlab.errors import UserError
 
-MAX_LINE = 16_000_000  # Characters in a line, a quoted cell or an element of a JSON array.
-_BLOCK = 4096
-_SAMPLE_BLOCKS = 16
+MAX_LINE = 16_000_000  # Characters in a line or a quoted cell.
+
+_DETECTION_BYTES = 1 << 25
+_PASSAGE = re.compile(r".{0,30}[^\0-\x7f].{0,50}")  # Around a character that is not ASCII.
 _NOT_DATA = {
-    r"\Z": "is empty. Check the export or download that made it.",
     r"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
     r"(?i)(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body)\b": (
         "is an HTML page, not data: probably the error or login page of a failed download. Download it again."
     ),
     r"<\?xml": "is XML, which cannot be read. Save it as CSV or JSON Lines.",
 }
-_LINES_CHECKED = 1000
-_LONGEST_PIECE = 4096  # A JSON file may be one line of any length.
-_BYTE_FOR_BYTE = "latin-1"
-_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
+
+
+class EmptyFile(UserError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is empty. Check the export or download that made it.")
+
+
+class BinaryFile(UserError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} is not a text file. If it is, name its encoding, as in data.encoding=utf-8."
+        )
 
 
 @contextmanager
@@ -42,17 +49,32 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
+def first_bytes(path: Path, count: int) -> bytes:
+    with open_bytes(path) as file:
+        return file.read(count)
+
+
+def format_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 class TextFile:
     """A file known to hold text, which can be read any number of times."""
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
-        self.encoding = encoding or _detected_encoding(path)
+        self.encoding = encoding or _detect_encoding(path)
         with self.open() as text:
             self.start = text.read(65536).lstrip()
+        if not self.start:
+            raise EmptyFile(path)
         for pattern, problem in _NOT_DATA.items():
             if re.match(pattern, self.start):
                 raise UserError(f"{path} {problem}")
+
+    @property
+    def first_line(self) -> str:
+        return self.start.partition("\n")[0]
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
@@ -83,63 +105,41 @@ class TextFile:
                 # Files that were joined end to end keep their byte order marks, and DOS ends one with Ctrl-Z.
                 yield number, line.removeprefix("\ufeff").removesuffix("\x1a")
 
+    def encoding_notice(self) -> str | None:
+        """A detected code page is a guess, so the user gets a passage to check it by."""
+        if self.encoding.startswith("utf"):
+            return None
+        with self.open() as text:
+            found = (
+                (number, _PASSAGE.search(line)) for number, line in enumerate(text, 1) if not line.isascii()
+            )
+            example = next(
+                (f", in which line {number} has {it[0].strip()!r}" for number, it in found if it), ""
+            )
+        return f"{self.path} is read as {self.encoding}{example}. If that is garbled, set data.encoding."
 
-def _detected_encoding(path: Path) -> str:
+
+def _detect_encoding(path: Path) -> str:
     import chardet
 
-    with open_bytes(path) as file:
-        # The first accent may be on the last line, so the sample passes over plain ASCII.
-        # Zeros are the sign of UTF-16, and the escape is that of ISO 2022.
-        blocks = iter(lambda: file.read(_BLOCK), b"")
-        telling = (block for block in blocks if not block.isascii() or b"\0" in block or b"\x1b$" in block)
-        sample = b"".join(islice(telling, _SAMPLE_BLOCKS + 1))
+    content = first_bytes(path, _DETECTION_BYTES + 1)
     # With the code pages of DOS and old Macs as candidates, Western text is often taken for one of them.
     era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(sample, encoding_era=era, max_bytes=_SAMPLE_BLOCKS * _BLOCK, compat_names=False)
-    if found["encoding"] is None:
-        raise UserError(f"{path} is not a text file. If it is, name its encoding, as in data.encoding=utf-8.")
-    return found["encoding"]
+    found = chardet.detect(content, max_bytes=_DETECTION_BYTES, encoding_era=era, compat_names=False)[
+        "encoding"
+    ]
+    if found is None:
+        raise BinaryFile(path)
+    if not found.startswith(("ascii", "utf")):
+        _refuse_damaged_utf8(path, content.decode("utf-8", "replace"))
+    return "utf-8" if found == "ascii" else found  # More than ASCII may follow what was examined.
 
 
-def encoding_notice(file: TextFile) -> str | None:
-    """The encoding with a line to check it by, unless it is UTF-8."""
-    if file.encoding in ("ascii", "utf-8", "utf-8-sig"):
-        return None
-    if not file.encoding.startswith("utf"):
-        _refuse_damaged_utf8(file.path)
-    number, text = next(chain(_beyond_ascii(file), _pieces_of_lines(file)))
-    first = next((place for place, character in enumerate(text) if not character.isascii()), 0)
-    return (
-        f"{file.path} is read as {file.encoding}, in which line {number} has "
-        f"{text[max(0, first - 30) : first + 50].strip()!r}. If that is garbled, set data.encoding."
-    )
-
-
-def _pieces_of_lines(file: TextFile) -> Iterator[tuple[int, str]]:
-    number = 1
-    with file.open() as text:
-        while piece := text.readline(_LONGEST_PIECE):
-            yield number, piece
-            number += piece.endswith("\n")
-
-
-def _beyond_ascii(file: TextFile) -> Iterator[tuple[int, str]]:
-    return (piece for piece in _pieces_of_lines(file) if not piece[1].isascii())
-
-
-def _refuse_damaged_utf8(path: Path) -> None:
+def _refuse_damaged_utf8(path: Path, text: str) -> None:
     """One bad byte rules UTF-8 out for the detector, and any other encoding would garble all the rest."""
-    valid = invalid = 0
-    damaged_lines = []
-    for number, text in islice(_beyond_ascii(TextFile(path, _BYTE_FOR_BYTE)), _LINES_CHECKED):
-        for run in _NOT_ASCII.findall(text.encode(_BYTE_FOR_BYTE)):
-            if run.decode("utf-8", "ignore").encode() == run:
-                valid += len(run)
-            else:
-                invalid += len(run)
-                damaged_lines.append(number)
-    if damaged_lines and 2 * valid >= invalid:  # Other encodings seldom form valid UTF-8 by chance.
+    if 0 < 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore")):
+        line = text.count("\n", 0, text.index("\ufffd")) + 1
         raise UserError(
-            f"{path}, line {damaged_lines[0]}: not valid utf-8, though much of the file is. Fix the "
-            "line, or name the encoding: with data.encoding=utf-8 only such rows are broken."
+            f"{path}, line {line}: not valid utf-8, though much of the file is. Fix the line, or name the "
+            "encoding: with data.encoding=utf-8 only such rows are broken."
         )

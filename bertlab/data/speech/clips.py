@@ -1,6 +1,5 @@
 """Lists of recordings: LibriSpeech's folders, NVIDIA's manifests, tables, or the sound files alone."""
 
-import glob
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +10,7 @@ from bertlab.data.columns import Header
 from bertlab.data.formats.text import TextFile
 from bertlab.data.reader import Layout, Parser, SplitReader
 from bertlab.data.rows import BrokenRow, Row, as_number
-from bertlab.data.sources import natural_order
+from bertlab.data.sources.files import expand, natural_order, walk
 from bertlab.data.speech.audio import SUFFIXES, duration
 from bertlab.errors import UserError
 
@@ -43,7 +42,7 @@ def read_clips(
 ) -> Iterator[T]:
     """Every clip, through `accept`, which may find it a `BrokenRow`.
 
-    `reading` says how, and its files are not used. A manifest's files lie beside it, or else under `root`.
+    `reader` says how, and its files are not used. A manifest's files lie beside it, or else under `root`.
     """
     for file in (file for location in locations for file in _files(location, bool(reader.labelled))):
         if file.suffix.lower() in SUFFIXES or file.name.endswith(_LIBRISPEECH_SUFFIX):
@@ -62,19 +61,15 @@ def is_librispeech(folder: Path) -> bool:
 
 
 def _files(location: str, labelled: bool) -> list[Path]:
-    path = Path(location).expanduser()
-    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
     files = []
-    for match in matches:
-        inside = (
-            [file for file in match.rglob("*") if not file.name.startswith(".")] if match.is_dir() else []
-        )
+    for match in expand(location):
+        inside = walk(match) if match.is_dir() else []
         lists = [file for file in inside if file.name.endswith(_LIBRISPEECH_SUFFIX)]
         sounds = [] if labelled else [file for file in inside if file.suffix.lower() in SUFFIXES]
         files += (lists or sounds) if match.is_dir() else [match]
     if not files:
         wanted = f"manifest, and no folder with *{_LIBRISPEECH_SUFFIX} files" if labelled else "recording"
-        raise UserError(f"{location!r} matches no {wanted} (looked in {path.absolute()}).")
+        raise UserError(f"{location!r} matches no {wanted} (looked in {Path(location).absolute()}).")
     return sorted(files, key=natural_order)
 
 
@@ -100,10 +95,7 @@ def _manifest(reader: SplitReader, roots: Sequence[Path], accept: Callable[[Clip
     def parser_for(header: Header) -> Parser[T]:
         given = None if header.is_plain_text else reader.columns.text
         audio = header.require(_AUDIO_NAMES, given, holds="sound file", key="data.text")
-        text = header.find(_TEXT_NAMES, reader.columns.label) if reader.labelled is not False else None
-        if reader.labelled:
-            text = header.require(_TEXT_NAMES, reader.columns.label, holds="transcript", key="data.label")
-
+        text = reader.label_column(header, _TEXT_NAMES, "transcript")
         offset, length, ids = header.find(["offset"]), header.find(["duration"]), reader.id_column(header)
 
         def parse(row: Row, row_id: str | int) -> T:

@@ -56,24 +56,24 @@ class Input(FeatureConfig):
     cutout_rect_time: NonNegativeInt = 5
 
 
-def log_mel(samples: np.ndarray, hearing: FeatureConfig) -> Tensor:
+def log_mel(samples: np.ndarray, config: FeatureConfig) -> Tensor:
     """[frames, bands] of one utterance alone, so that nothing in its batch can change them."""
-    sound = torch.from_numpy(np.pad(samples, (0, max(0, hearing.n_fft - len(samples))))).float()
+    sound = torch.from_numpy(np.pad(samples, (0, max(0, config.n_fft - len(samples))))).float()
     sound = torch.cat([sound[:1], sound[1:] - _PRE_EMPHASIS * sound[:-1]])
-    window = torch.hann_window(round(hearing.window_size * hearing.sample_rate), periodic=False)
-    spectrum = torch.stft(sound, hearing.n_fft, hearing.hop, len(window), window, return_complex=True)
-    power = (spectrum.real.square() + spectrum.imag.square()).T[: math.ceil(len(sound) / hearing.hop)]
-    features = (power @ _mel_filters(hearing.sample_rate, hearing.n_fft, hearing.features) + 1e-20).log()
-    deviation, mean = torch.std_mean(features, 0 if hearing.normalize == "per_feature" else None)
+    window = torch.hann_window(round(config.window_size * config.sample_rate), periodic=False)
+    spectrum = torch.stft(sound, config.n_fft, config.hop, len(window), window, return_complex=True)
+    power = (spectrum.real.square() + spectrum.imag.square()).T[: math.ceil(len(sound) / config.hop)]
+    features = (power @ _mel_filters(config.sample_rate, config.n_fft, config.features) + 1e-20).log()
+    deviation, mean = torch.std_mean(features, 0 if config.normalize == "per_feature" else None)
     return (features - mean) / (deviation + 1e-5)
 
 
-def cut_out(features: Tensor, settings: Input, chance: np.random.Generator) -> Tensor:
+def cut_out(features: Tensor, settings: Input, rng: np.random.Generator) -> Tensor:
     """SpecAugment, in place: zeros over stripes of bands, stripes of time, and rectangles."""
     frames, bands = features.shape
 
     def stretch(size: int, width: int) -> slice:
-        start = int(chance.integers(max(size - width, 0) + 1))
+        start = int(rng.integers(max(size - width, 0) + 1))
         return slice(start, start + width)
 
     for _ in range(settings.cutout_x_regions):

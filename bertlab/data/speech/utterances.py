@@ -101,16 +101,16 @@ class Utterances:
 
     def _features(self, index: int) -> Tensor:
         (clip, _, speeds), settings = self.members[index], self.settings
-        chance = np.random.default_rng(self.seeds[index]) if self.seeds else None
+        rng = np.random.default_rng(self.seeds[index]) if self.seeds else None
         try:
-            speed = chance.choice(speeds) if chance else 1.0
+            speed = rng.choice(speeds) if rng else 1.0
             samples = read_audio(clip.path, settings.sample_rate, speed, clip.span)
         except BrokenRow as problem:
             raise UserError(f"{clip.where}: {problem}. Replace it, or take it off the list.") from None
-        if chance is None:
+        if rng is None:
             return log_mel(samples, settings)
-        dithered = samples + settings.dither * chance.standard_normal(len(samples), np.float32)
-        return cut_out(log_mel(dithered, settings), settings, chance)
+        dithered = samples + settings.dither * rng.standard_normal(len(samples), np.float32)
+        return cut_out(log_mel(dithered, settings), settings, rng)
 
 
 @lru_cache(maxsize=2)

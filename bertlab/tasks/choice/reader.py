@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import combinations, islice, takewhile
+from itertools import combinations, takewhile
 from string import ascii_uppercase
 
 from bertlab.data.columns import Header
@@ -39,7 +39,7 @@ _STYLES: dict[str, Callable[[Options], Options]] = {
     "numbers from 1": lambda options: tuple(str(number + 1) for number in range(len(options))),
     "the options' texts": lambda options: options,
 }
-_ROWS_THAT_DECIDE_STYLE = 1000
+_ROWS_THAT_CONFIRM_A_STYLE = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,34 +88,37 @@ def read_choices(reader: SplitReader) -> Iterator[ChoiceExample]:
 
 
 def _answer_style(reader: SplitReader) -> str:
-    """The style that explains most answers. A tie between styles that disagree is for the user to settle."""
+    """The style that fits every answer. Where two do and disagree, or none does, the user must settle it."""
     questions = reader.aside().parse(
         Layout(_ALL_NAMES, _questions), lambda header: _question_parser(reader, header, Counter())
     )
-    explained = Counter(dict.fromkeys(_STYLES, 0))
-    disagreement: dict[tuple[str, str], _Question] = {}
-    leaders = list(_STYLES)
-    while len(leaders) > 1 and (batch := list(islice(questions, _ROWS_THAT_DECIDE_STYLE))):
-        for question in batch:
-            if question.answer is None or question.marks:
-                continue
-            found = {
-                style: position
-                for style, names in _STYLES.items()
-                if (position := _position(question.answer, names(question.example.options))) is not None
-            }
-            explained.update(found.keys())
-            for pair in combinations(found, 2):
-                if found[pair[0]] != found[pair[1]]:
-                    disagreement.setdefault(pair, question)
-        leaders = [style for style in _STYLES if explained[style] == max(explained.values())]
-    for first, second in combinations(leaders, 2):
-        if unclear := disagreement.get((first, second)):
+    styles, advice = list(_STYLES), "Write all answers as letters, starting at A."
+    disagreements: dict[tuple[str, str], _Question] = {}
+    for number, question in enumerate(questions):
+        if len(styles) == 1 and number >= _ROWS_THAT_CONFIRM_A_STYLE:
+            break
+        if question.answer is None or question.marks:
+            continue
+        options = question.example.options
+        positions = {style: _position(question.answer, names(options)) for style, names in _STYLES.items()}
+        if not (fitting := [style for style in _STYLES if positions[style] is not None]):
+            continue  # A broken row, in any style.
+        if set(styles).isdisjoint(fitting):
+            raise UserError(
+                f"{question.example.where}: the answer {shown(question.answer)} fits {fitting[0]}, and those "
+                f"before it are read as {styles[0]}. {advice}"
+            )
+        styles = [style for style in styles if style in fitting]
+        for first, second in combinations(styles, 2):
+            if positions[first] != positions[second]:
+                disagreements.setdefault((first, second), question)
+    for first, second in combinations(styles, 2):
+        if unclear := disagreements.get((first, second)):
             raise UserError(
                 f"{unclear.example.where}: the answer {shown(unclear.answer)} is ambiguous, because this "
-                f"data's answers fit both {first} and {second}. Write them as letters, starting at A."
+                f"data's answers fit both {first} and {second}. {advice}"
             )
-    return leaders[0]
+    return styles[0]
 
 
 def _position(answer: str, names: Options) -> int | None:
@@ -137,11 +140,7 @@ def _question_parser(reader: SplitReader, header: Header, numbered: Counter[str]
     question_column = header.find(_QUESTION_NAMES, columns.text_pair)
     if context_column is None or isinstance(columns.text_pair, str):
         header.require(_QUESTION_NAMES, columns.text_pair, holds="question", key="data.text_pair")
-    answer_column = None
-    if reader.labelled:
-        answer_column = header.require(_ANSWER_NAMES, columns.label, holds="answer", key="data.label")
-    elif reader.labelled is None:
-        answer_column = header.find(_ANSWER_NAMES, columns.label)
+    answer_column = reader.label_column(header, _ANSWER_NAMES, "answer")
     options_of = _options_parser(header)
     passage_column = header.find(["example_id"])
 

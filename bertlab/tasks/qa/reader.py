@@ -50,11 +50,7 @@ def read_questions(reader: SplitReader, *, unanswerable: bool) -> Iterator[SpanE
             _CONTEXT_NAMES, columns.text_pair, holds="context", key="data.text_pair"
         )
         start_column, impossible_column = header.find(_START_NAMES), header.find(["is_impossible"])
-        answer_column = None
-        if reader.labelled:
-            answer_column = header.require(_ANSWER_NAMES, columns.label, holds="answers", key="data.label")
-        elif reader.labelled is None:
-            answer_column = header.find(_ANSWER_NAMES, columns.label)
+        answer_column = reader.label_column(header, _ANSWER_NAMES, "answers")
 
         def answers_of(row: Row, context: str) -> list[tuple[str, Any]] | None:
             if answer_column is None:

@@ -2,12 +2,13 @@
 
 import heapq
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
-from bertlab.data.columns import ID_NAMES, Header
+from bertlab.data.columns import ID_NAMES, Header, Table
+from bertlab.data.formats.csv import first_lines, read_delimited
+from bertlab.data.formats.table import HeaderHints, is_empty
 from bertlab.data.formats.text import TextFile
 from bertlab.data.reader import Layout, Parser, SplitReader
 from bertlab.data.rows import BrokenRow, Row, as_id, as_number, shown
@@ -15,30 +16,17 @@ from bertlab.data.sources import Source
 from bertlab.errors import UserError
 
 Id = str | int
-Table = tuple[list[str], Iterator[Row]]
 
 QUERY_NAMES = ("query", "question", "anchor", "claim")
 PASSAGE_NAMES = (
-    *(
-        "passage",
-        "text",
-        "context",
-        "sentence",
-        "contents",
-        "content",
-        "body",
-        "text_pair",
-        "document",
-        "doc",
-    ),
-    "answer",
+    *("passage", "text", "context", "sentence", "contents", "content", "body"),
+    *("text_pair", "document", "doc", "answer"),
 )
 QUERY_ID_NAMES = ("query_id", "qid", "question_id", "topic_id")
 PASSAGE_ID_NAMES = ("passage_id", "corpus_id", "sentence_id", "pid")
 DOCUMENT_ID_NAMES = ("doc_id", "document_id", "docno")  # They may be shared by a document's passages.
 
-_SAMPLE_LINES = 20
-_ID_AND_TEXT = re.compile(r"(\S*\d\S*)\t([^\t]*)")  # MS MARCO's files, which have no header.
+_ID = re.compile(r"\S*\d\S*")
 _TREC_COLUMNS = {
     4: ["query_id", "iteration", "passage_id", "label"],
     6: ["query_id", "iteration", "passage_id", "rank", "run_score", "run_name"],
@@ -120,7 +108,7 @@ def read_run(source: Source, depth: int) -> dict[Id, list[Id]]:
         return parse
 
     scores: dict[Id, dict[Id, float]] = {}
-    layout = Layout((), own_format=lambda file, given: trec(file, given) or _ms_marco_run(file))
+    layout = Layout((), own_format=lambda file, hints: trec(file, hints) or _ms_marco_run(file))
     for query, passage, score in SplitReader(source, labelled=False).parse(layout, parser_for):
         scores.setdefault(query, {})[passage] = score
     return {
@@ -129,26 +117,27 @@ def read_run(source: Source, depth: int) -> dict[Id, list[Id]]:
     }
 
 
-def trec(file: TextFile, given: Sequence[str] | None) -> Table | None:
+def trec(file: TextFile, hints: HeaderHints) -> Table | None:
     """TREC's judgements or a run, whose fields any white space divides."""
-    first = file.start.partition("\n")[0].split()
+    first = file.first_line.split()
     names = _TREC_COLUMNS.get(len(first))
-    if given or not names or not re.fullmatch(r"Q?[\d.]+", first[1]) or as_number(first[3]) is None:
+    if hints.given or not names or not re.fullmatch(r"Q?[\d.]+", first[1]) or as_number(first[3]) is None:
         return None
-    return (names, _rows(file, names, str.split)) if re.search(r"\d", first[0] + first[2]) else None
+    return _fields(file, names) if re.search(r"\d", first[0] + first[2]) else None
 
 
 def _ms_marco_run(file: TextFile) -> Table | None:
     """Its first line has rank 1. A third field that is anything else may be a score, where more is better."""
-    first = file.start.partition("\n")[0].split()
-    return (_MS_MARCO_RUN, _rows(file, _MS_MARCO_RUN, str.split)) if first[2:] == ["1"] else None
+    first = file.first_line.split()
+    return _fields(file, _MS_MARCO_RUN) if first[2:] == ["1"] else None
 
 
-def ids_and_texts(file: TextFile, given: Sequence[str] | None) -> Table | None:
-    sample = islice((line for _, line in file.lines() if line.strip()), _SAMPLE_LINES)
-    if given or not all(map(_ID_AND_TEXT.fullmatch, sample)):
+def ids_and_texts(file: TextFile, hints: HeaderHints) -> Table | None:
+    """MS MARCO's queries and passages, whose table has no header."""
+    top = [splits["\t"] for splits in first_lines(file).values() if not is_empty(splits["\t"])]
+    if hints.given or not all(_ID.fullmatch(cells[0]) and cells[1:] and is_empty(cells[2:]) for cells in top):
         return None
-    return ["id", "text"], _rows(file, ["id", "text"], lambda line: line.split("\t", 1))
+    return read_delimited(file, HeaderHints((), hints.warn, given=["id", "text"]))
 
 
 def id_in(row: Row, column: str) -> Id:
@@ -157,13 +146,16 @@ def id_in(row: Row, column: str) -> Id:
     return as_id(value, column)
 
 
-def _rows(file: TextFile, names: Sequence[str], split: Callable[[str], list[str]]) -> Iterator[Row]:
-    for number, line in file.lines():
-        where, cells = f"{file.path}, line {number}", split(line)
-        if len(cells) == len(names):
-            yield Row(dict(zip(names, cells, strict=True)), where)
-        elif line.strip():
-            yield Row({}, where, f"it has {len(cells)} fields, and the first line has {len(names)}")
+def _fields(file: TextFile, names: Sequence[str]) -> Table:
+    def row(number: int, cells: list[str]) -> Row:
+        where = f"{file.path}, line {number}"
+        if len(cells) != len(names):
+            return Row({}, where, f"it has {len(cells)} fields, and the first line has {len(names)}")
+        return Row(dict(zip(names, cells, strict=True)), where)
+
+    return Header(file.path, names), (
+        row(number, line.split()) for number, line in file.lines() if line.strip()
+    )
 
 
 def _text_column(header: Header, reader: SplitReader, usual: Sequence[str], holds: str) -> str:

@@ -54,7 +54,7 @@ _LAYOUT = Layout(
     ),
     plain_columns=("query",),
     list_columns=("query", "positive", "negative"),
-    own_format=lambda file, given: trec(file, given) or ids_and_texts(file, given),
+    own_format=lambda file, hints: trec(file, hints) or ids_and_texts(file, hints),
 )
 
 
@@ -119,7 +119,7 @@ def read_judgements(reader: SplitReader) -> list[Query]:
 
 def lists_candidates(reader: SplitReader) -> bool:
     """Whether the data has queries with passages in a form that is no usual pair of texts."""
-    header, _ = reader.table(reader.source.files[0], _LAYOUT)
+    header = reader.first_header(_LAYOUT)
     names = ("text", *_LIST_NAMES, *_POSITIVE_NAMES)
     return not reader.columns.text and bool(header.find(QUERY_NAMES) and header.find(names))
 

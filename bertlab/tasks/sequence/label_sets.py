@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from bertlab.data.columns import Header
-from bertlab.data.labels import MAX_CLASSES, Labels, Tally, label_key, single_label, split_combinations
+from bertlab.data.labels import MAX_CLASSES, LabelCounts, Labels, label_key, single_label, split_combinations
 from bertlab.data.reader import Parser, SplitReader
 from bertlab.data.rows import BrokenRow, Row, is_blank, parse_nested, shown
-from bertlab.data.texts import LAYOUT, TextExample, choose_column, text_columns, texts_in
+from bertlab.data.texts import LAYOUT, TextExample, text_columns, text_layout, texts_in
 
 _LABEL_NAMES = (
     *("labels", "label", "tags", "topics", "categories", "classes", "emotions", "genres", "intents", "cats"),
@@ -19,72 +19,81 @@ _LABEL_NAMES = (
 _LAYOUT = replace(LAYOUT, names=(*LAYOUT.names, *_LABEL_NAMES))
 _SEPARATORS = ("|", ";", ",", "\n", None)  # The last is any blank.
 _BARE_VECTOR = re.compile(r"[01]([,; ] ?[01]){2,}")  # Of three places, two are equal, so these are no names.
-_TUPLE_OR_SET = re.compile(
-    r"""(?:set)?[({]((?:(?:'[^']*'|"[^"]*")(?:, ?)?)+)?[)}]"""
-)  # As Python prints them.
+# As Python prints them.
+_TUPLE_OR_SET = re.compile(r"""(?:set)?[({]((?:(?:'[^']*'|"[^"]*")(?:, ?)?)+)?[)}]""")
 _ANSWERS = {"1": True, "yes": True, "y": True, "x": True, "0": False, "no": False, "n": False}
 _ANSWERS_PER_STRAY = 4
 
-Spelled = tuple[str, ...] | str  # A row's labels one by one, or a cell that may join several.
+RawLabels = tuple[str, ...] | str  # A row's labels one by one, or a cell that may join several.
 
 
 def survey_labels(reader: SplitReader, pairs: bool) -> list[str]:
     """The labels of a train split: in the order of their columns, or else sorted."""
-    header, _ = reader.table(reader.source.files[0], _LAYOUT)
+    header = reader.first_header(_LAYOUT)
     if columns := _label_columns(header, reader, pairs, None):
         return columns
     if width := _vector_width(header, reader):
         return list(map(str, range(width)))
 
-    def parser_for(header: Header) -> Parser[tuple[Spelled, str]]:
-        spell = _speller(header, reader, pairs, None)
-        return lambda row, _: (spell(row), row.where)
+    def parser_for(header: Header) -> Parser[tuple[RawLabels, str]]:
+        labels_in = _label_parser(header, reader, pairs, None)
+        return lambda row, _: (labels_in(row), row.where)
 
-    counts: Counter[Spelled] = Counter()
-    first_places: dict[Spelled, str] = {}
-    for spelled, where in reader.aside().parse(_LAYOUT, parser_for):
-        counts[spelled] += 1
-        first_places.setdefault(spelled, where)
-    parts, tally = split_combinations([cell for cell in counts if isinstance(cell, str)]), Tally()
-    for spelled, count in counts.items():
-        for name in parts[spelled] if isinstance(spelled, str) else spelled:
-            tally.add(name, first_places[spelled], count)
-        if len(tally) > MAX_CLASSES:
+    counts: Counter[RawLabels] = Counter()
+    first_places: dict[RawLabels, str] = {}
+    for raw, where in reader.aside().parse(_LAYOUT, parser_for):
+        counts[raw] += 1
+        first_places.setdefault(raw, where)
+    parts, labels = split_combinations([cell for cell in counts if isinstance(cell, str)]), LabelCounts()
+    for raw, count in counts.items():
+        for name in parts[raw] if isinstance(raw, str) else raw:
+            labels.add(name, first_places[raw], count)
+        if len(labels) > MAX_CLASSES:
             break
-    return list(tally.classes(reader.source.description, reader.remark, may_combine=True).names)
+    names = labels.classes(reader.source.description, reader.remark, may_combine=True).names
+    for name in names:
+        if name in first_places and len(words := re.split("[ ,;]+", name)) > 1 and set(words) <= set(names):
+            doubt = f"{shown(name)} is read as one label, though its parts are labels too"
+            reader.remark(
+                "joined labels", f"{first_places[name]}: {doubt}. To split it, list them in task.labels."
+            )
+    return list(names)
 
 
 def read_label_sets(reader: SplitReader, labels: Labels, *, pairs: bool) -> Iterator[TextExample]:
     """Each example's `label` lists its labels in the task's order. An empty cell means none."""
-    plain_columns = ("text", "text_pair") if pairs else ("text",)
     order = {name: number for number, name in enumerate(labels.names)}
 
     def parser_for(header: Header) -> Parser[TextExample]:
-        texts = plain_columns if header.is_plain_text else text_columns(header, reader, pairs)
+        texts = text_columns(header, reader, pairs)
         is_labelled = reader.labelled or (reader.labelled is None and _has_labels(header, reader, labels))
-        spell = _speller(header, reader, pairs, labels) if is_labelled else None
+        labels_in = _label_parser(header, reader, pairs, labels) if is_labelled else None
 
         def parse(row: Row, example_id: str | int) -> TextExample:
             text, *second = texts_in(row, texts, reader)
-            names = None if spell is None else sorted(set(_named(spell(row), labels)), key=order.__getitem__)
+            names = (
+                None
+                if labels_in is None
+                else sorted(set(_named(labels_in(row), labels)), key=order.__getitem__)
+            )
             return TextExample(example_id, text, second[0] if pairs else None, names, row.where)
 
         return parse
 
-    return reader.parse(replace(_LAYOUT, plain_columns=plain_columns), parser_for)
+    return reader.parse(replace(text_layout(pairs), names=_LAYOUT.names), parser_for)
 
 
-def _speller(
+def _label_parser(
     header: Header, reader: SplitReader, pairs: bool, labels: Labels | None
-) -> Callable[[Row], Spelled]:
+) -> Callable[[Row], RawLabels]:
     if columns := _label_columns(header, reader, pairs, labels):
         return lambda row: tuple(column for column in columns if _is_yes(row.value(column), column))
-    column = choose_column(header, reader, _LABEL_NAMES, reader.columns.label, holds="label")
+    column = reader.choose_column(header, _LABEL_NAMES, "label")
     width = _vector_width(header, reader)
     # In a short file, [0, 1] may well be two labels out of many.
     are_vectors = labels is not None and width is not None and (width > 2 or len(labels.names) == 2)
 
-    def spell(row: Row) -> Spelled:
+    def labels_in(row: Row) -> RawLabels:
         if column not in row.cells:
             raise BrokenRow(f"it has no {column!r} (write [] for no label)")
         cell = _parsed(row.value(column))
@@ -99,7 +108,7 @@ def _speller(
             raise BrokenRow(f"its vector has {len(cell)} places, and there are {len(labels.names)} labels")
         return tuple(name for name, value in zip(labels.names, cell, strict=True) if _is_yes(value, column))
 
-    return spell
+    return labels_in
 
 
 def _label_columns(header: Header, reader: SplitReader, pairs: bool, labels: Labels | None) -> list[str]:
@@ -164,10 +173,8 @@ def _parsed(cell: Any) -> Any:
     if found := _TUPLE_OR_SET.fullmatch(text):
         cell = text = f"[{found[1] or ''}]"
     parsed = parse_nested(cell)
-    if (
-        isinstance(parsed, str) and text.startswith("[") and text.endswith("]")
-    ):  # As [a, b] or NumPy's [0 1 0].
-        return text[1:-1].split("," if "," in text else None)
+    if isinstance(parsed, str) and text.startswith("[") and text.endswith("]"):
+        return text[1:-1].split("," if "," in text else None)  # As [a, b] or NumPy's [0 1 0].
     return parsed
 
 
@@ -177,19 +184,17 @@ def _is_yes(value: Any, column: str) -> bool:
     return not is_blank(value) and _ANSWERS[label_key(value)]
 
 
-def _named(spelled: Spelled, labels: Labels, separators: Sequence[str | None] = _SEPARATORS) -> Iterator[str]:
+def _named(raw: RawLabels, labels: Labels, separators: Sequence[str | None] = _SEPARATORS) -> Iterator[str]:
     """A name may hold a separator, as "Arts, crafts" does, so a cell is split only where it is no label."""
-    if not isinstance(spelled, str):
-        yield from (name for part in spelled for name in _named(part, labels, ()))
+    if not isinstance(raw, str):
+        yield from (name for part in raw for name in _named(part, labels, ()))
         return
-    is_list_of_numbers = (
-        "," in spelled and spelled.replace(",", "").isdecimal() and bool(separators)
-    )  # 1,0 is not 1.
-    if not is_list_of_numbers and (name := labels.find(spelled)) is not None:
+    is_list_of_numbers = bool(separators) and re.fullmatch(r"\d+(,\d*)+", raw)  # 1,0 is not 1.
+    if not is_list_of_numbers and (name := labels.find(raw)) is not None:
         yield name
         return
     for number, separator in enumerate(separators):
-        parts = [part.strip() for part in spelled.split(separator)]
+        parts = [part.strip() for part in raw.split(separator)]
         if len(parts) > 1 and (separator or all(map(labels.find, parts))):
             yield from (
                 name
@@ -197,5 +202,4 @@ def _named(spelled: Spelled, labels: Labels, separators: Sequence[str | None] = 
                 for name in _named(part, labels, separators[number + 1 :])
             )
             return
-    known = ", ".join(map(shown, labels.names[:20])) + (", ..." if len(labels.names) > 20 else "")
-    raise BrokenRow(f"the label {shown(spelled)} was not seen in training, where the labels are {known}")
+    raise labels.unknown(raw)

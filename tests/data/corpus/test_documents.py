@@ -58,6 +58,10 @@ def test_a_document_per_line_or_file(read):
     assert read({"10.txt": "c", "2.txt": "a\n\nb"}, "in/[0-9]*", document_per="file") == ["a\nb", "c"]
 
 
+def test_files_keep_the_order_that_stored_shards_were_made_in(read):
+    assert read({"a10.txt": "c", "a2.txt": "b", "a.txt": "a"}) == ["a", "b", "c"]
+
+
 def test_an_endless_document_is_parted_without_loss(read, monkeypatch):
     monkeypatch.setattr(documents, "LONGEST_DOCUMENT", 6)
     assert read({"a.txt": "one\ntwo\nthree\nfour\nfive"}) == ["one\ntwo", "three\nfour", "five"]
@@ -75,9 +79,9 @@ def test_stray_files_are_skipped_by_name(read, caplog):
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n{"text": \n', r"a\.jsonl, line 2: it is not valid JSON"),
-        ("a.jsonl", '{"prose": "a"}\n', "columns are 'prose'. Name the right one with text_column="),
+        ("a.jsonl", '{"prose": "a"}\n', "columns are 'prose'. Name the right one with data.text="),
         ("a.jsonl", '{"text": ["a"]}\n', "line 1: 'text' should be one text"),
-        ("a.txt", "é é é\nb".encode() + b"\xff", r"a\.txt, line 2: not valid utf-8.* encoding="),
+        ("a.txt", "é é é\nb".encode() + b"\xff", r"a\.txt, line 2: not valid utf-8.*data\.encoding="),
         ("a.gz", gzip.compress(PLAIN.encode())[:-12], "damaged gzip"),
         ("a.csv", "id,text\n1,a\n2,b,c\n", "line 3: it has 3 cells"),
     ],
@@ -97,7 +101,7 @@ def test_a_detected_encoding_is_shown_once_for_all_its_files(read, caplog):
     texts = ["Совсем другой текст", "Вечером пошёл сильный дождь"]
     assert read({f"{number}.txt": text.encode("cp1251") for number, text in enumerate(texts)}) == texts
     (message,) = caplog.messages
-    assert all(part in message for part in ("cp1251", texts[0], "set encoding", "1 more"))
+    assert all(part in message for part in ("cp1251", texts[0], "set data.encoding"))
 
 
 TICKETS = [["Café one.", "Second line."], ["", "Two."], ["", ""]]

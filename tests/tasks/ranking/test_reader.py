@@ -83,6 +83,12 @@ def grades(examples):
             + "".join(f"a,{one},a.pdf\n" for one in CORPUS.replace("\t", ",").splitlines()),
         },
         {"qrels.txt": "1 0 7 1\n1 0 9 -2\n2 0 8 1\n", **BY_IDS},
+        {"qrels.txt": "1 0 7 1\n2 0 8 1\n", **BY_IDS, "queries.tsv": QUERIES.replace("\n", "\t\n")},
+        {
+            "qrels.txt": "1 0 7 1\n2 0 8 1\n",
+            **BY_IDS,
+            "queries.tsv": '"1"\t"why do cats purr"\n"2"\t"do dogs bark"\n',
+        },
         {"qrels.tsv": "query-id\tcorpus-id\tscore\n1\t7\t1\n2\t8\t1\n", **BY_IDS},
         {
             "qrels.tsv": "1\t0\t7\t1\n2\t0\t8\t1\n",

@@ -76,6 +76,11 @@ def test_a_name_may_hold_a_weaker_mark(reader):
     ]
 
 
+def test_a_label_that_may_be_two_is_pointed_out(reader, caplog):
+    assert sets(reader("a.csv", "text,labels\na,war\nb,film\nc,war film\n"))[0] == ["film", "war", "war film"]
+    assert "line 4: 'war film' is read as one label" in caplog.text and "task.labels" in caplog.text
+
+
 def test_named_columns_are_the_only_labels(reader):
     chosen = Columns().named(label=["wind", "fog"])
     names, found = sets(reader("a.tsv", FORMS["columns"], columns=chosen))

@@ -4,12 +4,15 @@ import json
 import random
 
 import datasets
+import pandas as pd
 import pytest
 from seqeval.metrics.sequence_labeling import get_entities
 
+from bertlab.data.columns import Columns
 from bertlab.errors import UserError
 from bertlab.tasks.tagging.reader import read_entities, survey_types
 from bertlab.tasks.tagging.tags import Scheme, entities_in
+from tests.data.workbook_files import xlsx_bytes
 
 TEXT = "Ada Byron saw New York Oslo"
 FOUND = [("PER", "Ada Byron"), ("LOC", "New York"), ("LOC", "Oslo")]
@@ -137,6 +140,40 @@ def test_a_column_may_say_where_each_sentence_begins(reader, name, mark):
         ("New York ,", [("LOC", 0, 8)]),
         ("Oslo", [("LOC", 0, 4)]),
     ]
+
+
+WORD_ROWS = [[0, "New", "B-LOC"], [0, "York", "I-LOC"], [0, '"', "O"], [1, "Oslo", "I-LOC"], [1, ",", "O"]]
+WORD_TABLE = pd.DataFrame(WORD_ROWS, columns=["sentence_id", "words", "labels"])
+WORD_TABLES = {
+    "plain.csv": WORD_TABLE.to_csv(index=False),
+    "semicolons.csv": WORD_TABLE.to_csv(index=False, sep=";"),
+    "tabs.txt": WORD_TABLE.to_csv(index=False, sep="\t"),
+    "reversed.tsv": WORD_TABLE.iloc[:, ::-1].to_csv(index=False, sep="\t"),
+    "title.csv": "Places of May\n\n" + WORD_TABLE.to_csv(index=False),
+    "index.csv": WORD_TABLE.to_csv(),
+    "blank-line.csv": 'word,tag\nNew,B-LOC\nYork,I-LOC\n"""",O\n,\nOslo,I-LOC\n",",O\n',
+    "lines.jsonl": WORD_TABLE.to_json(orient="records", lines=True),
+    "book.xlsx": xlsx_bytes({"One": [[*WORD_TABLE], *WORD_ROWS]}),
+}
+
+
+@pytest.mark.parametrize("name", WORD_TABLES)
+def test_a_word_on_each_row_of_any_table(reader, name):
+    examples = read_entities(reader(name, WORD_TABLES[name]), None, ())
+    assert [(one.text, one.entities) for one in examples] == [
+        ('New York "', [("LOC", 0, 8)]),
+        ("Oslo ,", [("LOC", 0, 4)]),
+    ]
+
+
+def test_the_column_of_tags_can_be_named(reader):
+    content = "word,outer,inner\nOslo,B-ORG,B-LOC\nUniversity,I-ORG,O\n"
+    assert found(reader("a.csv", content, columns=Columns(label="outer"))) == [[("ORG", "Oslo University")]]
+
+
+def test_a_broken_word_takes_its_sentence_with_it(reader):
+    content = WORD_TABLES["plain.csv"].replace("York", "York,NY")
+    assert found(reader("a.csv", content, skip_broken=True)) == [[("LOC", "Oslo")]]
 
 
 def test_what_prodigy_rejects_is_not_learnt(reader):

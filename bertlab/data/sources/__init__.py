@@ -1,6 +1,5 @@
 """Where a split's files are: given by the user, in a task's folder, or on the Hub."""
 
-import glob
 import hashlib
 import os
 import re
@@ -9,29 +8,20 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 from bertlab.data.formats.excel import WORKBOOK_SUFFIXES
 from bertlab.data.formats.fasttext import class_of, root_of_classes
-from bertlab.data.formats.json import splits_within
-from bertlab.data.formats.parquet import is_parquet
-from bertlab.data.formats.text import TextFile, open_bytes
-from bertlab.data.hub import (
-    HubSnapshot,
-    HubUnavailable,
-    name_among,
-    split_files,
-    split_suggested_by,
-    splits_of,
-)
+from bertlab.data.formats.json import JSON_SUFFIXES, Records, json_splits
+from bertlab.data.formats.parquet import PARQUET_MAGIC
+from bertlab.data.formats.text import TextFile, first_bytes, format_suffix, open_bytes
+from bertlab.data.sources.files import expand, select, walk
+from bertlab.data.sources.hub import HUB_PREFIX, SPLIT_NAMES, HubDataset, HubUnavailable, split_suggested_by
 from bertlab.errors import UserError
 
 GROUPS = ("middle", "high")  # RACE's parts, which are scored apart.
+TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES, ".parquet", *WORKBOOK_SUFFIXES)
 
-_DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".txt", *WORKBOOK_SUFFIXES)
-_NOTES = ("readme", "license", "licence")
-_HUB_PREFIX = "hf://datasets/"
-_HUB_FORM = f"{_HUB_PREFIX}OWNER/NAME[@REVISION][/CONFIG[/SPLIT]]"
+_DATA_SUFFIXES = (*TABLE_SUFFIXES, ".txt")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?", re.ASCII)
 
 
@@ -68,6 +58,7 @@ class Source:
     beside: Mapping[str, "Source"] = field(default_factory=dict)  # What its rows refer to, such as a corpus.
     # Files are read several times, and the user is told each thing about them once.
     topics_raised: set[str] = field(default_factory=set, compare=False, repr=False)
+    detected_encodings: dict[Path, str] = field(default_factory=dict, compare=False, repr=False)
 
     def laid_out(self, column_names: Sequence[str] | None, sheet: str | None) -> "Source":
         return replace(self, column_names=column_names, sheet=sheet)
@@ -88,7 +79,7 @@ class Source:
         for path in self.files:
             if self.class_root:
                 digest.update(repr(class_of(path, self.class_root)).encode())
-            elif self._holds_splits(path):
+            elif self.splits_in(path):
                 digest.update(self.split.encode())
             content = hashlib.sha256()
             with open_bytes(path) as file:
@@ -99,13 +90,11 @@ class Source:
             digest.update(f"{name} {other.fingerprint()}".encode())
         return digest.hexdigest()
 
-    def _holds_splits(self, path: Path) -> bool:
-        is_json = format_suffix(path) == ".json" and not is_parquet(path)
-        return is_json and bool(splits_within(TextFile(path, self.encoding)))
-
-
-def format_suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    def splits_in(self, path: Path) -> dict[str, Records]:
+        """Empty unless the file holds several."""
+        if format_suffix(path) != ".json" or first_bytes(path, 4) == PARQUET_MAGIC:
+            return {}
+        return json_splits(TextFile(path, self.encoding), list(chain(*SPLIT_NAMES.values())))
 
 
 def group_of(path: Path) -> str | None:
@@ -151,7 +140,7 @@ def find_split(
         remove = "leave out data.dir" if directory else "move that folder away"
         raise SplitNotFound(f"{looked} {fix}; or {remove} to use {benchmark.hub} from the Hub.")
     try:
-        return _hub_split(benchmark.hub, benchmark.hub_splits[split], encoding, split)
+        return _published_on_hub(benchmark.hub, benchmark.hub_splits[split], encoding, split)
     except HubUnavailable as error:
         raise SplitNotFound(
             f"{looked} {error}\n{fix} (BERTLAB_DATA sets the data root); "
@@ -174,8 +163,8 @@ def open_files(
     if not names:
         raise UserError(f"The list of files for the {split} split is empty.")
     found = [_resolve(str(name), split) for name in names]
-    files = dict.fromkeys(path for it in found for path in it.files)
-    description = ", ".join(it.description for it in found[:3]) + (", ..." if len(names) > 3 else "")
+    files = dict.fromkeys(path for paths, _ in found for path in paths)
+    description = ", ".join(text for _, text in found[:3]) + (", ..." if len(names) > 3 else "")
     header = benchmark.header if benchmark else None
     return Source(tuple(files), description, encoding, header=header, split=split)
 
@@ -183,9 +172,10 @@ def open_files(
 def check_present(given: str | Sequence[str]) -> None:
     """Refuse a mistyped path before a model is loaded, whatever kind of file it should be."""
     for name in [given] if isinstance(given, str) else given:
-        path = Path(name).expanduser()
-        if not (path.exists() or glob.glob(str(path), recursive=True)):  # noqa: PTH207
+        if _hub_address(name):
             _resolve(name, "test")
+        else:
+            _expand_local(name)
 
 
 def hub_sibling(given: str | Sequence[str], split: str, *, encoding: str | None = None) -> Source | None:
@@ -193,16 +183,13 @@ def hub_sibling(given: str | Sequence[str], split: str, *, encoding: str | None 
     names = [given] if isinstance(given, str | os.PathLike) else list(given)
     if len(names) != 1 or not (address := _hub_address(str(names[0]))):
         return None
-    snapshot, parts = HubSnapshot(address.repo, address.revision), address.parts
-    if "/".join(parts) in snapshot.files:
+    dataset = HubDataset(address)
+    if not (name := dataset.other_split(split)):
         return None
-    splits = splits_of(snapshot, parts[0] if parts else None)
-    name = name_among(splits, split)
-    if name is None or (parts[1:] and name_among(splits, parts[1]) == name):
-        return None
-    files = snapshot.download(split_files(splits, name, address.repo))
-    description = f"{_HUB_PREFIX}{'/'.join([address.repo, *parts[:1]])} ({name}, commit {snapshot.commit})"
-    return Source(tuple(files), description, encoding, split=split)
+    description = (
+        f"{HUB_PREFIX}{'/'.join([dataset.repo, *dataset.parts[:1]])} ({name}, commit {dataset.commit})"
+    )
+    return Source(tuple(dataset.download(name, *dataset.parts[:1])), description, encoding, split=split)
 
 
 def _first_found(folders: Sequence[Path], names: Iterable[str]) -> Path | None:
@@ -210,84 +197,41 @@ def _first_found(folders: Sequence[Path], names: Iterable[str]) -> Path | None:
     return next(filter(None, found), None)
 
 
-def _hub_split(repo: str, parts: str | Sequence[str], encoding: str | None, split: str) -> Source:
+def _published_on_hub(repo: str, parts: str | Sequence[str], encoding: str | None, split: str) -> Source:
     parts = [parts] if isinstance(parts, str) else list(parts)
-    address = _parsed(_HUB_PREFIX + repo)
-    snapshot = HubSnapshot(address.repo, address.revision)
-    files = []
-    for part in parts:
-        config, _, name = part.rpartition("/")
-        files += snapshot.download(split_files(splits_of(snapshot, config or None), name, repo))
-    description = f"{_HUB_PREFIX}{repo}/{' + '.join(parts)} (commit {snapshot.commit})"
+    dataset, files = HubDataset(HUB_PREFIX + repo), []
+    for config, _, name in (part.rpartition("/") for part in parts):
+        files += dataset.download(name, config or None)
+    description = f"{HUB_PREFIX}{repo}/{' + '.join(parts)} (commit {dataset.commit})"
     return Source(tuple(files), description, encoding, is_benchmark=True, split=split)
 
 
-class _Found(NamedTuple):
-    files: list[Path]
-    description: str
+def _resolve(name: str, split: str) -> tuple[list[Path], str]:
+    """The files, and their description."""
+    if not (address := _hub_address(name)):
+        return [file for match in _expand_local(name) for file in _files_in(match)], name
+    try:
+        dataset = HubDataset(address)
+    except HubUnavailable as error:
+        raise (error if name == address else UserError(f"{name} is not a local file. {error}")) from None
+    return dataset.download_named(split), f"{name} (commit {dataset.commit})"
 
 
-def _resolve(name: str, split: str) -> _Found:
-    if address := _hub_address(name):
-        return _hub_files(name, address, split)
-    return _Found(_local_files(name), name)
-
-
-def _local_files(name: str) -> list[Path]:
-    path = Path(name).expanduser()
-    if name and path.exists():
-        return _files_in(path)
+def _expand_local(name: str) -> list[Path]:
     if "://" in name:
         raise UserError(
-            f"Cannot read {name}. Download the file, or name a data set as {_HUB_PREFIX}OWNER/NAME."
+            f"Cannot read {name}. Download the file, or name a data set as {HUB_PREFIX}OWNER/NAME."
         )
-    matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=natural_order)  # noqa: PTH207
-    if not name or not matches:
-        raise UserError(f"No file matches {name!r} (looked for {path.absolute()}).")
-    return [file for match in matches for file in _files_in(match)]
+    return expand(name)
 
 
-class _HubAddress(NamedTuple):
-    repo: str
-    revision: str | None
-    parts: list[str]  # A configuration and a split, or the path of a file.
-
-
-def _hub_address(name: str) -> _HubAddress | None:
-    if name.startswith(_HUB_PREFIX):
-        return _parsed(name)
+def _hub_address(name: str) -> str | None:
+    if name.startswith(HUB_PREFIX):
+        return name
     # A mistyped path, such as data/trian.csv, should be reported as a missing file.
     path = Path(name)
-    if _HUB_ID.fullmatch(name) and not path.parent.exists() and format_suffix(path) not in _DATA_SUFFIXES:
-        return _parsed(_HUB_PREFIX + name)
-    return None
-
-
-def _parsed(address: str) -> _HubAddress:
-    from huggingface_hub import parse_hf_uri
-
-    try:
-        uri = parse_hf_uri(address.rstrip("/"))
-    except ValueError:
-        raise HubUnavailable(f"{address} is no address of a data set. Write {_HUB_FORM}.") from None
-    return _HubAddress(uri.id, uri.revision, uri.path_in_repo.split("/") if uri.path_in_repo else [])
-
-
-def _hub_files(name: str, address: _HubAddress, split: str) -> _Found:
-    repo, revision, parts = address
-    try:
-        snapshot = HubSnapshot(repo, revision)
-    except HubUnavailable as error:
-        raise (
-            error if name.startswith(_HUB_PREFIX) else UserError(f"{name} is not a local file. {error}")
-        ) from None
-    if "/".join(parts) in snapshot.files:
-        files = ["/".join(parts)]
-    elif len(parts) > 2:
-        raise UserError(f"{name} is no file of {repo}. Write {_HUB_FORM}.")
-    else:
-        files = split_files(splits_of(snapshot, parts[0] if parts else None), (*parts[1:], split)[0], repo)
-    return _Found(snapshot.download(files), f"{name} (commit {snapshot.commit})")
+    is_id = _HUB_ID.fullmatch(name) and not path.parent.exists() and format_suffix(path) not in _DATA_SUFFIXES
+    return HUB_PREFIX + name if is_id else None
 
 
 def _files_in(path: Path) -> list[Path]:
@@ -295,13 +239,9 @@ def _files_in(path: Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise UserError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
-    files = [
-        Path(folder, name)
-        for folder, _, names in os.walk(path, followlinks=True)
-        if not any(part.startswith((".", "__")) for part in Path(folder).relative_to(path).parts)
-        for name in names
-        if format_suffix(Path(name)) in _DATA_SUFFIXES and not name.lower().startswith((".", "~$", *_NOTES))
-    ]
+    files, _ = select(
+        walk(path), lambda file: None if format_suffix(file) in _DATA_SUFFIXES else "is no data file"
+    )
     if not files:
         raise UserError(f"The folder {path} has no data files ({', '.join(_DATA_SUFFIXES)}).")
     splits = {split for file in files if (split := split_suggested_by(str(file.relative_to(path))))}
@@ -310,12 +250,7 @@ def _files_in(path: Path) -> list[Path]:
             f"The folder {path} holds several splits ({', '.join(sorted(splits))}), which must not be read "
             "as one. Name the files of each with data.train, data.dev and data.test."
         )
-    return sorted(files, key=natural_order)
-
-
-def natural_order(path: Path) -> list[str | int]:
-    """Sorts 2.txt before 10.txt."""
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(path))]
+    return files
 
 
 def _any_case(folder: Path, relative: str) -> Path | None:
