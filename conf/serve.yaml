@@ -1,3 +1,4 @@
+defaults: [common/inference, _self_]
 checkpoint: null        # a run, a model folder, a Hub id or a foreign checkpoint
 index: null             # a passage cache to answer from
 pooling: null           # auto, pooler, mean or first: serve vectors, as for a model without a task head
@@ -7,6 +8,3 @@ port: 8080              # the port to listen on; 0 takes any free one
 max_body_bytes: 2000000 # the largest request that is accepted
 max_inputs: 512         # the most texts or pairs in one request
 max_requests: 128       # the most requests that may be running or waiting
-batch_size: 32          # rows in one pass, from all requests together
-precision: 32           # 32, auto (the fastest on this hardware), tf32, 16 or bf16
-accelerator: auto       # auto, cpu, cuda or mps

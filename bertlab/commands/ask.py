@@ -32,11 +32,11 @@ class AskSettings(LoadSettings):
             raise ValueError('Give either question="..." or input=FILE.')
         if (self.index is None) == (self.passages is None):
             raise ValueError("Give either index=CACHE or, for a model without a cache, passages=FILE.")
-        if self.data.text_pair:
-            raise ValueError("data.text names the questions' column. Leave out data.text_pair.")
-        for_passages = {"max_length", "encoding"} if self.passages else {"max_length"}
-        if self.input is None and (self.out or self.data.model_dump(exclude_none=True, exclude=for_passages)):
+        applies = {"max_length", "encoding", "text_pair"} if self.passages else {"max_length"}
+        if self.input is None and (self.out or self.data.model_dump(exclude_none=True, exclude=applies)):
             raise ValueError("out and the columns in data.* are for a file of questions, input=FILE.")
+        if self.data.text_pair and not self.passages:
+            raise ValueError("data.text_pair names the column of passages=FILE, and a cache has no columns.")
         return self
 
 
@@ -55,7 +55,9 @@ def run(settings: AskSettings) -> None:
 
     model = load_for_command(load_text_model, settings, max_length=data.max_length, index=settings.index)
     options = settings.model_dump(include={"candidates", "top_k", "label"})
-    ask = partial(model.ask, passages=read_passages(passages) if passages else None, **options)
+    ask = partial(
+        model.ask, passages=read_passages(passages, data.text_pair) if passages else None, **options
+    )
     if questions:
         with output_file(chosen, "ask", "answers.jsonl") as file:
             answer_file(ask, questions.laid_out(data.columns, data.sheet), data, file)

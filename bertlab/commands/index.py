@@ -1,26 +1,27 @@
 """`bertlab index`: encode passages once, into a cache."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import model_validator
 
 from bertlab.commands import Command
-from bertlab.config.schema import Location, Settings
-from bertlab.config.settings import InferenceSettings, Names
-
-
-class PassageSettings(Settings):
-    text: str | Names | None
-    encoding: str | None
-    columns: Annotated[list[str], Field(min_length=1)] | None = None
-    sheet: str | None = None
+from bertlab.config.schema import Location
+from bertlab.config.settings import InferenceSettings, InputSettings
 
 
 class IndexSettings(InferenceSettings):
-    data: PassageSettings
+    data: InputSettings
     out: Location
     dtype: Literal["fp32", "fp16", "int8", "compressed"] | None
+
+    @model_validator(mode="after")
+    def _names_one_column(self) -> Self:
+        if self.data.text and self.data.text_pair:
+            raise ValueError(
+                "Name the passages' column with data.text or with data.text_pair, not with both."
+            )
+        return self
 
 
 def run(settings: IndexSettings) -> None:
@@ -32,8 +33,8 @@ def run(settings: IndexSettings) -> None:
     from bertlab.inference.files import index_file, load_for_command
     from bertlab.inference.predictor import load_text_model
 
-    model = load_for_command(load_text_model, settings)
-    index_file(model, source, data.text, Path(settings.out), settings.dtype)
+    model = load_for_command(load_text_model, settings, max_length=data.max_length)
+    index_file(model, source, data, Path(settings.out), settings.dtype)
 
 
 COMMAND = Command(

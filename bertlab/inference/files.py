@@ -68,8 +68,10 @@ def transcribe_files(model: Transcriber, files: str | list[str], data: InputSett
     log.info("Transcribed %s.", counted(count, "recording"))
 
 
-def index_file(model: Predictor, source: Source, column: Given, out: Path, dtype: StateType | None) -> None:
-    passages = model.task.passages_in(source, column)
+def index_file(
+    model: Predictor, source: Source, data: InputSettings, out: Path, dtype: StateType | None
+) -> None:
+    passages = model.task.passages_in(source, data.text or data.text_pair)
     added = model.index(tqdm(passages, "index", unit=" passages", leave=False, disable=None), out, dtype)
     cache = model.cache
     assert cache is not None and model.cached_passages is not None
@@ -80,8 +82,8 @@ def index_file(model: Predictor, source: Source, column: Given, out: Path, dtype
     )  # fmt: skip
 
 
-def read_passages(source: Source) -> PassageList:
-    return PassageList(list(read_corpus(SplitReader(source))))
+def read_passages(source: Source, column: Given) -> PassageList:
+    return PassageList(list(read_corpus(SplitReader(source, Columns().named(text=column)))))
 
 
 def answer_file(ask: Callable[[str], Any], questions: Source, data: InputSettings, out: Path) -> None:
