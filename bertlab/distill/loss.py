@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bertlab.data.batch import Batch
 from bertlab.distill.rows import StudentBatch
+from bertlab.models.architectures.registry import family_of
 from bertlab.models.decomposed.matching import MATCHING_MODULE
 from bertlab.models.network import Network, Output
 from bertlab.training.criterion import Criterion, Task
@@ -55,6 +56,7 @@ class Distillation(Criterion):
         self.projections = nn.ModuleList()
         if teacher is not None and weights.beta:
             own, taught = student.model.config, teacher.model.config
+            self._normalises_states = bool((family := family_of(taught)) and family.has_growing_states)
             self.keep_states = range(first_layer, own.num_hidden_layers)
             self._teacher_layers = [
                 teacher_layer(layer, own.num_hidden_layers, taught.num_hidden_layers)
@@ -99,8 +101,8 @@ class Distillation(Criterion):
         return terms
 
     def _comparable(self, states: Tensor) -> Tensor:
-        """ModernBERT's states grow a hundredfold with depth, and their error would drown the other terms."""
-        if self._teacher[0].model.config.model_type == "modernbert":
+        """The error of states that grow a hundredfold with depth would drown the other terms."""
+        if self._normalises_states:
             return nn.functional.rms_norm(states.float(), states.shape[1:])
         return states.float()
 

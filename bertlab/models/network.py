@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from bertlab.data.batch import PackedBatch, Planner, pad, to_device, unpad
 from bertlab.errors import UserError
-from bertlab.models.architectures import modernbert
+from bertlab.models.architectures.base import usual_layer_flops
 from bertlab.models.architectures.registry import (
     OWN_HEAD,
     PER_TOKEN,
@@ -106,7 +106,7 @@ class Network(nn.Module):
     def flops(self, segment_lengths: np.ndarray) -> float:
         """The layers' matrix products in one forward pass over these inputs, a multiply-add counting 2."""
         lengths = segment_lengths.sum(1)
-        return self._layer_flops(range(self.model.config.num_hidden_layers), lengths, lengths)
+        return self.model.config.num_hidden_layers * usual_layer_flops(self.model.config, lengths, lengths)
 
     def forward_flops(self, batch: Any) -> float:
         """As `flops`, for one batch and with the head."""
@@ -128,15 +128,6 @@ class Network(nn.Module):
             elif isinstance(module, nn.Linear) and not name.startswith(encoder_prefix(self.model)):
                 on_others += module.weight.numel()
         return on_first_tokens, on_others
-
-    def _layer_flops(self, numbers: Sequence[int], keys: np.ndarray, queries: np.ndarray) -> float:
-        config = self.model.config
-        if config.model_type == "modernbert":
-            return sum(modernbert.layer_flops(config, number, keys, queries) for number in numbers)
-        hidden = config.hidden_size
-        inner = getattr(config, "intermediate_size", None) or getattr(config, "hidden_dim", 4 * hidden)
-        per_query = 4 * hidden * (hidden + inner + keys.astype(float))
-        return len(numbers) * float((4 * hidden**2 * keys + per_query * queries).sum())
 
 
 class PlainNetwork(Network):

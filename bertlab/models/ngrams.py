@@ -92,7 +92,7 @@ class NgramNetwork(PackedNetwork):
         self._matcher, self._identity = matcher, hash(matcher.to_json())
         stack = self._encoder.stack
         for number, layer in enumerate(stack):
-            stack[number] = family.layer(layer)
+            stack[number] = family.layer(layer, model.base_model)
 
     @property
     def planner(self) -> PackedPlanner:

@@ -111,6 +111,45 @@ def test_attention_dropout_is_on_in_training_only(monkeypatch, model_type, as_on
     assert not torch.allclose(network(batch).logits, network(batch).logits, atol=1e-3)
 
 
+def test_attention_with_dropout_has_the_gradient_of_its_own_output():
+    shapes = (2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 4), (1, 2, 3, 5)  # The last is a bias.
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+    def attend(*parts):
+        torch.manual_seed(0)
+        return attention.attend_padded(*parts, 0.3, 0.7)
+
+    assert torch.autograd.gradcheck(attend, inputs)
+    ones = torch.ones(50, 4, 30, 8)  # Each output is then the kept share of its weights, scaled up.
+    assert attention.attend_padded(ones, ones, ones, torch.zeros(1), 0.3).mean() == pytest.approx(1, abs=0.01)
+
+
+def test_16_bit_prediction_casts_each_weight_once_and_follows_its_changes():
+    model, tokenizer = stock("bert", "sequence")
+    network, batch = build_network(model, tokenizer, "sequence").eval(), pack(tokenizer, pairs())
+
+    def predict(network):
+        with (
+            torch.no_grad(),
+            torch.autocast("cpu", torch.bfloat16),
+            torch.profiler.profile(record_shapes=True) as trace,
+        ):
+            logits = network(batch).logits
+        casts = [one.input_shapes[0] for one in trace.events() if one.name == "aten::_to_copy"]
+        return logits, casts.count([48, 32])  # The first feed-forward matrix of each layer.
+
+    (first, casts), (second, later_casts) = predict(network), predict(network)
+    assert (casts, later_casts) == (3, 0) and torch.equal(first, second)
+    other = build_network(stock("bert", "sequence", initializer_range=0.3)[0], tokenizer, "sequence").eval()
+    before = deepcopy(network.state_dict())
+    network.load_state_dict(other.state_dict())
+    assert torch.equal(predict(network)[0], predict(other)[0])
+    with torch.no_grad():
+        for name, weight in network.train().named_parameters():
+            weight.copy_(before[name])
+    assert torch.equal(predict(network.eval())[0], first)
+
+
 def test_dropout_keeps_the_mean_and_follows_the_seed():
     ones = torch.ones(400, 501)
     torch.manual_seed(3)

@@ -14,7 +14,8 @@ from bertlab.data.batch import PackedBatch, bucket
 from bertlab.data.sampler import Batching, MicroBatcher, Updates
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.models.io.load import build_network
-from bertlab.models.packed import kernels as linear
+from bertlab.models.packed import kernels
+from bertlab.models.packed.attention import AttentionPlanner
 from bertlab.models.packed.plans import PackedPlanner
 from bertlab.training.runtime.precision import Precision
 from bertlab.training.stopwatch import counted_flops
@@ -47,7 +48,7 @@ def test_an_epoch_of_mrpc_has_a_handful_of_shapes(real_data):
     tokenizer = AutoTokenizer.from_pretrained("google/bert_uncased_L-2_H-128_A-2")
     rows, planner = (
         splits.load("train", InputEncoder(tokenizer, 128)).rows,
-        PackedPlanner("sequence", 12, None),
+        PackedPlanner("sequence", AttentionPlanner(12, None)),
     )
     updates = Updates(rows, 0, MicroBatcher(0, 1, 32), [planner])
     batches = [updates[one].batches[0].inputs for one in islice(Batching(rows, 0, 32), 115)]
@@ -116,7 +117,7 @@ def test_all_layers_and_token_counts_share_one_compiled_graph_without_breaks(mon
 
 @pytest.mark.parametrize("prefers_onednn", [False, True])
 def test_both_routes_to_a_product_give_transformers_gradients(monkeypatch, prefers_onednn):
-    monkeypatch.setattr(linear, "PREFERS_ONEDNN", prefers_onednn)
+    monkeypatch.setattr(kernels, "PREFERS_ONEDNN", prefers_onednn)
     (model, tokenizer), (own, _) = stock("bert", "span"), stock("bert", "span")
     expected = stock_logits(model, "span", padded(model, tokenizer, pairs()))
     with Products() as products:
@@ -131,9 +132,9 @@ def test_both_routes_predict_as_transformers_and_count_the_same_flops(monkeypatc
     (model, tokenizer), (own, _) = stock("bert", head), stock("bert", head)
     network, batch = build_network(own, tokenizer, head).eval(), pack(tokenizer, pairs())
     precision = Precision.choose("32", torch.device("cpu"))
-    monkeypatch.setattr(linear, "PREFERS_ONEDNN", False)
+    monkeypatch.setattr(kernels, "PREFERS_ONEDNN", False)
     flops = counted_flops(network, batch, precision)
-    monkeypatch.setattr(linear, "PREFERS_ONEDNN", prefers_onednn)
+    monkeypatch.setattr(kernels, "PREFERS_ONEDNN", prefers_onednn)
     with Products() as products, torch.no_grad():
         logits = network(batch).logits
     assert any("mkldnn" in key[0].__name__ for key in products.shapes) == prefers_onednn

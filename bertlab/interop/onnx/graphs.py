@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from bertlab.data.tokenizer import Side
-from bertlab.models.architectures.modernbert import padded_arguments
 from bertlab.models.architectures.registry import HeadKind, family_of
 from bertlab.models.decomposed.matching import NO_WORD, compare, matching_of
 from bertlab.models.decomposed.network import Decomposition
@@ -67,13 +66,8 @@ class _DecomposedGraph(Graph):
         return self._through(self._layers[: self.layout.sep_layers], states, mask)
 
     def _through(self, layers: list[nn.Module], states: Tensor, mask: Tensor) -> Tensor:
-        # [batch, 1, 1, length], to add to the attention scores.
-        bias = (1.0 - mask[:, None, None].to(states.dtype)) * torch.finfo(states.dtype).min
         for layer in layers:
-            if self.family.is_rotary:
-                output = layer(states, **padded_arguments(self.model, layer, states, mask))
-            else:
-                output = layer(states, attention_mask=bias)
+            output = layer(states, **self.family.padded_arguments(self.model, layer, states, mask))
             states = output[0] if isinstance(output, tuple) else output
         return states
 

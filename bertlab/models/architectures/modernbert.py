@@ -1,5 +1,6 @@
 """ModernBERT (Warner et al., 2024): rotary positions, and layers that are either global or local."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,15 +9,37 @@ import torch
 from torch import Tensor, nn
 
 from bertlab.data.batch import positions_in
-from bertlab.models.architectures.base import PackedLayer
-from bertlab.models.packed.attention import Attention, Grouping, Indices, plan_attention, plan_local_attention
+from bertlab.errors import UserError
+from bertlab.models.architectures.base import (
+    Family,
+    HeadCall,
+    HeadKind,
+    PackedLayer,
+    additive_mask,
+    padded_distances,
+)
+from bertlab.models.packed.attention import (
+    Attention,
+    AttentionPlanner,
+    Grouping,
+    Indices,
+    plan_local_attention,
+)
 
 _LOCAL = "sliding_attention"  # transformers' name for that type of layer.
 
 
-def has_plain_rotation(config: Any) -> bool:
-    """Scaled variants may depend on the longest input of a batch."""
-    return all(config.rope_parameters[kind]["rope_type"] == "default" for kind in config.layer_types)
+def _classified(model: Any, rows: Tensor) -> Tensor:
+    return model.classifier(model.drop(model.head(rows)))
+
+
+_HEADS: Mapping[HeadKind, HeadCall] = {
+    "sequence": _classified,
+    "choice": _classified,
+    "span": _classified,
+    "tokens": _classified,
+    "masked": lambda model, states: model.decoder(model.head(states)),
+}
 
 
 @dataclass(frozen=True)
@@ -27,26 +50,27 @@ class RotaryAttention(Attention):
     whole: Attention
     local: Attention
 
-    @classmethod
-    def plan(
-        cls, lengths: np.ndarray, rows: np.ndarray | None, heads: int, grouping: Grouping | None, window: int
-    ) -> Self:
-        whole = plan_attention(lengths, rows, heads, grouping)
-        local = plan_local_attention(lengths, heads, grouping, window)
-        return cls(rows, None, positions_in(lengths), whole, local)
-
     def varying_axes(self) -> list[tuple[Tensor, int]]:
         return [(self.positions, 0), *self.whole.varying_axes(), *self.local.varying_axes()]
 
 
-class PackedModernBertLayer(PackedLayer):
+@dataclass(frozen=True)
+class _RotaryPlanner(AttentionPlanner):
+    window: int
+
+    def __call__(self, lengths: np.ndarray, rows: np.ndarray | None) -> RotaryAttention:
+        local = plan_local_attention(lengths, self.heads, self.grouping, self.window)
+        return RotaryAttention(rows, None, positions_in(lengths), super().__call__(lengths, rows), local)
+
+
+class ModernBertLayer(PackedLayer):
     attn_norm: nn.Module
     attn: Any
     mlp_norm: nn.Module
     mlp: nn.Module
 
-    def __init__(self, original: Any) -> None:
-        super().__init__(original)
+    def __init__(self, original: Any, base_model: Any) -> None:
+        super().__init__(original, base_model)
         self._is_local = original.attention_type == _LOCAL
         self._rotation_base = original.config.rope_parameters[original.attention_type]["rope_theta"]
 
@@ -80,24 +104,46 @@ def _rotated(parts: Tensor, positions: Tensor, base: float) -> Tensor:
     return turned.to(parts.dtype)
 
 
-def layer_flops(config: Any, number: int, keys: np.ndarray, queries: np.ndarray) -> float:
-    """One matrix makes a query for every token, wanted or not, and the feed-forward part has a gate."""
-    hidden, keys = config.hidden_size, keys.astype(float)
-    pairs = keys * queries
-    if config.layer_types[number] == _LOCAL:
-        reach = np.minimum(config.sliding_window, keys)
-        pairs = keys * (2 * reach + 1) - reach * (reach + 1)
-    per_query = hidden + 3 * config.intermediate_size
-    return float(2 * hidden * (3 * hidden * keys + per_query * queries + 2 * pairs).sum())
+class ModernBert(Family):
+    model_types = ("modernbert",)
+    has_absolute_positions = False
+    has_relative_positions = has_growing_states = True
 
+    @classmethod
+    def of(cls, config: Any) -> Self | None:
+        if any(config.rope_parameters[kind]["rope_type"] != "default" for kind in config.layer_types):
+            return None  # Scaled rotations may depend on the longest input of a batch.
+        averaging: tuple[HeadKind, ...] = (
+            ("sequence", "choice") if config.classifier_pooling == "mean" else ()
+        )
+        return cls(
+            config,
+            ModernBertLayer,
+            _HEADS,
+            lambda model, states: model.base_model.final_norm(states),
+            averaging,
+        )
 
-def padded_arguments(model: Any, layer: Any, states: Tensor, mask: Tensor) -> dict[str, Any]:
-    """For a stock layer, on [batch, length, hidden]. Padding takes no position, even between two texts."""
-    positions, is_key = mask.cumsum(1) - 1, mask[:, None, None] == 1
-    if layer.attention_type == _LOCAL:
-        distances = (positions[:, None, :, None] - positions[:, None, None]).abs()
-        is_key = is_key & (distances <= model.config.sliding_window)
-    return {
-        "attention_mask": (1.0 - is_key.to(states.dtype)) * torch.finfo(states.dtype).min,
-        "position_embeddings": model.base_model.rotary_emb(states, positions, layer.attention_type),
-    }
+    def complete_sizes(self) -> None:
+        if self.config.hidden_size // self.config.num_attention_heads % 2:
+            raise UserError("Rotary positions need model.hidden_size / model.num_attention_heads to be even.")
+
+    def attention_planner(self, grouping: Grouping | None) -> AttentionPlanner:
+        return _RotaryPlanner(self.config.num_attention_heads, grouping, self.config.sliding_window)
+
+    def layer_flops(self, number: int, keys: np.ndarray, queries: np.ndarray) -> float:
+        """One matrix makes a query for every token, wanted or not, and the feed-forward part has a gate."""
+        config, keys = self.config, keys.astype(float)
+        hidden, pairs = config.hidden_size, keys * queries
+        if config.layer_types[number] == _LOCAL:
+            reach = np.minimum(config.sliding_window, keys)
+            pairs = keys * (2 * reach + 1) - reach * (reach + 1)
+        per_query = hidden + 3 * config.intermediate_size
+        return float(2 * hidden * (3 * hidden * keys + per_query * queries + 2 * pairs).sum())
+
+    def padded_arguments(self, model: Any, layer: Any, states: Tensor, mask: Tensor) -> dict[str, Any]:
+        is_key = mask[:, None, None] == 1
+        if layer.attention_type == _LOCAL:
+            is_key = is_key & (padded_distances(mask)[:, None].abs() <= self.config.sliding_window)
+        rotations = model.base_model.rotary_emb(states, mask.cumsum(1) - 1, layer.attention_type)
+        return {"attention_mask": additive_mask(is_key, states.dtype), "position_embeddings": rotations}

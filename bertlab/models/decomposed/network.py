@@ -92,9 +92,8 @@ class _DecomposedPlanner(PackedPlanner):
         pairs = None
         if self.layout.join == "match":
             # A CUDA graph needs one width for all batches, and on a GPU the padding costs next to nothing.
-            widths = (
-                (self.layout.first_budget, self.layout.second_budget) if self.grouping is None else (1, 1)
-            )
+            is_flash = self.plan_attention.grouping is None
+            widths = (self.layout.first_budget, self.layout.second_budget) if is_flash else (1, 1)
             pairs = Pairs.plan(batch, self.special_ids, widths)
         below = _Separation(attention, filled(sources, bucket(len(sources))), pairs)
         return replace(super().plan(batch), tokens=tokens, below=below)

@@ -12,6 +12,7 @@ import torch
 from bertlab.config.settings import ModelSettings
 from bertlab.data.corpus.ngrams import DEFAULT_LIMIT, read_ngrams
 from bertlab.errors import UserError
+from bertlab.models.architectures.registry import family_of
 from bertlab.models.decomposed.network import Decomposition
 from bertlab.models.heads import (
     Head,
@@ -72,10 +73,10 @@ class StartingPoint:
             if known != ngrams:
                 raise UserError(f"{self.settings.pretrained} has vectors for another list of n-grams.")
             return self
-        if self.config.model_type == "modernbert":
+        if (family := family_of(self.config)) and family.has_relative_positions:
             raise UserError(
-                "ModernBERT takes no n-gram encoder: its layers need positions, which n-grams lack. Leave "
-                "out model.ngrams or, for a corpus that has n-grams, add task.ngrams=false."
+                f"{self.config.model_type} takes no n-gram encoder: its layers need positions, which n-grams "
+                "lack. Leave out model.ngrams or, for a corpus that has n-grams, add task.ngrams=false."
             )
         if self.settings.ngram_layers >= self.config.num_hidden_layers:
             raise UserError(
@@ -146,8 +147,8 @@ def _resized(config: Any, settings: ModelSettings) -> Any:
             f"model.hidden_size ({config.hidden_size}) must be a multiple of model.num_attention_heads "
             f"({config.num_attention_heads})."
         )
-    if config.model_type == "modernbert" and config.hidden_size // config.num_attention_heads % 2:
-        raise UserError("Rotary positions need model.hidden_size / model.num_attention_heads to be even.")
+    if settings.sizes and (family := family_of(config)):
+        family.complete_sizes()
     if settings.dropout is not None:
         for name, value in config.to_dict().items():
             if "dropout" in name and not isinstance(value, bool):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from bertlab.data.corpus.ngrams import NgramMatcher
 from bertlab.errors import UserError
-from bertlab.models.architectures.registry import HeadKind, encoder_prefix, family_of
+from bertlab.models.architectures.registry import HeadKind, encoder_prefix, family_of, known_families
 from bertlab.models.decomposed.matching import MATCHING_MODULE, load_matching
 from bertlab.models.decomposed.network import DecomposedNetwork, Decomposition
 from bertlab.models.heads import (
@@ -100,13 +100,13 @@ def build_network(
     if family is None:
         if layout is not None:
             raise UserError(
-                "Separated layers need the packed path (BERT, RoBERTa, XLM-R, ERNIE, DistilBERT or "
-                "ModernBERT, with model.packed=true). Use distill.sep_layers=0 for this model."
+                f"Separated layers need the packed path ({', '.join(known_families())}, with "
+                "model.packed=true). Use distill.sep_layers=0 for this model."
             )
         log.info("%s runs on the plain path: its own forward, with dynamic padding.", model.config.model_type)
         return PlainNetwork(model, head, reads_types)
     if layout is not None:
-        if family.is_rotary and not layout.second_position:
+        if not family.has_absolute_positions and not layout.second_position:
             raise UserError(
                 f"{model.config.model_type} has only relative positions, so distill.positions=restart would "
                 "change nothing. Leave it out."
@@ -120,11 +120,11 @@ def longest_input(config: Any) -> int | None:
     if not positions or positions < 0:  # XLNet, which has no limit, gives -1.
         return None
     family = family_of(config)
-    return positions - (family.first_position(config) if family else _reserved_positions(config))
+    return positions - (family.first_position if family else _reserved_positions(config))
 
 
 def _reserved_positions(config: Any) -> int:
-    """RoBERTa's relatives, MPNet among them, count from after a position that they keep for padding."""
+    """RoBERTa's relatives count from after a position that they keep for padding."""
     from transformers import MODEL_MAPPING, AutoModel
 
     if type(config) not in MODEL_MAPPING:

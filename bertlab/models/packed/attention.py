@@ -4,6 +4,7 @@ Each kind is planned on the host from the lengths alone, as arrays that become t
 device. One plan serves every layer.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple, Self
@@ -14,8 +15,8 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from bertlab.data.batch import bucket, counts_per_run, filled, starts_of
-from bertlab.models.packed.kernels import dropout
+from bertlab.data.batch import bucket, counts_per_run, filled, positions_in, starts_of
+from bertlab.models.packed.kernels import dropout_mask, dropout_scale
 
 Indices = Any  # An array while it is planned, and a tensor when it is used.
 
@@ -37,6 +38,15 @@ CPU_GROUPING = Grouping(max_padding=15_000, max_size=70_000, repeats_shapes=True
 ACCELERATOR_GROUPING = Grouping(max_padding=2_000_000, max_size=2**40)
 
 
+class ScoreBias(NamedTuple):
+    """What an architecture adds to its attention scores, such as a term for relative positions."""
+
+    # From one group's queries and keys, [sequences, heads, width, size], and each key's position less each
+    # query's, [sequences or 1, queries, keys], to [sequences or 1, heads, queries, keys].
+    of: Callable[[Tensor, Tensor, Tensor], Tensor]
+    scale: float | None = None  # Of the queries' products with the keys. By default, 1 / sqrt(size).
+
+
 @dataclass(frozen=True)
 class Attention:
     rows: Indices | None  # The ascending indices of the only tokens that need an output; None for all.
@@ -50,9 +60,25 @@ class Attention:
         """Those that a compiled layer reads, and whose sizes differ from batch to batch."""
         return []
 
-    def __call__(self, query: Tensor, key_value: Tensor | None, dropout_rate: float) -> Tensor:
-        """[rows, heads, size] and [tokens, 2, heads, size], or all as [tokens, 3, ...], to [rows, hidden]."""
+    def __call__(
+        self, query: Tensor, key_value: Tensor | None, rate: float, bias: ScoreBias | None = None
+    ) -> Tensor:
+        """[rows, heads, size] and [tokens, 2, heads, size], or all as [tokens, 3, ...], to [rows, hidden].
+
+        `rate` is that of dropout. Only `GroupedAttention` takes a `bias`.
+        """
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class AttentionPlanner:
+    """It holds no weights, so the loader's workers can run it."""
+
+    heads: int
+    grouping: Grouping | None  # None for flash attention.
+
+    def __call__(self, lengths: np.ndarray, rows: np.ndarray | None) -> Attention:
+        return plan_attention(lengths, rows, self.heads, self.grouping)
 
 
 def plan_attention(
@@ -82,13 +108,16 @@ class FlashAttention(Attention):
     def varying_axes(self) -> list[tuple[Tensor, int]]:
         return [(self.boundaries, 1)]
 
-    def __call__(self, query: Tensor, key_value: Tensor | None, dropout_rate: float) -> Tensor:
+    def __call__(
+        self, query: Tensor, key_value: Tensor | None, rate: float, bias: ScoreBias | None = None
+    ) -> Tensor:
+        assert bias is None
         parts = query.unbind(1) if key_value is None else (query, *key_value.unbind(1))
         query_ends, key_ends = self.boundaries.int()
         window = {"window_size_left": self.window, "window_size_right": self.window}
         # PyTorch's public `varlen_attn` wraps this operator, but fixes its dropout at 0.
         context, *_ = torch.ops.aten._flash_attention_forward(
-            *parts, query_ends, key_ends, self.longest, self.longest, dropout_rate, False, False, **window
+            *parts, query_ends, key_ends, self.longest, self.longest, rate, False, False, **window
         )
         return context.flatten(1)
 
@@ -171,6 +200,7 @@ class GroupedAttention(Attention):
     queries: _Grids
     keys_and_values: _Grids  # Unless there are `rows`, the queries too.
     is_key: tuple[Indices, ...]  # For each group, [sequences, 1, 1, width].
+    query_positions: tuple[Indices, ...]  # For each group, [sequences or 1, the queries' width, 1].
 
     @classmethod
     def plan(
@@ -188,17 +218,40 @@ class GroupedAttention(Attention):
             np.arange(width) < lengths[group, None, None, None]
             for group, (*_, width) in zip(groups, keys.shapes, strict=True)
         )
-        return cls(rows, None, queries, keys.repeated(3 if rows is None else 2), is_key)
+        positions = tuple(np.arange(width)[None, :, None] for *_, width in queries.shapes)
+        if rows is not None:
+            # A slot without a query takes its sequence's first position.
+            own = np.append(positions_in(lengths)[rows], 0)
+            firsts, counts = starts_of(query_counts)[:, None, None], query_counts[:, None, None]
+            positions = tuple(
+                own[np.where(slots < counts[group], firsts[group] + slots, -1)]
+                for group, slots in zip(groups, positions, strict=True)
+            )
+        return cls(rows, None, queries, keys.repeated(3 if rows is None else 2), is_key, positions)
+
+    @property
+    def longest(self) -> int:
+        """No query is further than this from a key of its group."""
+        return max(width for *_, width in self.keys_and_values.shapes)
 
     @torch.compiler.disable  # Its groups differ from batch to batch.
-    def __call__(self, query: Tensor, key_value: Tensor | None, dropout_rate: float) -> Tensor:
+    def __call__(
+        self, query: Tensor, key_value: Tensor | None, rate: float, bias: ScoreBias | None = None
+    ) -> Tensor:
         if key_value is None:
             parts = self.keys_and_values.spread(query)
         else:
             parts = self.queries.spread(query) + self.keys_and_values.spread(key_value)
-        masks = (self._mask(is_key, query.dtype) for is_key in self.is_key)
-        groups = zip(*parts, masks, strict=True)
-        return self.queries.pack([attend_padded(q, k, v, mask, dropout_rate) for q, k, v, mask in groups])
+        contexts = []
+        for queries, keys, values, is_key, positions in zip(
+            *parts, self.is_key, self.query_positions, strict=True
+        ):
+            mask = self._mask(is_key, query.dtype)
+            if bias is not None:
+                distances = torch.arange(keys.shape[2], device=keys.device) - positions
+                mask = mask + bias.of(queries, keys, distances).to(mask.dtype)
+            contexts.append(attend_padded(queries, keys, values, mask, rate, bias.scale if bias else None))
+        return self.queries.pack(contexts)
 
     def _mask(self, is_key: Tensor, dtype: torch.dtype) -> Tensor:
         if self.window is None or is_key.shape[-1] <= self.window + 1:
@@ -227,45 +280,60 @@ def _width(longest: int, is_round: bool) -> int:
     return bucket(longest) if is_round and longest > 1 else int(longest)
 
 
-def attend_padded(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float) -> Tensor:
+def attend_padded(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float, scale: float | None = None
+) -> Tensor:
     """On grids of [sequences, heads, width, size], with a `mask` to add to the scores."""
     if not (rate and query.is_cpu):
-        return _attend_fused(query, key, value, mask, rate)
+        return _attend_fused(query, key, value, mask, rate, scale)
     # PyTorch's fused CPU kernel has no dropout, and its fallback draws the slow kind.
     if key.shape[2] <= _MOST_KEYS_WITH_KEPT_SCORES:
-        return _attend_stepwise(query, key, value, mask, rate)
+        return _attend_stepwise(query, key, value, mask, rate, scale)
     masks = mask.expand(-1, -1, query.shape[2], -1).split(_RECOMPUTED_QUERIES, 2)
     contexts = [
-        checkpoint(_attend_stepwise, queries, key, value, part, rate, use_reentrant=False)
+        checkpoint(_attend_stepwise, queries, key, value, part, rate, scale, use_reentrant=False)
         for queries, part in zip(query.split(_RECOMPUTED_QUERIES, 2), masks, strict=True)
     ]
     return torch.cat(contexts, 2)
 
 
-def _attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float) -> Tensor:
-    return scaled_dot_product_attention(query, key, value, mask, dropout_p=rate)
+def _attend_fused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float, scale: float | None
+) -> Tensor:
+    return scaled_dot_product_attention(query, key, value, mask, dropout_p=rate, scale=scale)
 
 
-def _attend_stepwise(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float) -> Tensor:
-    scores = torch.add(
-        mask, query @ key.mT, alpha=query.shape[-1] ** -0.5
-    )  # [sequences, heads, queries, keys]
-    return dropout(_Softmax.apply(scores), rate) @ value
-
-
-class _Softmax(torch.autograd.Function):
-    """In 16 bits, PyTorch's CPU kernels take the last few elements of each short row one by one."""
+class _StepwiseAttention(torch.autograd.Function):
+    """One node for autograd. It scales the small operands, not the scores, and keeps no dropout mask."""
 
     @staticmethod
-    def forward(ctx: Any, scores: Tensor) -> Tensor:
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float, scale: float | None
+    ) -> Tensor:
+        ctx.scale, ctx.dropout_scale = scale or query.shape[-1] ** -0.5, dropout_scale(rate)
+        ctx.mask_shape = mask.shape
+        scores = query @ key.mT  # [sequences, heads, queries, keys]
+        torch.add(mask, scores, alpha=ctx.scale, out=scores)
+        # In 16 bits, PyTorch's CPU softmax takes the last few elements of each short row one by one.
         weights = scores.softmax(-1, torch.promote_types(scores.dtype, torch.float32)).to(scores.dtype)
-        ctx.save_for_backward(weights)
-        return weights
+        kept = scores.copy_(dropout_mask(weights, rate)).mul_(weights)
+        ctx.save_for_backward(query, key, value, weights, kept)
+        return (kept @ value).mul_(ctx.dropout_scale)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (weights,) = ctx.saved_tensors
-        return torch._softmax_backward_data(gradient, weights, -1, gradient.dtype)
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, weights, kept = ctx.saved_tensors
+        gradient = gradient * ctx.dropout_scale
+        by_scores = (gradient @ value.mT).mul_(kept)
+        by_scores.addcmul_(weights, by_scores.sum(-1, keepdim=True), value=-1)
+        by_query, by_key = (by_scores @ key).mul_(ctx.scale), (by_scores.mT @ query).mul_(ctx.scale)
+        by_mask = by_scores.sum_to_size(ctx.mask_shape) if ctx.needs_input_grad[3] else None
+        return by_query, by_key, kept.mT @ gradient, by_mask, None, None
+
+
+_attend_stepwise = _StepwiseAttention.apply
 
 
 def plan_local_attention(
@@ -290,7 +358,10 @@ class BandedAttention(Attention):
         return cls(None, window, np.pad(owners, (window, -len(owners) % _BLOCK + window), constant_values=-1))
 
     @torch.compiler.disable  # Its number of blocks differs from batch to batch.
-    def __call__(self, query: Tensor, key_value: Tensor | None, dropout_rate: float) -> Tensor:
+    def __call__(
+        self, query: Tensor, key_value: Tensor | None, rate: float, bias: ScoreBias | None = None
+    ) -> Tensor:
+        assert bias is None
         count, window = len(query), self.window
         padded = pad(query, (0, 0, 0, 0, 0, 0, window, len(self.owners) - count - window))
         queries, keys, values = padded.unbind(1)
@@ -302,5 +373,5 @@ class BandedAttention(Attention):
         owners, places = self.owners.unfold(0, reach, _BLOCK), torch.arange(reach, device=query.device)
         is_near = (places[own_block, None] - places).abs() <= window
         is_key = is_near & (owners[:, None, own_block, None] == owners[:, None, None])
-        context = attend_padded(queries, keys, values, is_key.to(query.dtype).log(), dropout_rate)
+        context = attend_padded(queries, keys, values, is_key.to(query.dtype).log(), rate)
         return context.transpose(1, 2).flatten(0, 1)[:count].flatten(1)

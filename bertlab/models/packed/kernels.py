@@ -1,5 +1,7 @@
 """Linear layers and dropout that reach the fastest of each device's kernels."""
 
+from typing import Any, Self
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -8,6 +10,7 @@ from torch.nn import functional
 _IMAGES = 16  # With fewer, and one thread, PyTorch would not hand a 1x1 convolution to oneDNN.
 _FEWEST_ROWS = 64  # Below this, reordering the weights for a convolution costs more than it gains.
 _TENSOR_CORE_WIDTH, _NARROWEST_VOCABULARY = 64, 1024
+_DROPOUT_LEVELS = 2**16
 
 # MKL, which PyTorch's 32-bit products use, runs at half of oneDNN's rate on AMD's processors with AVX-512.
 # With AVX2 alone they are level, except that oneDNN takes over three times as long for a weight's gradient.
@@ -16,7 +19,53 @@ PREFERS_ONEDNN = (
     and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
-_LEVELS = 2**16
+
+
+def use_fast_kernels(model: nn.Module) -> None:
+    """In place, so that names stay and tied weights stay tied."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Linear
+            module.register_load_state_dict_post_hook(Linear.forget_cast)
+        elif type(module) is nn.Dropout:
+            module.__class__ = Dropout
+
+
+class Linear(nn.Linear):
+    _cast: tuple[Tensor, Tensor | None] | None = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, *self.operands())
+
+    def operands(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias. Autocast casts them anew in each pass, and prediction only once."""
+        device = self.weight.device
+        if device.type == "meta" or not torch.is_autocast_enabled(device.type):
+            return self.weight, self.bias
+        dtype = torch.get_autocast_dtype(device.type)
+        if self.training or not _is_only_predicting() or self.weight.dtype == dtype:
+            return self.weight, self.bias
+        if self._cast is None or (self._cast[0].dtype, self._cast[0].device) != (dtype, device):
+            self._cast = self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype)
+        return self._cast
+
+    def forget_cast(self, *_: Any) -> None:
+        self._cast = None
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            self.forget_cast()
+        return super().train(mode)
+
+
+def project(rows: Tensor, *layers: nn.Module) -> Tensor:
+    """The outputs of several layers side by side: as a rule, one product. A wrapped layer runs by itself."""
+    plain: list[Any] = [one.operands() for one in layers if type(one) is Linear and one.bias is not None]
+    # Joining the weights copies them, which for a few rows costs more than joining the outputs.
+    if len(plain) < len(layers) or (rows.is_cpu and _is_only_predicting() and len(rows) < rows.shape[1]):
+        return torch.cat([layer(rows) for layer in layers], 1)
+    weights, biases = zip(*plain, strict=True)
+    return linear(rows, torch.cat(weights), torch.cat(biases))
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -34,26 +83,6 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(rows, weight, bias)
 
 
-class Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
-
-
-def project(rows: Tensor, *layers: nn.Module) -> Tensor:
-    """The outputs of several layers side by side: as a rule, one product. A wrapped layer runs by itself."""
-    plain = [layer for layer in layers if type(layer) is Linear and layer.bias is not None]
-    # Joining the weights copies them, which for a few rows costs more than joining the outputs.
-    if len(plain) < len(layers) or (rows.is_cpu and _is_only_predicting() and len(rows) < rows.shape[1]):
-        return torch.cat([layer(rows) for layer in layers], 1)
-    return linear(rows, torch.cat([one.weight for one in plain]), torch.cat([one.bias for one in plain]))
-
-
-def use_fast_products(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            module.__class__ = Linear  # In place, so that tied weights stay tied.
-
-
 def _suits_onednn(rows: Tensor) -> bool:
     is_float32 = rows.is_cpu and rows.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if not (PREFERS_ONEDNN and is_float32 and rows.ndim == 2 and rows.numel()):
@@ -62,26 +91,8 @@ def _suits_onednn(rows: Tensor) -> bool:
 
 
 def _is_only_predicting() -> bool:
-    """Neither autograd nor the compiler is to see a tensor in oneDNN's layout."""
+    """Neither autograd nor the compiler is to see a kept copy, or a tensor in oneDNN's layout."""
     return not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-
-
-def dropout(values: Tensor, rate: float) -> Tensor:
-    """`F.dropout` in training mode. On a CPU the rate is rounded to a multiple of 2**-16."""
-    if rate == 0 or values.device.type != "cpu":
-        return nn.functional.dropout(values, rate)
-    threshold = min(round(rate * _LEVELS), _LEVELS - 1)
-    return (values * _draw_mask(values, threshold)).mul_(_LEVELS / (_LEVELS - threshold))
-
-
-@torch.compiler.disable
-def _draw_mask(values: Tensor, threshold: int) -> Tensor:
-    # PyTorch spends a whole draw of a slow generator on each element, where 16 bits will do.
-    # The seed comes from PyTorch, so `manual_seed` and gradient checkpointing still govern the mask.
-    generator, count = np.random.SFC64(int(torch.randint(2**62, ()))), values.numel()
-    draws = generator.random_raw(-(-count // 4)).view(np.uint16)[:count]
-    # Products with uint8 are vectorised and those with bool are not.
-    return torch.from_numpy((draws >= threshold).view(np.uint8)).view(values.shape)
 
 
 class Dropout(nn.Dropout):
@@ -89,8 +100,26 @@ class Dropout(nn.Dropout):
         return dropout(input, self.p) if self.training else input
 
 
-def use_fast_dropout(model: nn.Module) -> None:
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if type(child) is nn.Dropout:
-                setattr(parent, name, Dropout(child.p).train(child.training))
+def dropout(values: Tensor, rate: float) -> Tensor:
+    """`F.dropout` in training mode, with several times faster random numbers on a CPU."""
+    if rate == 0 or values.device.type != "cpu":
+        return functional.dropout(values, rate)
+    return (values * dropout_mask(values, rate)).mul_(dropout_scale(rate))
+
+
+@torch.compiler.disable
+def dropout_mask(values: Tensor, rate: float) -> Tensor:
+    """1 for each element that is kept, as uint8: products with that are vectorised, and with bool not."""
+    # PyTorch spends a whole draw of a slow generator on each element, where 16 bits will do.
+    # The seed comes from PyTorch, so `manual_seed` and gradient checkpointing still govern the mask.
+    generator, count = np.random.SFC64(int(torch.randint(2**62, ()))), values.numel()
+    draws = generator.random_raw(-(-count // 4)).view(np.uint16)[:count]
+    return torch.from_numpy((draws >= _dropped_levels(rate)).view(np.uint8)).view(values.shape)
+
+
+def dropout_scale(rate: float) -> float:
+    return _DROPOUT_LEVELS / (_DROPOUT_LEVELS - _dropped_levels(rate))
+
+
+def _dropped_levels(rate: float) -> int:
+    return min(round(rate * _DROPOUT_LEVELS), _DROPOUT_LEVELS - 1)

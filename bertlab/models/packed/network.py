@@ -14,7 +14,7 @@ from bertlab.models.network import Network, Output, widened
 from bertlab.models.packed import attention
 from bertlab.models.packed.attention import Attention
 from bertlab.models.packed.cuda_graphs import Replayer
-from bertlab.models.packed.kernels import use_fast_dropout, use_fast_products
+from bertlab.models.packed.kernels import use_fast_kernels
 from bertlab.models.packed.plans import PackedPlanner, Plan, TokenIds, rows_read
 
 _FLASH_HEAD_SIZES = range(8, 257, 8)
@@ -27,10 +27,9 @@ class PackedNetwork(Network):
         self.replayer: Replayer | None = None
         self._recompute = self.uses_flash_attention = False
         self._compiled: Callable[[nn.Module, Tensor, Attention], Tensor] | None = None
-        use_fast_dropout(model)
-        use_fast_products(model)
+        use_fast_kernels(model)
         for number, layer in enumerate(self.layers):
-            self.layers[number] = family.layer(layer)
+            self.layers[number] = family.layer(layer, model.base_model)
 
     @property
     def planner(self) -> PackedPlanner:
@@ -42,7 +41,8 @@ class PackedNetwork(Network):
 
     @property
     def suits_flash_attention(self) -> bool:
-        return self.model.config.hidden_size // self.model.config.num_attention_heads in _FLASH_HEAD_SIZES
+        size = self.model.config.hidden_size // self.model.config.num_attention_heads
+        return size in _FLASH_HEAD_SIZES and not self.family.has_score_bias
 
     def enable_gradient_checkpointing(self) -> None:
         self._recompute = True
@@ -87,9 +87,7 @@ class PackedNetwork(Network):
         )
         return {
             "head": self.head,
-            "attention_heads": self.model.config.num_attention_heads,
-            "grouping": None if self.uses_flash_attention else grouping,
-            "window": self.model.config.sliding_window if self.family.is_rotary else None,
+            "plan_attention": self.family.attention_planner(None if self.uses_flash_attention else grouping),
             "averages": self._averages,
         }
 
@@ -100,6 +98,9 @@ class PackedNetwork(Network):
             last_queries = lengths if self.head in PER_TOKEN or self._averages else np.ones_like(lengths)
         *whole, last = range(first_layer, len(self.layers))
         return self._layer_flops(whole, lengths, lengths) + self._layer_flops([last], lengths, last_queries)
+
+    def _layer_flops(self, numbers: Sequence[int], keys: np.ndarray, queries: np.ndarray) -> float:
+        return sum(self.family.layer_flops(number, keys, queries) for number in numbers)
 
     def _embed(self, tokens: TokenIds) -> Tensor:
         types = tokens.types[None] if self.reads_types else None

@@ -10,9 +10,8 @@ from typing import Any, Self
 import numpy as np
 
 from bertlab.data.batch import Bundle, PackedBatch, bucket, filled, positions_in, starts_of
-from bertlab.models.architectures.modernbert import RotaryAttention
 from bertlab.models.architectures.registry import PER_TOKEN, HeadKind
-from bertlab.models.packed.attention import Attention, Grouping, Indices, plan_attention
+from bertlab.models.packed.attention import Attention, AttentionPlanner, Indices
 
 _FIRST_TOKENS_STEP, _PREDICTED_STEP = 8, 64
 
@@ -45,10 +44,8 @@ class PackedPlanner:
     """It holds no weights, so the loader's workers can run it."""
 
     head: HeadKind
-    attention_heads: int
-    grouping: Grouping | None  # None for flash attention.
+    plan_attention: AttentionPlanner
     _: KW_ONLY
-    window: int | None = None  # Of the local layers of a model with rotary positions.
     averages: bool = False  # Whether the head reads each input's mean.
 
     def __call__(self, batch: PackedBatch) -> Bundle[Plan]:
@@ -73,10 +70,7 @@ class PackedPlanner:
 
     def attention(self, lengths: np.ndarray, rows: np.ndarray | None = None) -> Attention:
         count = int(lengths.sum())
-        with_filler = np.append(lengths, bucket(count) - count)
-        if self.window is None:
-            return plan_attention(with_filler, rows, self.attention_heads, self.grouping)
-        return RotaryAttention.plan(with_filler, rows, self.attention_heads, self.grouping, self.window)
+        return self.plan_attention(np.append(lengths, bucket(count) - count), rows)
 
 
 def rows_read(head: HeadKind, batch: PackedBatch) -> np.ndarray | None:
