@@ -65,13 +65,6 @@ class Network(nn.Module):
     def enable_gradient_checkpointing(self) -> None:
         raise NotImplementedError
 
-    @property
-    def suits_flash_attention(self) -> bool:
-        return False
-
-    def enable_flash_attention(self) -> None:
-        """It has no effect on a network that does not suit it."""
-
     def enable_compilation(self) -> None:
         """Layer by layer, so that they share one compiled graph for any number of tokens."""
         for layer in self.layers:

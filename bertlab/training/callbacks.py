@@ -18,6 +18,7 @@ from bertlab.runs.scores import describe_metrics
 from bertlab.training.checkpoint import CheckpointStore
 from bertlab.training.criterion import Scores
 from bertlab.training.evaluation import SECONDS_BETWEEN_LINES, Evaluator
+from bertlab.training.fast_paths import PLAIN
 from bertlab.training.loggers import Loggers
 from bertlab.training.module import Learner
 from bertlab.training.parts import check_monitors
@@ -39,6 +40,7 @@ class Reporting(pl.Callback):
         self._learner, self._loggers, self._rows_per_epoch = learner, loggers, rows_per_epoch
         self._bar: tqdm | None = None
         self._last_line = -float("inf")
+        self._has_told_of_graphs = False
 
     def on_train_start(self, *_: Any) -> None:
         learner = self._learner
@@ -48,6 +50,9 @@ class Reporting(pl.Callback):
 
     def on_train_batch_end(self, *_: Any) -> None:
         learner, progress = self._learner, self._learner.progress
+        if learner.replayer and (failure := learner.replayer.failure) and not self._has_told_of_graphs:
+            log.warning("A CUDA graph could not be recorded, so the run goes on without any: %s", failure)
+            self._has_told_of_graphs = True
         is_due = progress.step % learner.settings.log_every == 0 or learner.is_done
         if is_due:
             learner.settle()
@@ -148,7 +153,8 @@ class Validation(pl.Callback):
             return
         learner.settle()
         self._tell(trainer, "on_validation_start", "on_validation_epoch_start")
-        scores = self._evaluator.score(learner.network, self._rows, self._split)
+        with PLAIN.applied([learner.network], self._evaluator.precision):
+            scores = self._evaluator.score(learner.network, self._rows, self._split)
         progress.validations.append({"step": progress.step, "metrics": scores.metrics})
         self.scores_by_step[progress.step] = scores
         self.scores_by_step = {

@@ -45,6 +45,7 @@ from bertlab.training.setup import TrainingSetup
 log = logging.getLogger(__name__)
 
 _ROWS_SEARCHED_FOR_LONGEST = 200_000
+_ROWS_CHECKED = 8
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,21 @@ class Training:
         if settings.gradient_checkpointing:
             problem.network.enable_gradient_checkpointing()
         self.networks = [problem.network, *problem.criterion.networks]
-        self.fast_paths = FastPaths.choose(settings, problem.network, precision)
-        self.fast_paths.enable_kernels(self.networks)
+        if settings.compile:
+            for network in self.networks:
+                network.enable_compilation()
         self.batching = Batching(problem.rows, settings.seed, settings.batch_size, settings.batch_tokens)
         horizon = Horizon.of(settings, len(problem.rows))
+        updates = (
+            horizon.steps
+            or (horizon.examples or math.inf) / len(problem.rows) * self.batching.updates_per_epoch
+        )
+        fast_paths = FastPaths.choose(settings, self.networks, precision, world.size, updates)
         self.learner = Learner(problem.network, problem.criterion, settings, horizon, world, precision)
-        self.micro_batch_size = self._choose_micro_batch_size()
+        # Before a checkpoint is restored, so that a resumed run checks the same weights and decides alike.
+        self.fast_paths = fast_paths.checked(self.learner, self._batch_to_check)
+        with replace(self.fast_paths, cuda_graphs=False).applied(self.networks, precision):
+            self.micro_batch_size = self._choose_micro_batch_size()
         self.evaluator = Evaluator(
             problem.criterion.task, world, precision.exact, self.micro_batch_size, settings.progress_bar
         )
@@ -126,7 +136,7 @@ class Training:
             *between_updates,
             Stopping(),
         ]
-        with self.fast_paths.replaying(self.networks, self.learner.number_format), warnings.catch_warnings():
+        with self.fast_paths.applied(self.networks, self.learner.number_format), warnings.catch_warnings():
             # Lightning's notes on its own code and on bertlab's loader, where a user can change nothing.
             warnings.filterwarnings("ignore", ".*(LeafSpec|does not have many workers)")
             self._build_trainer(loggers, callbacks).fit(self.learner, self._loader())
@@ -145,6 +155,13 @@ class Training:
             num_workers=settings.data.workers,
             worker_init_fn=leave_signals_to_parent,
         )
+
+    def _batch_to_check(self) -> Any:
+        """Half a pass at most, as the check also runs in 32 bits."""
+        size = self.settings.micro_batch_size
+        most = 4 if size == "auto" else size or self.settings.batch_size // self.world.size
+        rows = self.problem.rows.draw(self.settings.seed, 0, 0, max(1, min(_ROWS_CHECKED, most // 2)))
+        return rows.collate(np.arange(len(rows))).to(self.world.device)
 
     def _choose_micro_batch_size(self) -> int:
         settings = self.settings
@@ -216,14 +233,16 @@ class Training:
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise UserError(f"Lightning refuses the trainer.* settings: {error}") from error
         # Callbacks read the step and the epoch from Lightning, which would count from 0 after a resume.
-        epochs, steps = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop
-        epochs.load_state_dict(
-            dict.fromkeys(epochs.state_dict(), progress.examples // len(self.problem.rows))
-        )
-        steps.manual_optimization.optim_step_progress.total.completed = progress.step
-        steps.on_load_checkpoint({"_batches_that_stepped": progress.step})
+        state, epoch = trainer.fit_loop.state_dict(), progress.examples // len(self.problem.rows)
+        state["epoch_progress"]["current"] = dict.fromkeys(state["epoch_progress"]["current"], epoch)
+        state["epoch_loop.manual_optimization.optim_step_progress"]["total"]["completed"] = progress.step
+        state["epoch_loop.state_dict"] = dict.fromkeys(state["epoch_loop.state_dict"], progress.step)
+        trainer.fit_loop.load_state_dict(state)
+        trainer.fit_loop.restarting = False  # The sampler knows the position.
+        trainer.fit_loop.on_iteration_done()
         # `World` deals with signals. Lightning's handler would exit with status 0, or hang in a broadcast
         # that no other process joins, and its check before each step would wait for the device.
+        # Lightning has no option for either, and no hook runs before a signal could reach its handler.
         trainer._signal_connector.register_signal_handlers = _nothing  # type: ignore[method-assign]
         trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = _nothing  # type: ignore[method-assign]
         return trainer

@@ -3,26 +3,26 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from bertlab.config.settings import TrainSettings
-from bertlab.data.batch import Batch
-from bertlab.data.sampler import Pass, Update
+from bertlab.data.sampler import Update
 from bertlab.errors import RunError, UserError
 from bertlab.models.network import Network
 from bertlab.models.packed.cuda_graphs import Replayer
 from bertlab.models.packed.network import PackedNetwork
 from bertlab.training.criterion import Criterion, KnownLoss
-from bertlab.training.optimization import build_optimizer, prepare_step, set_learning_rate
+from bertlab.training.gradient_cache import known_losses
+from bertlab.training.optimization import TableGradient, build_optimizer, prepare_step, set_learning_rate
+from bertlab.training.parts import has_own_callbacks
 from bertlab.training.runtime import sharding
 from bertlab.training.runtime.memory import explaining_out_of_memory
 from bertlab.training.runtime.precision import Precision
@@ -33,46 +33,6 @@ from bertlab.training.schedule import Horizon, Progress, Schedule
 UPDATES_AHEAD = {"cuda": 20}
 
 _EXAMPLES, _TOKENS = "(examples)", "(tokens)"  # Counted beside the loss terms.
-
-
-def known_losses(
-    passes: Sequence[Pass], run: Callable[[Any], Tensor], criterion: Criterion, world: World
-) -> list[KnownLoss | None]:
-    """One for each pass that has labelled rows. Its batches have one output and one target a sequence."""
-    parts: dict[int, tuple[Tensor, Batch]] = {}
-    with torch.no_grad():
-        for number, (_, batch, is_filler) in enumerate(passes):
-            logits = run(batch).clone()  # A CUDA graph would overwrite them.
-            if not is_filler and (labelled := criterion.labelled_part(logits, batch)):
-                parts[number] = labelled
-    outputs = torch.cat([logits[:0], *(own for own, _ in parts.values())])
-    targets = torch.cat([batch.targets[:0], *(own.targets for _, own in parts.values())])
-    sizes = targets.new_tensor([size for _, own in parts.values() for size in own.sequences_per_row.tolist()])
-    (outputs, first), (targets, _), (sizes, _) = (_gathered(one, world) for one in (outputs, targets, sizes))
-    known: list[KnownLoss | None] = [None] * len(passes)
-    if parts:
-        whole: Any = Batch(batch.inputs, targets, np.array(sizes.tolist()))  # No such loss reads the inputs.
-        total = criterion.task.losses(outputs.requires_grad_(), whole)["label"]
-        (gradient,) = torch.autograd.grad(total, outputs)
-        for number, (own, batch) in parts.items():
-            known[number] = KnownLoss(
-                total.detach() * len(batch) / len(whole), gradient[first : first + len(own)]
-            )
-            first += len(own)
-    return known
-
-
-def _gathered(own: Tensor, world: World) -> tuple[Tensor, int]:
-    """The rows of all processes end to end, and where this one's begin."""
-    if world.size == 1:
-        return own, 0
-    counts = torch.zeros(world.size, dtype=torch.long, device=own.device)
-    counts[world.rank] = len(own)
-    dist.all_reduce(counts)
-    first, whole = int(counts[: world.rank].sum()), own.new_zeros(int(counts.sum()), *own.shape[1:])
-    whole[first : first + len(own)] = own
-    dist.all_reduce(whole)
-    return whole, first
 
 
 class _Outcome(NamedTuple):
@@ -117,6 +77,7 @@ class Learner(pl.LightningModule):
         self.learning_rate = 0.0  # Of the last update that was made.
         self._trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self._has_ordered_buckets = False
+        self._table: TableGradient | None = None
         self._unsettled: list[_Outcome] = []
         self._clock = self._budget_start = self._next_rate = 0.0
 
@@ -178,12 +139,23 @@ class Learner(pl.LightningModule):
 
     # Lightning calls these after the callbacks' hooks, which keeps validation and saving out of `seconds`.
     def on_train_start(self) -> None:
+        self._table = self._table or self._table_gradient()
         self.on_train_batch_end()
         self._budget_start = self._clock - self.progress.elapsed
 
     def on_train_batch_end(self, *_: Any) -> None:
         self._clock, self._next_rate = time.perf_counter(), self.schedule(self.progress)
         set_learning_rate(self.optimizer, self._next_rate)  # Now, as callbacks may look before the step.
+
+    def _table_gradient(self) -> TableGradient | None:
+        """DDP and graphs need dense gradients, a masked LM reads all rows, and a GPU is quick anyway."""
+        network, world, settings = self.network, self.world, self.settings
+        if not isinstance(network, PackedNetwork) or network.head.startswith("masked") or self.replayer:
+            return None
+        table = network.model.get_input_embeddings()
+        if world.device.type != "cpu" or world.size > 1 or not table.weight.requires_grad:
+            return None
+        return TableGradient(table, is_shared=has_own_callbacks(settings) or bool(settings.optim.own_part))
 
     def _count(self, update: Update) -> tuple[Counter[str], int, int]:
         """The divisor of each loss term, the examples and the tokens, over all processes."""
@@ -218,6 +190,8 @@ class Learner(pl.LightningModule):
         """Leave the whole update's gradient in the parameters. Returns this process's part in each mean."""
         own: dict[str, Tensor] = {}
         known = self._known_losses(update)
+        if self._table:
+            self._table.reset()
         for number, (_, batch, is_filler) in enumerate(update.passes, 1):
             share = 0.0 if is_filler else 1.0
             self.criterion.known = known[number - 1]
@@ -267,8 +241,10 @@ class Learner(pl.LightningModule):
     def _step_if_finite(self) -> Tensor:
         """Returns the gradient's norm before clipping."""
         self.scaler.unscale_(self.optimizer)
-        gradients = self._gradients()
-        norm = sharding.whole(torch.nn.utils.get_total_norm(gradients, foreach=len(gradients) > 1))
+        counted = gradients = self._gradients()
+        if table := self._table:
+            counted = [table.read_rows() if one is table.weight.grad else one for one in gradients]
+        norm = sharding.whole(torch.nn.utils.get_total_norm(counted, foreach=len(counted) > 1))
         if prepare_step(self.optimizer, gradients, norm, self.settings.optim.clip_norm):
             self.optimizers().step()  # type: ignore[union-attr]
         self.scaler.update()

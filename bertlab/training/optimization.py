@@ -146,3 +146,38 @@ def prepare_step(
     if is_fused:
         vars(optimizer).update(found_inf=(~norm.isfinite()).float(), grad_scale=excess if divides else None)
     return is_fused or bool(norm.isfinite())
+
+
+class TableGradient:
+    """The dense gradient of a word table, at the cost of only those rows that an update reads.
+
+    The table may be half of the weights, and autograd would fill a new gradient of its size in every pass.
+    Here sparse gradients are added into one buffer, which stays zero elsewhere.
+    """
+
+    def __init__(self, table: nn.Embedding, is_shared: bool) -> None:
+        """`is_shared`: whether the user's own code may write to any row of the gradient."""
+        table.sparse = True
+        self.weight, self._is_shared = table.weight, is_shared
+        self._buffer = torch.zeros_like(table.weight)
+        self._is_read = torch.zeros(len(table.weight), dtype=torch.bool)
+        table.weight.register_hook(self._note_rows)
+
+    def reset(self) -> None:
+        """In place of `zero_grad`."""
+        if self._is_shared:
+            self._buffer.zero_()
+        else:
+            self._buffer.index_fill_(0, self._is_read.nonzero()[:, 0], 0)
+        self._is_read.fill_(False)
+        self.weight.grad = self._buffer
+
+    def read_rows(self) -> Tensor:
+        """[rows that were read, hidden]: all that counts toward the gradient's norm."""
+        assert self.weight.grad is not None
+        return self.weight.grad.index_select(0, self._is_read.nonzero()[:, 0])
+
+    def _note_rows(self, gradient: Tensor) -> Tensor:
+        gradient = gradient.coalesce() if gradient.is_sparse else gradient
+        self._is_read[gradient.indices()[0] if gradient.is_sparse else slice(None)] = True
+        return gradient

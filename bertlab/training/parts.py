@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 from pytorch_lightning import callbacks, plugins
 
 from bertlab.config.schema import Supplied
+from bertlab.config.settings import TrainSettings
 from bertlab.errors import UserError, did_you_mean
 from bertlab.runs.trust import OBJECT, TARGET
 
@@ -54,6 +55,10 @@ def build(node: Any, key: str) -> Any:
         raise
     except Exception as error:
         raise UserError(f"Cannot make {key} from {node[TARGET]}: {error}") from error
+
+
+def has_own_callbacks(settings: TrainSettings) -> bool:
+    return bool(settings.callbacks or settings.trainer.get("callbacks"))
 
 
 def own_callbacks(nodes: Mapping[str, Any]) -> list[pl.Callback]:

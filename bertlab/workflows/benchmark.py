@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from math import ceil
 from pathlib import Path
 from statistics import median
@@ -72,6 +72,7 @@ def _measure(
 ) -> None:
     world, network, dev = record.world, problem.network, problem.scored[0]
     record.steps = lambda: training.learner.progress.step
+    record.results["environment"] |= asdict(training.fast_paths)
     with ExitStack() as stack:
 
         def when_warm() -> None:
@@ -92,7 +93,6 @@ def _measure(
                 "recording_seconds": stopwatch.recording_seconds,
             }
         else:
-            stack.enter_context(training.fast_paths.replaying([network], precision))
             steps, startup = _time_evaluation(problem, training, settings, when_warm), {}
     peak = record.peak_memory_mb()  # Before the yardsticks add their own.
     passes = _PASSES_IN_TRAINING if settings.mode == "train" else 1
@@ -123,9 +123,9 @@ def _measure(
     record.results["benchmark"] = (
         {"mode": settings.mode, "matrix_product_flops_per_second": rate} | figures | startup
     )
-    if precision.name == "32-true" and not settings.precision.startswith(("32", "auto")):
+    if precision.is_stand_in_for(settings.precision):
         record.results["warnings"].append(
-            f"This device lacks precision={settings.precision}, so 32 was timed."
+            f"This device lacks precision={settings.precision}, so {precision.key} was timed."
         )
     if settings.profile:
         record.results["warnings"].append("The profiler was on, so the steps were slower than they are.")
@@ -169,17 +169,16 @@ def _time_evaluation(
     when_warm: Callable[[], None] = lambda: None,
 ) -> list[Step]:
     """The warm-up is a run of its own, because an evaluation takes its longest inputs first."""
-    evaluator = replace(training.evaluator, precision=training.learner.number_format)
-    if settings.warmup_steps:
-        evaluator.outputs(
-            problem.network, problem.scored[0].sample(settings.warmup_steps * settings.batch_size)
-        )
-    rows = _timed_rows(problem, settings)
-    stopwatch = Stopwatch(problem.network, training.world.device, 0, when_warm)
+    network, precision = problem.network, training.learner.number_format
+    evaluator, rows = replace(training.evaluator, precision=precision), _timed_rows(problem, settings)
+    stopwatch = Stopwatch(network, training.world.device, 0, when_warm)
     passes_per_batch = ceil(ceil(settings.batch_size / training.world.size) / training.micro_batch_size)
-    stopwatch.start()
-    while len(stopwatch.steps) < settings.steps * passes_per_batch:  # A small split is scored again.
-        evaluator.outputs(problem.network, rows, "benchmark", stopwatch)
+    with training.fast_paths.applied([network], precision):
+        if settings.warmup_steps:
+            evaluator.outputs(network, problem.scored[0].sample(settings.warmup_steps * settings.batch_size))
+        stopwatch.start()
+        while len(stopwatch.steps) < settings.steps * passes_per_batch:  # A small split is scored again.
+            evaluator.outputs(network, rows, "benchmark", stopwatch)
     return [Step(*np.sum(passes, axis=0)) for passes in chunked(stopwatch.steps, passes_per_batch)]
 
 

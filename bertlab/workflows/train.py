@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,7 @@ def _train_and_score(problem: TrainingSetup, record: Recording, precision: Preci
     learner = training.learner
     if settings.micro_batch_size == "auto":  # Saved as a number: another would change dropout on resume.
         settings = settings.but(micro_batch_size=training.micro_batch_size)
+    record.results["environment"] |= asdict(training.fast_paths)
     record.steps = lambda: learner.progress.step
     for split in (problem.train, *problem.also_read, *problem.scored):
         record.add_split(split)

@@ -20,6 +20,7 @@ GRADIENTS = ["model.dropout=0", "lr=0", "max_steps=12", "validate_every=12", "op
 GRADIENTS += ["optim.loss_scale.initial=256"]
 SWITCHES = {
     "grouped": ["flash_attention=false"],
+    "default": [],
     "flash": ["flash_attention=true", "cuda_graphs=false"],
     "graphs": ["cuda_graphs=true"],
 }

@@ -10,10 +10,11 @@ from safetensors.torch import load_file
 from bertlab.config.settings import LossScaleSettings, OptimSettings, ScheduleSettings
 from bertlab.data.sampler import Batching, MicroBatcher, Updates, epoch_order
 from bertlab.models.io.load import build_network
+from bertlab.training.module import Learner
 from bertlab.training.optimization import Lamb, NovoGrad, build_optimizer
 from bertlab.training.schedule import Horizon, Progress, Schedule
 from tests import tiny
-from tests.running import run
+from tests.running import checkpoint, run
 
 
 @pytest.mark.parametrize(
@@ -181,3 +182,14 @@ def test_every_row_comes_once_an_epoch_however_updates_are_shared(seed, batch_to
         assert rows.lengths[numbers].sum() <= batch_tokens if batch_tokens else len(numbers) <= batch_size
         seen[stretch.epoch] += numbers
     assert sorted(seen[0]) == sorted(seen[1]) == list(range(count))
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb", "novograd"])
+def test_the_word_table_learns_as_with_a_dense_gradient(own_task, monkeypatch, optimizer):
+    arguments = [*own_task(), f"optim={optimizer}", "micro_batch_size=2", "batch_size=3", "precision=64"]
+    arguments += ["optim.clip_norm=0.1"]
+    sparse = checkpoint(run("train", "sparse", *arguments))
+    monkeypatch.setattr(Learner, "_table_gradient", lambda _: None)
+    dense = checkpoint(run("train", "dense", *arguments))
+    torch.testing.assert_close(sparse["state_dict"], dense["state_dict"], atol=1e-9, rtol=0)
+    torch.testing.assert_close(sparse["optimizer"]["state"], dense["optimizer"]["state"], atol=1e-9, rtol=0)

@@ -42,6 +42,7 @@ class Replayer:
         self, network: nn.Module, compute: Callable[..., list[Tensor]], products: torch.dtype
     ) -> None:
         self.recording_seconds = 0.0
+        self.failure: str | None = None  # Why a recording failed. From then on, every pass runs directly.
         self._weights = _Weights(_Computation(network, compute), products)
         self._network = network
         self._recordings: dict[_Kind, _Recording] = {}
@@ -65,8 +66,11 @@ class Replayer:
         adds = learns and self._weights.claim_gradients()
         kind = _Kind(plan.layout, keep_states, self._network.training, learns, adds)
         self._sightings[kind] += 1
-        if self._sightings[kind] == 2 and self._may_record():
-            self._recordings[kind] = self._record(kind, plan)
+        if self._sightings[kind] == 2 and not self.failure and self._may_record():
+            try:
+                self._recordings[kind] = self._record(kind, plan)
+            except RuntimeError as error:
+                self._give_up(error)
         if kind in self._recordings:
             return _Pass.apply(self._anchor, self._recordings[kind], plan)
         before = torch.cuda.memory_allocated()
@@ -85,10 +89,19 @@ class Replayer:
         started = time.perf_counter()
         # One pool will do, because a pass ends before the next begins.
         self._pool = self._pool or torch.cuda.graph_pool_handle()
-        with _without_garbage_collection():  # It might free another graph, which would spoil this one.
+        # The collector might free another graph, which would spoil this one. A capture that fails would
+        # leave its own stream current.
+        with _without_garbage_collection(), torch.cuda.stream(torch.cuda.current_stream()):
             recording = _Recording(_Direct(self._weights, kind), plan, self._pool)
         self.recording_seconds += time.perf_counter() - started
         return recording
+
+    def _give_up(self, error: RuntimeError) -> None:
+        self.failure = str(error).strip().partition("\n")[0] or type(error).__name__
+        self._recordings.clear()
+        if self.flat_gradient.is_cuda:  # The generator's state would still count as being captured.
+            generator = torch.cuda.default_generators[self.flat_gradient.device.index]
+            generator.graphsafe_set_state(generator.clone_state())
 
 
 class _Computation(nn.Module):

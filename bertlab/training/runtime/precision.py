@@ -39,6 +39,9 @@ class Precision:
         log.info("This %s would only emulate precision=%s, so %s is used.", kind, requested, native.key)
         return native
 
+    def is_stand_in_for(self, requested: str) -> bool:
+        return requested != "auto" and self.name != _SPELLINGS.get(requested, requested)
+
     @property
     def key(self) -> str:
         """As the config spells it."""
