@@ -150,7 +150,8 @@ def load_weights(stored: StoredModel, config: Any, head: Head, *, shortened: boo
     def is_unused_encoder_weight(name: str) -> bool:
         if layer := _LAYER_NUMBER.search(name):
             return not (shortened and int(layer[1]) >= config.num_hidden_layers)
-        return "embeddings." in name and not name.endswith("_ids")
+        # DeBERTa-v3's checkpoints keep a leftover of its pretraining beside each table, as `_weight`.
+        return "embeddings." in name and not name.endswith(("_ids", "._weight"))
 
     misshapen = {name for name, *_ in report["mismatched_keys"]}
     faults = {
