@@ -13,8 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from bertlab.reports.ranking import Ranking, Row
-from bertlab.reports.tables import describe, format_setting, printable
+from bertlab.reports.leaderboard import describe, format_setting
+from bertlab.reports.ranking import Entry, Ranking
+from bertlab.reports.tables import printable
 from bertlab.runs.scores import is_percentage
 
 _COLOURS = ("#e0701a", "#1f6fb2", "#2a9d6f", "#c2418c", "#7b5cb8", "#5d6b7a")  # The first is the best row's.
@@ -91,7 +92,7 @@ def _panels(ranking: Ranking) -> Iterator[Panel]:
         yield Panel("Score against speedup over the teacher", [_against_speed(ranked, metric)], legend)
 
 
-def _curves(rows: Sequence[tuple[str, Row]], key: str) -> Chart | None:
+def _curves(rows: Sequence[tuple[str, Entry]], key: str) -> Chart | None:
     curves = [(colour, points) for colour, row in rows for run in row.runs if (points := run.read_curve(key))]
     if not curves:
         return None
@@ -106,7 +107,7 @@ def _curves(rows: Sequence[tuple[str, Row]], key: str) -> Chart | None:
     return _finish(axes, key, "training step")
 
 
-def _against_setting(rows: Sequence[Row], label: str, metric: str) -> Chart:
+def _against_setting(rows: Sequence[Entry], label: str, metric: str) -> Chart:
     axes = _axes(metric)
     values = [row.settings[label] for row in rows]
     numbers = [float(value) for value in values if not isinstance(value, str | bool | None)]
@@ -140,7 +141,7 @@ def _mark_numbers(axes: Axes, values: Sequence[float]) -> None:
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
 
 
-def _against_speed(rows: Sequence[Row], metric: str) -> Chart:
+def _against_speed(rows: Sequence[Entry], metric: str) -> Chart:
     axes = _axes(metric)
     rows = [row for row in rows if "flop_speedup" in row.measures]
     teachers = sorted({score.mean for row in rows if (score := row.measures.get("teacher_objective"))})
@@ -149,7 +150,7 @@ def _against_speed(rows: Sequence[Row], metric: str) -> Chart:
     return _finish(axes, metric, "speedup in FLOPs over the teacher")
 
 
-def _scatter(axes: Axes, places: Sequence[float], rows: Sequence[Row], metric: str) -> None:
+def _scatter(axes: Axes, places: Sequence[float], rows: Sequence[Entry], metric: str) -> None:
     x, best = np.array(places), np.array([row.rank == 1 for row in rows])
     y = np.array([row.measures[metric].mean for row in rows]) * _scale(metric)
     crowded = len(rows) > _CROWD

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bertlab.runs import atomic
-from bertlab.runs.scores import describe_metrics
+from bertlab.runs.scores import describe_metrics, first_few
 
 Classes = Mapping[str, Mapping[str, Any]]
 
@@ -24,6 +24,11 @@ _EXCERPT = 25  # Of more classes, so many are drawn.
 def are_exclusive(classes: Classes) -> bool:
     """Whether each example has exactly one class, so that there is a confusion matrix."""
     return all("mistaken_for" in scores for scores in classes.values())
+
+
+def is_by_class(metrics: Mapping[str, Any]) -> bool:
+    """Whether a classifier is judged class by class. A benchmark that asks only for accuracy is not."""
+    return "macro_f1" in metrics
 
 
 def occurring(classes: Classes) -> Classes:
@@ -53,12 +58,11 @@ def class_rows(classes: Classes) -> Iterator[tuple[str, str]]:
         examples = sum(one["examples"] for one in others)
         yield f"  mean of the other {len(others):,} ({examples:,})", describe_metrics(means)
     if absent := [name for name in classes if name not in scored]:
-        names = ", ".join(f"{name:.30}" for name in absent[:3])
-        more = f" and {len(absent) - 3:,} more" if absent[3:] else ""
-        yield "  not in macro_f1", f"{names}{more}: neither true nor predicted for any example"
+        names = first_few([f"{name:.30}" for name in absent], 3)
+        yield "  not in macro_f1", f"{names}: neither true nor predicted for any example"
 
 
-def draw_confusion_matrix(classes: Mapping[str, Mapping[str, Any]], title: str, file: Path) -> None:
+def draw_confusion_matrix(classes: Classes, title: str, file: Path) -> None:
     """Colour shows the share of each true class, so that a rare class is as visible as a common one."""
     from matplotlib.figure import Figure
 
@@ -90,7 +94,7 @@ def draw_confusion_matrix(classes: Mapping[str, Mapping[str, Any]], title: str, 
         figure.savefig(aside, format="png", dpi=110)
 
 
-def _most_confused(classes: Mapping[str, Mapping[str, Any]]) -> list[str]:
+def _most_confused(classes: Classes) -> list[str]:
     """Both sides of the commonest mistakes."""
     mistakes = Counter(
         {

@@ -9,17 +9,11 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from bertlab.errors import UserError, did_you_mean
+from bertlab.reports.leaderboard import glue_scores_table, ranking_table
 from bertlab.reports.page import as_html
-from bertlab.reports.ranking import Glue, Ranking, Row, glue_table, rank
+from bertlab.reports.ranking import Entry, Glue, Ranking, glue_table, rank
 from bertlab.reports.records import find_runs
-from bertlab.reports.tables import (
-    Table,
-    as_markdown,
-    as_terminal,
-    glue_scores_table,
-    printable,
-    ranking_table,
-)
+from bertlab.reports.tables import Table, as_markdown, as_terminal, printable
 from bertlab.runs import atomic
 from bertlab.runs.spreadsheet import as_text
 
@@ -27,82 +21,6 @@ COMPARISON_FORMAT = 1
 Format = Literal["table", "markdown", "csv", "json"]
 
 REPORT_NAME = "report.html"
-
-
-def as_json(rankings: Sequence[Ranking], glue: Glue | None, skipped: Mapping[str, str]) -> str:
-    document = {
-        "format": COMPARISON_FORMAT,
-        "rankings": [
-            {
-                "task": ranking.task,
-                "objective": ranking.objective._asdict() if ranking.objective else None,
-                "examples": ranking.scored_on[0] or None,
-                "data": ranking.scored_on[1] or None,
-                "settings": ranking.settings,
-                "rows": [_json_row(row) for row in ranking.rows],
-            }
-            for ranking in rankings
-        ],
-        "glue": asdict(glue) if glue else None,
-        "skipped": skipped,
-    }
-    return json.dumps(document, indent=2, allow_nan=False)
-
-
-def as_csv(rankings: Sequence[Ranking], skipped: Mapping[str, str]) -> str:
-    """One table for all rankings. A row's rank holds within its `ranking` only."""
-    records: list[dict[str, Any]] = [
-        {"ranking": number, "task": ranking.task, **_csv_record(row)}
-        for number, ranking in enumerate(rankings, start=1)
-        for row in ranking.rows
-    ]
-    records += [{"status": "unreadable", "runs": name, "notes": reason} for name, reason in skipped.items()]
-    first = ["ranking", "task", "rank", "status", "runs", "seeds"]
-    first += [label for ranking in rankings for label in ranking.settings]
-    last = ["lead", "lead_low", "lead_high", "beyond_noise", "notes"]
-    measures = [key for record in records for key in record if key not in last]
-    header = list(dict.fromkeys([*first, *measures, *last]))
-
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    rows: list[list[Any]] = [header, *([record.get(key) for key in header] for record in records)]
-    for values in rows:
-        writer.writerow(as_text(printable(value)) if isinstance(value, str) else value for value in values)
-    return text.getvalue().removesuffix("\n")
-
-
-def _json_row(row: Row) -> dict[str, Any]:
-    return {
-        "rank": row.rank,
-        "status": row.status,
-        "settings": row.settings,
-        "measures": {key: spread._asdict() for key, spread in row.measures.items()},
-        "lead": {**asdict(row.lead), "beyond_noise": row.lead.beyond_noise} if row.lead else None,
-        "untested": row.untested,
-        "runs": [
-            {"name": run.name, "seed": run.settings.get("seed"), "objective": run.score, "notes": run.notes}
-            | ({"fold": run.fold.number} if run.fold else {})
-            for run in row.runs
-        ],
-    }
-
-
-def _csv_record(row: Row) -> dict[str, Any]:
-    record: dict[str, Any] = {
-        "rank": row.rank,
-        "status": row.status,
-        "runs": " | ".join(run.name for run in row.runs),
-        "seeds": row.seeds,
-        "notes": " | ".join(dict.fromkeys(note for run in row.runs for note in run.notes)),
-        **row.settings,
-    }
-    if fold := row.runs[0].fold:
-        record["folds"] = fold.of - len(row.missing_folds)
-    for key, spread in row.measures.items():
-        record |= {key: spread.mean, f"{key}_std": spread.std}
-    if lead := row.lead:
-        record.update(lead=lead.size, lead_low=lead.low, lead_high=lead.high, beyond_noise=lead.beyond_noise)
-    return record
 
 
 @dataclass(frozen=True)
@@ -154,7 +72,83 @@ def render(comparison: Comparison, format: Format) -> str:
         case "markdown":
             return as_markdown(comparison.tables, comparison.notes)
         case "csv":
-            return as_csv(comparison.rankings, comparison.skipped)
+            return _as_csv(comparison.rankings, comparison.skipped)
         case "json":
-            return as_json(comparison.rankings, comparison.glue, comparison.skipped)
+            return _as_json(comparison.rankings, comparison.glue, comparison.skipped)
     raise UserError(f"There is no format={format}. {did_you_mean(str(format), get_args(Format))}")
+
+
+def _as_json(rankings: Sequence[Ranking], glue: Glue | None, skipped: Mapping[str, str]) -> str:
+    document = {
+        "format": COMPARISON_FORMAT,
+        "rankings": [
+            {
+                "task": ranking.task,
+                "objective": ranking.objective._asdict() if ranking.objective else None,
+                "examples": ranking.scored_on[0] or None,
+                "data": ranking.scored_on[1] or None,
+                "settings": ranking.settings,
+                "rows": [_json_row(row) for row in ranking.rows],
+            }
+            for ranking in rankings
+        ],
+        "glue": asdict(glue) if glue else None,
+        "skipped": skipped,
+    }
+    return json.dumps(document, indent=2, allow_nan=False)
+
+
+def _as_csv(rankings: Sequence[Ranking], skipped: Mapping[str, str]) -> str:
+    """One table for all rankings. A row's rank holds within its `ranking` only."""
+    records: list[dict[str, Any]] = [
+        {"ranking": number, "task": ranking.task, **_csv_record(row)}
+        for number, ranking in enumerate(rankings, start=1)
+        for row in ranking.rows
+    ]
+    records += [{"status": "unreadable", "runs": name, "notes": reason} for name, reason in skipped.items()]
+    first = ["ranking", "task", "rank", "status", "runs", "seeds"]
+    first += [label for ranking in rankings for label in ranking.settings]
+    last = ["lead", "lead_low", "lead_high", "beyond_noise", "notes"]
+    measures = [key for record in records for key in record if key not in last]
+    header = list(dict.fromkeys([*first, *measures, *last]))
+
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    rows: list[list[Any]] = [header, *([record.get(key) for key in header] for record in records)]
+    for values in rows:
+        writer.writerow(as_text(printable(value)) if isinstance(value, str) else value for value in values)
+    return text.getvalue().removesuffix("\n")
+
+
+def _json_row(row: Entry) -> dict[str, Any]:
+    return {
+        "rank": row.rank,
+        "status": row.status,
+        "settings": row.settings,
+        "measures": {key: spread._asdict() for key, spread in row.measures.items()},
+        "lead": {**asdict(row.lead), "beyond_noise": row.lead.beyond_noise} if row.lead else None,
+        "untested": row.untested,
+        "runs": [
+            {"name": run.name, "seed": run.settings.get("seed"), "objective": run.score, "notes": run.notes}
+            | ({"fold": run.fold.number} if run.fold else {})
+            for run in row.runs
+        ],
+    }
+
+
+def _csv_record(row: Entry) -> dict[str, Any]:
+    record: dict[str, Any] = {
+        "rank": row.rank,
+        "status": row.status,
+        "runs": " | ".join(run.name for run in row.runs),
+        "seeds": row.seeds,
+        "notes": " | ".join(dict.fromkeys(note for run in row.runs for note in run.notes)),
+        **row.settings,
+    }
+    if fold := row.runs[0].fold:
+        record["folds"] = fold.of - len(row.missing_folds)
+    for key, spread in row.measures.items():
+        record |= {key: spread.mean, f"{key}_std": spread.std}
+    if lead := row.lead:
+        record.update(lead=lead.size, lead_low=lead.low, lead_high=lead.high, beyond_noise=lead.beyond_noise)
+    return record

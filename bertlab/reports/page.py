@@ -6,15 +6,38 @@ from typing import Any
 import jinja2
 
 from bertlab.reports.classes import CLASS_METRICS, Classes, are_exclusive, occurring, weakest_first
+from bertlab.reports.leaderboard import glue_scores_table, ranking_table
 from bertlab.reports.ranking import Glue, Ranking
-from bertlab.reports.tables import Cell, Table, glue_scores_table, printable, ranking_table
+from bertlab.reports.tables import Cell, Table, printable
 from bertlab.runs.scores import format_score, spelled
 
 _MOST_CLASSES = 200
 _CONFUSIONS = 3  # For each class.
 
 
-def diagnosis_tables(ranking: Ranking) -> Iterator[Table]:
+def as_html(rankings: Sequence[Ranking], glue: Glue | None, notes: Sequence[str]) -> str:
+    from bertlab.reports.charts import draw_panels
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("bertlab.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["printable"] = printable
+    return environment.get_template("report.html").render(
+        run_count=sum(len(ranking.runs) for ranking in rankings),
+        glue=glue_scores_table(glue) if glue else None,
+        sections=[
+            (ranking, ranking_table(ranking), draw_panels(ranking), _diagnosis_tables(ranking))
+            for ranking in rankings
+        ],
+        notes=notes,
+    )
+
+
+def _diagnosis_tables(ranking: Ranking) -> Iterator[Table]:
     if ranking.objective is None or not ranking.ranked:
         return
     run, split = ranking.ranked[0].runs[0], ranking.objective.split
@@ -74,25 +97,3 @@ def _count(count: int) -> Cell:
 
 def _share(share: float | None) -> Cell:
     return Cell(format_score("share", share), share)
-
-
-def as_html(rankings: Sequence[Ranking], glue: Glue | None, notes: Sequence[str]) -> str:
-    from bertlab.reports.charts import draw_panels
-
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("bertlab.reports"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["printable"] = printable
-    return environment.get_template("report.html").render(
-        run_count=sum(len(ranking.runs) for ranking in rankings),
-        glue=glue_scores_table(glue) if glue else None,
-        sections=[
-            (ranking, ranking_table(ranking), draw_panels(ranking), diagnosis_tables(ranking))
-            for ranking in rankings
-        ],
-        notes=notes,
-    )

@@ -8,12 +8,12 @@ from statistics import fmean
 from typing import NamedTuple
 
 from bertlab.reports.bootstrap import Contender, Lead, Untestable, leads
-from bertlab.reports.records import Objective, Run, Setting, by_fold, differing_settings
+from bertlab.reports.records import RankingMetric, RunRecord, Setting, by_fold, differing_settings
 
 # Reading predictions is the slow part of a comparison, and only the rows near the top are in contention.
 CHALLENGERS = 10
 # By task: its usual spelling, and the scores that the benchmark averages within it.
-TASKS = {
+GLUE_TASKS = {
     "cola": ("CoLA", ("dev/matthews",)),
     "sst2": ("SST-2", ("dev/accuracy",)),
     "mrpc": ("MRPC", ("dev/f1", "dev/accuracy")),
@@ -40,10 +40,10 @@ class Spread(NamedTuple):
 
 
 @dataclass
-class Row:
-    """Runs that differ only in their seed or their fold, and ended the same way."""
+class Entry:
+    """A row of a ranking: runs that differ only in their seed or their fold, and ended the same way."""
 
-    runs: list[Run]
+    runs: list[RunRecord]
     settings: dict[str, Setting]
     measures: dict[str, Spread]
     rank: int | None = None
@@ -75,16 +75,16 @@ class Ranking:
     """The runs of one task that were scored on the same examples by the same metric, best first."""
 
     task: str
-    objective: Objective | None
+    objective: RankingMetric | None
     settings: list[str]
-    rows: list[Row]
+    rows: list[Entry]
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[RunRecord]:
         return [run for row in self.rows for run in row.runs]
 
     @property
-    def ranked(self) -> list[Row]:
+    def ranked(self) -> list[Entry]:
         return [row for row in self.rows if row.rank]
 
     @property
@@ -99,12 +99,12 @@ class Ranking:
         return sum(runs[0].examples.get(split, 0) for runs in folds), folds[0][0].scored_on(split)[1]
 
 
-def rank(runs: Sequence[Run]) -> list[Ranking]:
+def rank(runs: Sequence[RunRecord]) -> list[Ranking]:
     return sorted(map(_ranking, _comparable_sets(runs)), key=lambda ranking: ranking.task)
 
 
-def _comparable_sets(runs: Sequence[Run]) -> Iterable[list[Run]]:
-    sets: dict[Hashable, list[Run]] = defaultdict(list)
+def _comparable_sets(runs: Sequence[RunRecord]) -> Iterable[list[RunRecord]]:
+    sets: dict[Hashable, list[RunRecord]] = defaultdict(list)
     set_of_kin: dict[Hashable, Hashable] = {}
     for run in runs:
         if run.objective and run.score is not None:
@@ -119,13 +119,13 @@ def _comparable_sets(runs: Sequence[Run]) -> Iterable[list[Run]]:
     return sets.values()
 
 
-def _kinships(run: Run) -> list[Hashable]:
+def _kinships(run: RunRecord) -> list[Hashable]:
     data = tuple(item for item in run.settings.items() if item[0].startswith("data."))
     sweep = run.folder.path.parent
     return [(run.task, sweep, data), (run.task, sweep), (run.task,)]
 
 
-def _ranking(runs: list[Run]) -> Ranking:
+def _ranking(runs: list[RunRecord]) -> Ranking:
     settings = differing_settings(runs)
     rows = _pool_seeds(runs, settings)
     objective = next((run.objective for run in runs if run.score is not None), None)
@@ -145,8 +145,8 @@ def _ranking(runs: list[Run]) -> Ranking:
     return Ranking(runs[0].task, objective, list(settings), rows)
 
 
-def _pool_seeds(runs: Sequence[Run], settings: dict[str, str]) -> list[Row]:
-    pools: dict[Hashable, list[Run]] = defaultdict(list)
+def _pool_seeds(runs: Sequence[RunRecord], settings: dict[str, str]) -> list[Entry]:
+    pools: dict[Hashable, list[RunRecord]] = defaultdict(list)
     repeats: Counter[Hashable] = Counter()
     for run in runs:
         kind = (run.status, run.score is None, *map(run.settings.get, settings.values()))
@@ -155,12 +155,14 @@ def _pool_seeds(runs: Sequence[Run], settings: dict[str, str]) -> list[Row]:
         pools[kind, repeats[seeded]].append(run)
         repeats[seeded] += 1
     return [
-        Row(pool, {label: pool[0].settings.get(key) for label, key in settings.items()}, _pool_measures(pool))
+        Entry(
+            pool, {label: pool[0].settings.get(key) for label, key in settings.items()}, _pool_measures(pool)
+        )
         for pool in pools.values()
     ]
 
 
-def _pool_measures(runs: Sequence[Run]) -> dict[str, Spread]:
+def _pool_measures(runs: Sequence[RunRecord]) -> dict[str, Spread]:
     """Over seeds or, where there are folds, over each fold's mean."""
     if runs[0].fold is None:
         return _spreads(run.measures for run in runs)
@@ -176,7 +178,7 @@ def _spreads(measures: Iterable[Mapping[str, float]]) -> dict[str, Spread]:
     return {key: Spread.of(numbers) for key, numbers in values.items()}
 
 
-def _test_leads(best: Row, challengers: Sequence[Row], objective: Objective) -> None:
+def _test_leads(best: Entry, challengers: Sequence[Entry], objective: RankingMetric) -> None:
     try:
         leader = Contender.load(best.runs, objective)
     except Untestable as reason:
@@ -209,10 +211,10 @@ class Glue:
 
 def glue_table(rankings: Sequence[Ranking]) -> Glue | None:
     """Each model's best row on each task; None unless some model was scored on several tasks."""
-    chosen = [(task, row) for task in TASKS for row in _candidates(task, rankings)]
+    chosen = [(task, row) for task in GLUE_TASKS for row in _candidates(task, rankings)]
     by_model: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
     for task, row in chosen:
-        scores = {key: row.measures[key].mean for key in TASKS[task][1]}
+        scores = {key: row.measures[key].mean for key in GLUE_TASKS[task][1]}
         by_model[_model_label(row.runs[0])].setdefault(task, scores)
     if all(len(by_task) < 2 for by_task in by_model.values()):
         return None
@@ -225,20 +227,20 @@ def glue_table(rankings: Sequence[Ranking]) -> Glue | None:
     return Glue(tasks, sorted(rows, key=lambda row: (row.average is None, -(row.average or 0))))
 
 
-def _candidates(task: str, rankings: Sequence[Ranking]) -> list[Row]:
+def _candidates(task: str, rankings: Sequence[Ranking]) -> list[Entry]:
     """The task's rows, best first, on its largest dev set: a trial on a few examples is no GLUE score."""
     rows = [
         row
         for ranking in rankings
         if ranking.task == task and not ranking.is_cross_validation
         for row in ranking.ranked
-        if all(key in row.measures for key in TASKS[task][1]) and not row.runs[0].is_benchmark
+        if all(key in row.measures for key in GLUE_TASKS[task][1]) and not row.runs[0].is_benchmark
     ]
     largest = max((row.runs[0].scored_on("dev") for row in rows), default=None)
     return [row for row in rows if row.runs[0].scored_on("dev") == largest]
 
 
-def _model_label(run: Run) -> str:
+def _model_label(run: RunRecord) -> str:
     is_from_scratch = run.settings["command"] == "train" and not run.settings.get("model.pretrained")
     label = f"{run.model} from random weights" if is_from_scratch else run.model
     distilled = any(value is not None for key, value in run.settings.items() if key.startswith("distill."))

@@ -17,13 +17,13 @@ from bertlab.data.holdout import overlap_warnings
 from bertlab.data.tokenizer import unknown_token_warnings
 from bertlab.errors import Interrupted, RunError, UserError
 from bertlab.models.io.stored import last_used_commit
-from bertlab.reports.classes import are_exclusive, draw_confusion_matrix
+from bertlab.reports.classes import are_exclusive, draw_confusion_matrix, is_by_class
 from bertlab.reports.summary import summarise
 from bertlab.runs import atomic, logs
 from bertlab.runs.environment import describe_environment
 from bertlab.runs.folder import SPARSE_RESULTS_FORMAT, RunFolder, folder_at, read_json
 from bertlab.runs.scores import most_confident_mistakes, precision_by_coverage
-from bertlab.training.criterion import Scores, Task
+from bertlab.training.criterion import Scores, Trainable
 from bertlab.training.loggers import Loggers, checked_loggers
 from bertlab.training.runtime.memory import peak_memory_mb
 from bertlab.training.runtime.precision import Precision
@@ -131,15 +131,17 @@ class Recording:
             self.results["classes"][split] = scores.classes
             if any("predicted_as" not in one for one in scores.classes.values()):
                 self.results["format"] = SPARSE_RESULTS_FORMAT
-            if "macro_f1" in scores.metrics and are_exclusive(scores.classes):
+            if is_by_class(scores.metrics) and are_exclusive(scores.classes):
                 picture = self.run.predictions / f"{split}_confusion.png"
                 draw_confusion_matrix(scores.classes, f"{self.results['task']}, {split}", picture)
 
-    def conclude(self, split: str, task: Task, examples: int, tokens: int, seconds: float) -> None:
+    def conclude(self, split: str, task: Trainable, examples: int, tokens: int, seconds: float) -> None:
         rates = {"examples_per_second": examples / seconds, "tokens_per_second": tokens / seconds}
+        name, maximize, positive, beside = task.objective
         self.results |= {
-            "objective": self.results["metrics"][split].get(task.objective.name),
-            "objective_metric": {"split": split, **task.objective._asdict()},
+            "objective": self.results["metrics"][split].get(name),
+            "objective_metric": {"split": split, "name": name, "maximize": maximize, "positive": positive},
+            "headline_metrics": list(dict.fromkeys([name, *beside])),
             "throughput": {**rates, **task.derived(rates)},
             "seconds": seconds,
             "peak_memory_mb": self.peak_memory_mb(),

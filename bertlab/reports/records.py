@@ -11,14 +11,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bertlab.config.roles import Role, keys_with
+from bertlab.config.schema import flatten
 from bertlab.config.settings import TrainSettings, model_label
 from bertlab.errors import UserError
 from bertlab.runs.folder import RunFolder
 
 Setting = str | int | float | bool | None
 
+# For results from before a task stated its own.
+_EARLIER_HEADLINE_METRICS = (
+    *("accuracy", "f1", "macro_f1", "matthews", "pearson", "spearman"),
+    *("exact_match", "perplexity", "wer", "map", "mrr", "ndcg_at_10"),
+)
 
-class Objective(NamedTuple):
+
+class RankingMetric(NamedTuple):
     """The metric by which runs are ranked. `positive` is the class that a binary F1 scores."""
 
     split: str
@@ -40,14 +47,15 @@ class Fold(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecord:
     name: str
     folder: RunFolder
     settings: dict[str, Setting]
     status: str = "unfinished"
-    objective: Objective | None = None
+    objective: RankingMetric | None = None
     # Scores under SPLIT/METRIC, speed and memory under plain names. Only finite numbers are kept.
     measures: dict[str, float] = field(default_factory=dict)
+    headline_metrics: Sequence[str] = ()
     examples: dict[str, int] = field(default_factory=dict)
     data_hashes: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
@@ -95,7 +103,7 @@ class Run:
         return [(step, value) for step, value in points if step is not None and value is not None]
 
 
-def find_runs(folders: Sequence[Path]) -> tuple[list[Run], dict[str, str]]:
+def find_runs(folders: Sequence[Path]) -> tuple[list[RunRecord], dict[str, str]]:
     """The runs in or under `folders`, and by name the reason for each one that could not be read."""
     for folder in folders:
         if not folder.is_dir():
@@ -141,14 +149,15 @@ def _subfolders(path: Path) -> Iterator[Path]:
             yield child
 
 
-def _read_run(name: str, folder: RunFolder) -> Run:
+def _read_run(name: str, folder: RunFolder) -> RunRecord:
     config, bookkeeping = folder.read_config(), ("logger", *keys_with(TrainSettings, Role.FOLDER))
-    settings = dict(_flatten({key: value for key, value in config.items() if key not in bookkeeping}))
+    flat = flatten({key: value for key, value in config.items() if key not in bookkeeping})
+    settings = {key: _as_setting(value) for key, value in flat.items()}
     if "task.name" not in settings:
         raise UserError(f"{folder.config_file} names no task, so this is not a bertlab run.")
     settings["command"] = folder.command() or "train"
     if not folder.results_file.is_file():
-        return _as_fold(Run(name, folder, settings), {})
+        return _as_fold(RunRecord(name, folder, settings), {})
     results = folder.read_results()
     try:
         if benchmark := results.get("benchmark"):
@@ -156,13 +165,14 @@ def _read_run(name: str, folder: RunFolder) -> Run:
         objective = _objective(results)
         notes = [results.get("error"), *(results.get("warnings") or [])]
         hashes = (results.get("environment") or {}).get("data") or {}
-        run = Run(
+        run = RunRecord(
             name,
             folder,
             settings,
             status=str(results["status"]),
             objective=objective,
             measures=_measures(results, objective),
+            headline_metrics=tuple(results.get("headline_metrics", _EARLIER_HEADLINE_METRICS)),
             examples={split: int(count) for split, count in (results.get("examples") or {}).items()},
             data_hashes={split: str(digest) for split, digest in hashes.items()},
             notes=tuple(str(note) for note in notes if note),
@@ -172,7 +182,7 @@ def _read_run(name: str, folder: RunFolder) -> Run:
         raise UserError(f"{folder.results_file} is not laid out as a run's results ({error!r}).") from error
 
 
-def _as_fold(run: Run, dev: Mapping[str, Any]) -> Run:
+def _as_fold(run: RunRecord, dev: Mapping[str, Any]) -> RunRecord:
     """Folds are ranked on dev even if a holdout chose the weights, since only dev has each example once."""
     settings = dict(run.settings)
     number, count = settings.pop("data.fold", None), settings.get("data.folds")
@@ -184,7 +194,7 @@ def _as_fold(run: Run, dev: Mapping[str, Any]) -> Run:
     return replace(run, settings=settings, objective=objective, fold=fold)
 
 
-def by_fold(runs: Sequence[Run]) -> list[list[Run]]:
+def by_fold(runs: Sequence[RunRecord]) -> list[list[RunRecord]]:
     """The runs of each fold, in the folds' order. Runs without folds are all one."""
     numbers = [run.fold.number if run.fold else 0 for run in runs]
     return [
@@ -193,14 +203,10 @@ def by_fold(runs: Sequence[Run]) -> list[list[Run]]:
     ]
 
 
-def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Setting]]:
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
-            yield f"{prefix}{key}", value
-        else:  # Lists, dates and infinities become text, which can be hashed and written as JSON.
-            yield f"{prefix}{key}", str(value)
+def _as_setting(value: Any) -> Setting:
+    """Lists, dates and infinities become text, which can be hashed and written as JSON."""
+    is_plain = isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_plain else str(value)
 
 
 def _ranked_by_speed(results: Mapping[str, Any], mode: str) -> dict[str, Any]:
@@ -216,14 +222,14 @@ def _ranked_by_speed(results: Mapping[str, Any], mode: str) -> dict[str, Any]:
     }
 
 
-def _objective(results: Mapping[str, Any]) -> Objective | None:
+def _objective(results: Mapping[str, Any]) -> RankingMetric | None:
     if not (metric := results.get("objective_metric")):
         return None
     positive = None if metric.get("positive") is None else str(metric["positive"])
-    return Objective(str(metric["split"]), str(metric["name"]), bool(metric["maximize"]), positive)
+    return RankingMetric(str(metric["split"]), str(metric["name"]), bool(metric["maximize"]), positive)
 
 
-def _measures(results: Mapping[str, Any], objective: Objective | None) -> dict[str, float]:
+def _measures(results: Mapping[str, Any], objective: RankingMetric | None) -> dict[str, float]:
     distillation, benchmark = results.get("distillation") or {}, results.get("benchmark") or {}
     values = {
         **{
@@ -251,7 +257,7 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def differing_settings(runs: Sequence[Run]) -> dict[str, str]:
+def differing_settings(runs: Sequence[RunRecord]) -> dict[str, str]:
     """The config keys that differ, the seed aside, by the label to show them under.
 
     A group chosen by name shows as `model` for `model.name`, without the keys that only repeat that choice.

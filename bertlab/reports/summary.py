@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bertlab.reports.classes import are_exclusive, class_rows
+from bertlab.reports.classes import are_exclusive, class_rows, is_by_class
 from bertlab.reports.separation import separation_rows
 from bertlab.reports.tables import printable
 from bertlab.runs.scores import describe_metrics, format_score
@@ -35,7 +35,7 @@ def _score_rows(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             describe_metrics(metrics) or "predicted; no labels to score",
         )
         classes = results["classes"].get(split, {})
-        if "macro_f1" in metrics or not are_exclusive(classes):
+        if is_by_class(metrics) or not are_exclusive(classes):
             yield from class_rows(classes)
         yield from _coverage_rows(results.get("coverage", {}).get(split, []))
     objective = results["objective_metric"]["name"]

@@ -3,12 +3,12 @@
 import heapq
 import json
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-Line = Mapping[str, Any]
+from bertlab.runs.metrics import Line
 
 _MISTAKES = 20
 _EXCERPT_LENGTH = 1000  # Characters.
@@ -31,10 +31,8 @@ def describe_metrics(metrics: Mapping[str, float | None]) -> str:
     return ", ".join(f"{name} {format_score(name, value)}" for name, value in metrics.items())
 
 
-def answers_in(prediction: Any) -> set[Hashable]:
-    """A list's labels or entities, or the one answer of any other prediction."""
-    items = prediction if isinstance(prediction, list) else [prediction]
-    return {(one["type"], one["start"], one["end"]) if isinstance(one, dict) else one for one in items}
+def first_few(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def excerpt(text: str) -> str:

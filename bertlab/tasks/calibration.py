@@ -29,8 +29,7 @@ _CHANCE_OVERLAP = 0.05  # Short texts such as "Thanks!" stand in every split.
 _MOST_ROWS = 5000  # More would hardly move two numbers.
 _CELLS_AT_A_TIME = 2**15  # So that no table of all rows by all classes is made.
 _MOST_STEPS, _TOLERANCE = 100, 1e-7
-USUAL = 0.5
-
+USUAL_THRESHOLD = 0.5
 _CANDIDATES = np.arange(1, 100) / 100
 # A label with this many true examples stands halfway between its own best threshold and the shared one.
 _EXAMPLES_FOR_HALF_TRUST = 20
@@ -65,6 +64,22 @@ class Calibration(Settings):
     def write(self, folder: Path) -> None:
         atomic.write_json(folder / FILE_NAME, self.model_dump(mode="json"))
 
+    def renamed(self, find: Callable[[str], str | None]) -> Self:
+        """With each class under the name that `find` has for it, if any."""
+        tables = {"class_weights": self.class_weights, "thresholds": self.thresholds}
+        return self.but(
+            **{key: {find(name) or name: table[name] for name in table} for key, table in tables.items()}
+        )
+
+    def log_weights(self, names: Sequence[str]) -> np.ndarray:
+        weights = self.class_weights
+        return np.log([weights.get(name, 1.0) for name in names]) if weights else np.zeros(len(names))
+
+    def confidence(self, logits: np.ndarray, log_weights: np.ndarray) -> float:
+        """The calibrated probability of the class with the highest logit."""
+        corrected = logits.astype(np.float64) / self.temperature - self.weight_share * log_weights
+        return float(np.exp(log_softmax(corrected)[logits.argmax()]))
+
     def marked_as_fitted_on(self, rows: Features) -> Self:
         return self.but(fitted_on=base64.b64encode(np.unique(_checksums(rows)).tobytes()).decode())
 
@@ -86,16 +101,6 @@ def _checksums(rows: Features) -> np.ndarray:
     return np.array([zlib.crc32(one.rows[0]["input_ids"].tobytes()) for one in rows.examples()], "<u4")
 
 
-def confidence_of(logits: np.ndarray, calibration: Calibration, log_weights: np.ndarray) -> float:
-    """The calibrated probability of the class with the highest logit."""
-    corrected = logits.astype(np.float64) / calibration.temperature - calibration.weight_share * log_weights
-    return float(np.exp(log_softmax(corrected)[logits.argmax()]))
-
-
-def log_weights_of(weights: Mapping[str, float], names: Sequence[str]) -> np.ndarray:
-    return np.log([weights.get(name, 1.0) for name in names]) if weights else np.zeros(len(names))
-
-
 class _Loss(NamedTuple):
     value: float
     gradient: np.ndarray  # [2]
@@ -113,7 +118,7 @@ class TemperatureFit:
 
     @cached_property
     def log_weights(self) -> np.ndarray:
-        return log_weights_of(self.class_weights, self.names)
+        return Calibration(class_weights=dict(self.class_weights)).log_weights(self.names)
 
     def on(self, indices: np.ndarray) -> Calibration:
         """Newton's method. The log loss is convex in `point`, which is (1 / temperature, weight share)."""
@@ -156,10 +161,10 @@ class TemperatureFit:
 
 
 def fit_thresholds(
-    chances: np.ndarray, truth: np.ndarray, metric: Literal["macro_f1", "micro_f1"]
+    probabilities: np.ndarray, truth: np.ndarray, metric: Literal["macro_f1", "micro_f1"]
 ) -> np.ndarray:
     """[labels], from [examples, labels] of each. Micro F1 is best served by one threshold for all."""
-    right, predicted = _counts_above(chances, truth), _counts_above(chances, np.ones_like(truth))
+    right, predicted = _counts_above(probabilities, truth), _counts_above(probabilities, np.ones_like(truth))
     true = truth.sum(0)
     if metric == "micro_f1":
         return np.full(len(true), _best(2 * right.sum(1) / np.maximum(predicted.sum(1) + true.sum(), 1)))
@@ -169,9 +174,9 @@ def fit_thresholds(
     return trust * own + (1 - trust) * shared
 
 
-def _counts_above(chances: np.ndarray, counted: np.ndarray) -> np.ndarray:
+def _counts_above(probabilities: np.ndarray, counted: np.ndarray) -> np.ndarray:
     """[candidates, labels]: how many of the counted examples reach each threshold."""
-    ascending = (np.sort(column[kept]) for column, kept in zip(chances.T, counted.T, strict=True))
+    ascending = (np.sort(column[kept]) for column, kept in zip(probabilities.T, counted.T, strict=True))
     return np.stack([len(column) - np.searchsorted(column, _CANDIDATES) for column in ascending], 1)
 
 

@@ -12,18 +12,9 @@ from bertlab.models.heads import MULTI_LABEL
 from bertlab.models.io.sentence_transformers import sentence_recipe
 from bertlab.models.io.stored import StoredModel
 from bertlab.runs.trust import check_stored_task
-from bertlab.tasks import (
-    Choice,
-    Classification,
-    Embedding,
-    MultiLabel,
-    Regression,
-    Span,
-    Speech,
-    Tag,
-    TextTask,
-)
-from bertlab.tasks.base import Task, own_length
+from bertlab.tasks import Choice, Classification, Embedding, MultiLabel, Regression, Span, Speech, Tag
+from bertlab.tasks.base import Task, TextTask
+from bertlab.tasks.setup import own_length
 
 log = logging.getLogger(__name__)
 

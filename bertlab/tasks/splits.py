@@ -2,16 +2,19 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from bertlab import resources
 from bertlab.config.settings import DataSettings, TrainSettings
-from bertlab.data.features import Encoded, cached_features, chunked
-from bertlab.data.holdout import Split, is_holdout, overlap, part_of_train, with_groups
+from bertlab.data.columns import Columns
+from bertlab.data.features import Encoded, Features, cached_features, chunked
+from bertlab.data.holdout import Split, overlap, part_of_train, with_groups
 from bertlab.data.reader import SplitReader
 from bertlab.data.sources import Source, SplitNotFound, find_split, hub_sibling, open_files
 from bertlab.data.tokenizer import InputEncoder
@@ -25,8 +28,236 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+USUAL_SPLITS = ("train", "dev", "test")
+
 _READERS_VERSION = 5  # Raise it when a file may read otherwise, or the feature cache would keep the old rows.
 _CHUNK = 2048  # Examples tokenized at a time.
+
+
+class SplitLoader(ABC):
+    """Which splits a run has, and which are parts of train. A subclass finds and reads text or sound."""
+
+    def __init__(self, data: DataSettings, *, has_labels: bool = True) -> None:
+        self.data = data
+        self.has_labels = has_labels  # If not, train and its held-out parts are only inputs.
+
+    @abstractmethod
+    def _lacks_dev_files(self) -> bool: ...
+
+    @abstractmethod
+    def _reads_data_root(self) -> bool:
+        """Whether any split so far was found there."""
+
+    @abstractmethod
+    def _describe(self, rows: Any) -> list[str]: ...
+
+    @property
+    def validation_name(self) -> str:
+        return "holdout" if self.data.holdout else "dev"
+
+    def with_companions(self, split: str) -> list[str]:
+        """The split and those scored along with it, such as MNLI's mismatched, as far as they exist."""
+        return [split]
+
+    def scored_in_training(self) -> list[str]:
+        """The split that selects the weights, then those that only the selected weights see."""
+        names = [self.validation_name, *self.with_companions("dev"), *(["test"] if self.data.test else [])]
+        return list(dict.fromkeys(names))
+
+    def is_labelled(self, split: str) -> bool:
+        return self.has_labels or not (split == "train" or self._is_held_out(split))
+
+    def anchored(self) -> DataSettings:
+        """The settings with the data root written out, so that they hold in any directory."""
+        return self.data.but(dir=str(self._root.absolute())) if self._reads_data_root() else self.data
+
+    @property
+    def _root(self) -> Path:
+        return Path(self.data.dir or os.environ.get("BERTLAB_DATA") or "data").expanduser()
+
+    def _is_held_out(self, split: str) -> bool:
+        if split == "holdout" and not self.data.holdout:
+            raise UserError("There is no holdout split unless data.holdout gives its share of train.")
+        return split == "holdout" or (split == "dev" and bool(self.data.folds or self._lacks_dev_files()))
+
+    def _load(self, name: str, read: Callable[[str, int | None], Split], *, by_passage: bool) -> Split:
+        """`read` gives a split's own files, up to a number of examples."""
+        data = self.data
+        if name != "train" and not self._is_held_out(name):
+            return read(name, data.limit)
+        has_dev = not self._is_held_out("dev")
+        whole = read("train", data.limit if has_dev and not data.holdout else None)
+        return part_of_train(whole, name, data, has_dev=has_dev, by_passage=by_passage)
+
+    def _reader(self, split: str, source: Source, columns: Columns, *, needs_id: bool) -> SplitReader:
+        is_scored = split == "train" or split.startswith("dev")
+        # A test row is never dropped: its prediction has a fixed place in the output.
+        labelled = self.has_labels if split == "train" else is_scored or None
+        return SplitReader(source, columns, labelled, is_scored and self.data.skip_broken, needs_id=needs_id)
+
+    def _log(self, split: Split, level: int = logging.INFO, files: str | None = None) -> None:
+        data, facts = self.data, self._describe(split.rows)
+        facts += [f"{count:,} {note.replace('_', ' ')}" for note, count in split.notes.items()]
+        if self._is_held_out(split.name):
+            is_fold = split.name == "dev" and data.folds
+            part = f"fold {data.fold} of the {data.folds} in" if is_fold else "held out of"
+            facts += [f"{part} train{f' by {data.group!r}' if data.group else ''} with data.seed={data.seed}"]
+        elif files:
+            facts += [f"from {files}"]
+        log.log(level, "%s: %s", split.name, ", ".join(facts))
+
+
+class Splits(SplitLoader):
+    """Of a text task."""
+
+    def __init__(
+        self, task: "TextTask", data: DataSettings, unlabelled: str | list[str] | None = None
+    ) -> None:
+        """Where there is no train split, the `unlabelled` files take its place."""
+        has_labels = not unlabelled or bool(data.train or task.source)
+        super().__init__(data if has_labels else data.but(train=unlabelled), has_labels=has_labels)
+        self.task = with_columns(task, text=data.text, text_pair=data.text_pair, label=data.label, id=data.id)
+        self._sources: dict[str, Source | SplitNotFound] = {}
+        self._train: Split | None = None
+        if data.dir and task.source is None:
+            raise UserError(f"task={task.name} reads single files: give data.train=FILE instead of data.dir.")
+
+    @classmethod
+    def for_training(cls, task: "TextTask", settings: TrainSettings) -> Self:  # To go.
+        return cls(task, settings.data, settings.distill.unlabelled)
+
+    def fit_task(self, split: str) -> "TextTask":
+        """Settle what the task takes from the data, such as its labels."""
+        self.task = self.task.fitted(self._text_reader("train" if self._is_held_out(split) else split))
+        return self.task
+
+    def load(self, name: str, encoder: InputEncoder, *, quietly: bool = False) -> Split:
+        """A split that is loaded after train is also compared with it."""
+        split = self._load(name, partial(self._read, encoder), by_passage=self.task.splits_by_passage)
+        if name == "train":
+            self._train = split
+        elif self._train is not None:
+            shared = overlap(split.rows, self._train.rows, has_groups=bool(self.data.group))
+            split = replace(split, overlap=shared)
+        files = None if self._is_held_out(name) else self._source(name).description
+        self._log(split, logging.DEBUG if quietly else logging.INFO, files)
+        return split
+
+    def load_unlabelled(self, files: str | list[str], encoder: InputEncoder) -> Split:
+        """`data.columns` and `data.sheet` describe the labelled files, and this one has another shape."""
+        data = self.data.but(train=files, columns=None, sheet=None, id=None, group=None)
+        whole = Splits(self.task, data)
+        whole.has_labels = False
+        split = replace(whole._read(encoder, "train", self.data.limit), name="unlabelled")
+        log.info(
+            "unlabelled: %s examples, from %s", f"{split.example_count:,}", whole._source("train").description
+        )
+        return split
+
+    def with_companions(self, split: str) -> list[str]:
+        names = [split]
+        is_replaced = getattr(self.data, split, None) or (split == "dev" and self.data.folds)
+        for companion in [] if is_replaced else self.task.companions.get(split, []):
+            if isinstance(missing := self._find(companion), SplitNotFound):
+                log.warning("The %s split is left out. %s", companion, missing)
+            else:
+                names.append(companion)
+        return names
+
+    def digests(self) -> list[str]:
+        """Of the files that train and dev come from."""
+        return [self._source(name).fingerprint() for name in ("train", "dev") if not self._is_held_out(name)]
+
+    def _lacks_dev_files(self) -> bool:
+        may_lack_them = self.data.train or (self.task.source and "dev" not in self.task.source.files)
+        return bool(may_lack_them) and isinstance(self._find("dev"), SplitNotFound)
+
+    def _reads_data_root(self) -> bool:
+        if self.task.source is None or self.task.bundled:
+            return False
+        found = [source for name, source in self._sources.items() if not given_files(name, self.data)]
+        files = [source.files[0].absolute() for source in found if isinstance(source, Source)]
+        return any(file.is_relative_to(self._root.absolute()) for file in files)
+
+    def _describe(self, rows: Features) -> list[str]:
+        count, cut = rows.example_count, f"{rows.truncated_share:.1%}"
+        examples = f"{count:,} examples" + (" (data.limit)" if count == self.data.limit else "")
+        if len(rows) == count:
+            return [examples, f"{cut} truncated"]
+        # One cut row marks its whole example.
+        return [
+            examples,
+            f"in {len(rows):,} {self.task.row_name}",
+            f"{cut} of the examples with a truncated part",
+        ]
+
+    def _read(self, encoder: InputEncoder, split: str, limit: int | None) -> Split:
+        task, reader, group = self.task, self._text_reader(split), self.data.group
+        digest = reader.source.fingerprint()
+        identity = [
+            _READERS_VERSION,
+            digest,
+            encoder.fingerprint,
+            task.as_node(),
+            *task.foreign_source(),
+            limit,
+            reader.labelled,
+            reader.skip_broken,
+            *([{"group": group, "required": split == "train"}] if group else []),
+        ]
+
+        def encode() -> Iterator[list[Encoded]]:
+            read = with_groups(reader, task.read, group, required=split == "train")
+            for chunk in chunked(islice(read, limit), _CHUNK, lambda pair: task.input_count(pair[0])):
+                examples, groups = zip(*chunk, strict=True)
+                encoded = task.encode(list(examples), encoder)
+                yield (
+                    [one._replace(group=own) for one, own in zip(encoded, groups, strict=True)]
+                    if group
+                    else encoded
+                )
+
+        rows = cached_features(identity, task.row_columns, encode, reader.notes)
+        return Split(split, rows, digest, rows.notes, token_kinds=encoder.token_kinds)
+
+    def _text_reader(self, split: str) -> SplitReader:
+        return self._reader(split, self._source(split), self.task.columns, needs_id=bool(self.data.id))
+
+    def _source(self, split: str) -> Source:
+        if isinstance(found := self._find(split), SplitNotFound):
+            raise found
+        return found
+
+    def _find(self, split: str) -> Source | SplitNotFound:
+        if split not in self._sources:
+            try:
+                source = self.task.locate(split, self.data)
+                self._sources[split] = source.laid_out(self.data.columns, self.data.sheet)
+            except SplitNotFound as missing:
+                self._sources[split] = missing
+        return self._sources[split]
+
+
+def given_files(split: str, data: DataSettings) -> str | list[str] | None:
+    return getattr(data, split) if split in USUAL_SPLITS else None
+
+
+def locate_split(task: "TextTask", split: str, data: DataSettings) -> Source:
+    """The user's files, else the split of the Hub set that train is from, else the task's own."""
+    encoding = data.encoding
+    if given := given_files(split, data):
+        return open_files(given, benchmark=task.source, split=split, encoding=encoding)
+    if (
+        data.train
+        and split in ("dev", "test")
+        and (source := hub_sibling(data.train, split, encoding=encoding))
+    ):
+        return source
+    if task.source is None:
+        advice = f"Give data.{split}=FILE." if split in USUAL_SPLITS else "Use train, dev or test."
+        raise SplitNotFound(f"task={task.name} has no {split} data. {advice}")
+    directory = data.dir or (str(resources.SAMPLES) if task.bundled else None)
+    return find_split(task.source, split, directory, encoding=encoding)
 
 
 def leak_warnings(split: NamedSplit, stored: StoredModel, role: str) -> list[str]:
@@ -55,194 +286,3 @@ def with_columns(task: "TextTask", **given: Any) -> "TextTask":
             "For a column for each label, use task=multilabel."
         )
     return task.but(columns=columns)
-
-
-class Splits:
-    def __init__(self, task: "TextTask", data: DataSettings, *, has_labels: bool = True) -> None:
-        """Without `has_labels`, train and its held-out parts are only inputs."""
-        self.has_labels = has_labels
-        self.task = with_columns(task, text=data.text, text_pair=data.text_pair, label=data.label, id=data.id)
-        self.data = data
-        self._sources: dict[str, Source | SplitNotFound] = {}
-        self._train: Split | None = None
-        if data.dir and task.source is None:
-            raise UserError(f"task={task.name} reads single files: give data.train=FILE instead of data.dir.")
-
-    @classmethod
-    def for_training(cls, task: "TextTask", settings: TrainSettings) -> Self:
-        """Where there is no train split, the inputs of `distill.unlabelled` take its place."""
-        splits, unlabelled = cls(task, settings.data), settings.distill.unlabelled
-        if unlabelled and not settings.data.train and task.source is None:
-            return cls(task, settings.data.but(train=unlabelled), has_labels=False)
-        return splits
-
-    def is_labelled(self, split: str) -> bool:
-        return self.has_labels or not (split == "train" or self._is_held_out(split))
-
-    def load_unlabelled(self, files: str | list[str], encoder: InputEncoder) -> Split:
-        """`data.columns` and `data.sheet` describe the labelled files, and this one has another shape."""
-        data = self.data.but(train=files, columns=None, sheet=None, id=None, group=None)
-        whole = Splits(self.task, data, has_labels=False)
-        split = replace(whole._read("train", encoder, self.data.limit), name="unlabelled")
-        log.info(
-            "unlabelled: %s examples, from %s", f"{split.example_count:,}", whole._source("train").description
-        )
-        return split
-
-    @property
-    def validation_name(self) -> str:
-        return "holdout" if self.data.holdout else "dev"
-
-    def fit_task(self, split: str) -> "TextTask":
-        """Settle what the task takes from the data, such as its labels."""
-        self.task = self.task.fitted(self._reading("train" if self._is_held_out(split) else split))
-        return self.task
-
-    def anchored(self) -> DataSettings:
-        """The settings with the data root written out, so that they hold in any directory."""
-        root = Path(os.environ.get("BERTLAB_DATA") or "data").expanduser().absolute()
-        found = [source for name, source in self._sources.items() if not getattr(self.data, name, None)]
-        under_root = any(
-            isinstance(one, Source) and one.files[0].absolute().is_relative_to(root) for one in found
-        )
-        return (
-            self.data.but(dir=str(root))
-            if under_root and not (self.data.dir or self.task.bundled)
-            else self.data
-        )
-
-    def with_companions(self, split: str) -> list[str]:
-        """The split and those scored along with it, such as MNLI's mismatched, as far as they exist."""
-        names = [split]
-        is_replaced = getattr(self.data, split, None) or (split == "dev" and self.data.folds)
-        for companion in [] if is_replaced else self.task.companions.get(split, []):
-            if isinstance(missing := self._find(companion), SplitNotFound):
-                log.warning("The %s split is left out. %s", companion, missing)
-            else:
-                names.append(companion)
-        return names
-
-    def scored_in_training(self) -> list[str]:
-        """The split that selects the weights, then those that only the selected weights see."""
-        names = [self.validation_name, *self.with_companions("dev"), *(["test"] if self.data.test else [])]
-        return list(dict.fromkeys(names))
-
-    def digests(self) -> list[str]:
-        """Of the files that train and dev come from."""
-        return [self._source(name).fingerprint() for name in ("train", "dev") if not self._is_held_out(name)]
-
-    def load(self, name: str, encoder: InputEncoder, *, quietly: bool = False) -> Split:
-        """A split that is loaded after train is also compared with it."""
-        split = (
-            self._part_of_train(name, encoder)
-            if name == "train" or self._is_held_out(name)
-            else self._read(name, encoder, self.data.limit)
-        )
-        rows = split.rows
-        if name == "train":
-            self._train = split
-        elif self._train is not None:
-            split = replace(split, overlap=overlap(rows, self._train.rows, has_groups=bool(self.data.group)))
-        facts = [
-            f"{rows.example_count:,} examples"
-            + (" (data.limit)" if rows.example_count == self.data.limit else "")
-        ]
-        if len(rows) == rows.example_count:
-            facts += [f"{rows.truncated_share:.1%} truncated"]
-        else:  # One cut row marks its whole example.
-            facts += [f"in {len(rows):,} {self.task.row_name}"]
-            facts += [f"{rows.truncated_share:.1%} of the examples with a truncated part"]
-        facts += [f"{count:,} {note.replace('_', ' ')}" for note, count in split.notes.items()]
-        origin = self._origin(name)
-        log.log(logging.DEBUG if quietly else logging.INFO, "%s: %s, %s", name, ", ".join(facts), origin)
-        return split
-
-    def _origin(self, split: str) -> str:
-        data = self.data
-        if not self._is_held_out(split):
-            return f"from {self._source(split).description}"
-        part = f"fold {data.fold} of the {data.folds} in" if split == "dev" and data.folds else "held out of"
-        grouping = f" by {data.group!r}" if data.group else ""
-        return f"{part} train{grouping} with data.seed={data.seed}"
-
-    def _is_held_out(self, split: str) -> bool:
-        if split == "dev" and self.data.folds:
-            return True
-        may_lack_dev = self.data.train or (self.task.source and "dev" not in self.task.source.files)
-        lacks_file = split == "dev" and bool(may_lack_dev) and isinstance(self._find("dev"), SplitNotFound)
-        return is_holdout(split, self.data) or lacks_file
-
-    def _part_of_train(self, name: str, encoder: InputEncoder) -> Split:
-        has_dev = not self._is_held_out("dev")
-        whole = self._read("train", encoder, self.data.limit if has_dev and not self.data.holdout else None)
-        return part_of_train(whole, name, self.data, has_dev=has_dev, by_passage=self.task.splits_by_passage)
-
-    def _read(self, split: str, encoder: InputEncoder, limit: int | None) -> Split:
-        task, reader, group = self.task, self._reading(split), self.data.group
-        digest = reader.source.fingerprint()
-        identity = [
-            _READERS_VERSION,
-            digest,
-            encoder.fingerprint,
-            task.as_node(),
-            *task.foreign_source(),
-            limit,
-            reader.labelled,
-            reader.skip_broken,
-            *([{"group": group, "required": split == "train"}] if group else []),
-        ]
-
-        def encode() -> Iterator[list[Encoded]]:
-            read = with_groups(reader, task.read, group, required=split == "train")
-            for chunk in chunked(islice(read, limit), _CHUNK, lambda pair: task.input_count(pair[0])):
-                examples, groups = zip(*chunk, strict=True)
-                encoded = task.encode(list(examples), encoder)
-                yield (
-                    [one._replace(group=own) for one, own in zip(encoded, groups, strict=True)]
-                    if group
-                    else encoded
-                )
-
-        rows = cached_features(identity, task.row_columns, encode, reader.notes)
-        return Split(split, rows, digest, rows.notes, token_kinds=encoder.token_kinds)
-
-    def _reading(self, split: str) -> SplitReader:
-        is_scored = split == "train" or split.startswith("dev")
-        # A test row is never dropped: its prediction has a fixed place in the output.
-        labelled = self.has_labels if split == "train" else is_scored or None
-        skips = is_scored and self.data.skip_broken
-        return SplitReader(
-            self._source(split), self.task.columns, labelled, skips, needs_id=bool(self.data.id)
-        )
-
-    def _source(self, split: str) -> Source:
-        if isinstance(found := self._find(split), SplitNotFound):
-            raise found
-        return found
-
-    def _find(self, split: str) -> Source | SplitNotFound:
-        if split not in self._sources:
-            try:
-                source = self._locate(split).laid_out(self.data.columns, self.data.sheet)
-                self._sources[split] = self.task.completed(source, self.data)
-            except SplitNotFound as missing:
-                self._sources[split] = missing
-        return self._sources[split]
-
-    def _locate(self, split: str) -> Source:
-        task, data = self.task, self.data
-        if given := task.files_of(split, data):
-            return open_files(given, benchmark=task.source, split=split, encoding=data.encoding)
-        if (
-            data.train
-            and split in ("dev", "test")
-            and (source := hub_sibling(data.train, split, encoding=data.encoding))
-        ):
-            return source
-        if task.source is None:
-            advice = (
-                f"Give data.{split}=FILE." if split in ("train", "dev", "test") else "Use train, dev or test."
-            )
-            raise SplitNotFound(f"task={task.name} has no {split} data. {advice}")
-        directory = data.dir or (str(resources.SAMPLES) if task.bundled else None)
-        return find_split(task.source, split, directory, encoding=data.encoding)

@@ -49,14 +49,14 @@ def windowed(
     """
     if second is None:
         inputs = [encoder.join(part) for part in windows_over(first, encoder.room(pair=False))]
-        return _end_to_end(inputs), len(first) > MOST_TOKENS
+        return end_to_end(inputs), len(first) > MOST_TOKENS
     # An empty text keeps no token, and still has one window.
     first_width, second_width = (max(1, kept) for kept in encoder.fit(len(first), len(second)))
     if cached == "first" if encoder.budgets else len(first) > len(second):
         inputs = [encoder.join(part, second[:second_width]) for part in windows_over(first, first_width)]
-        return _end_to_end(inputs), len(first) > MOST_TOKENS or len(second) > second_width
+        return end_to_end(inputs), len(first) > MOST_TOKENS or len(second) > second_width
     inputs = [encoder.join(first[:first_width], part) for part in windows_over(second, second_width)]
-    return _end_to_end(inputs), len(second) > MOST_TOKENS or len(first) > first_width
+    return end_to_end(inputs), len(second) > MOST_TOKENS or len(first) > first_width
 
 
 def mean_over_windows(logits: Tensor, batch: Batch) -> Tensor:
@@ -67,5 +67,6 @@ def mean_over_windows(logits: Tensor, batch: Batch) -> Tensor:
     return pad(logits, counts, 0).sum(1) / to_device(counts, logits.device)[:, None]
 
 
-def _end_to_end(inputs: Sequence[Tokens]) -> Tokens:
+def end_to_end(inputs: Sequence[Tokens]) -> Tokens:
+    """Several inputs as the sequences of one row."""
     return Tokens(*([value for part in field for value in part] for field in zip(*inputs, strict=True)))

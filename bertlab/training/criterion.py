@@ -16,6 +16,7 @@ class Objective(NamedTuple):
     name: str
     maximize: bool = True
     positive: str | None = None  # For F1, the class that it is about.
+    beside: Sequence[str] = ()  # Other metrics that a comparison shows. Sub-scores would crowd its table.
 
 
 @dataclass
@@ -25,12 +26,14 @@ class Scores:
     predictions: list[dict[str, Any]]
     metrics: dict[str, float | None] = field(default_factory=dict)  # None where one is undefined.
     files: dict[str, str] = field(default_factory=dict)  # A benchmark's official files, by name.
-    classes: dict[str, Any] | None = None  # Each class's scores, and its row of the confusion matrix.
+    classes: dict[str, Any] = field(default_factory=dict)  # Each one's scores and confusions.
     warnings: list[str] = field(default_factory=list)
     calibration: Any = None  # Fitted on this split. That of the selecting split is stored with the model.
 
 
-class Task(Protocol):
+class Trainable(Protocol):
+    """The part of `bertlab.tasks.base.Task` that a loop and an evaluator use."""
+
     @property
     def objective(self) -> Objective: ...
 
@@ -53,6 +56,9 @@ class Task(Protocol):
         """Predictions and metrics, from `per_row` of every row of a split, in order."""
 
 
+Task = Trainable  # Until its importers have the new name.
+
+
 class KnownLoss(NamedTuple):
     """One pass's share of a loss that was worked out over the whole update."""
 
@@ -69,7 +75,7 @@ class Criterion(nn.Module):
 
     keep_states: Sequence[int] = ()  # The layers whose outputs `forward` reads.
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Trainable) -> None:
         super().__init__()
         self.task = task
         self.known: KnownLoss | None = None  # For the next pass.

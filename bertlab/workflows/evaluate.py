@@ -24,7 +24,9 @@ def evaluate(settings: EvalSettings, world: World) -> RunFolder:
     label = stored.recipe.model if stored.recipe else name
     with recording(settings, world, "eval", chosen.name, label) as record:
         precision = Precision.choose(settings.precision, world.device)
-        task, network, splits, data = chosen.set_up_evaluation(stored, settings)
+        task, network, splits, data = chosen.set_up_evaluation(
+            stored, settings.data, settings.split, settings.checkpoint_labels
+        )
         network.to(world.device, precision.weights)
         record.begin(settings.but(task=task.as_node(), data=data), precision)
 

@@ -1,53 +1,14 @@
 import numpy as np
 import pytest
 from scipy import stats
-from sklearn import metrics
 
 from bertlab.reports import bootstrap
 from bertlab.reports.comparison import Comparison, render
-from bertlab.reports.records import Objective
 from tests.reports.fake_runs import EXAMPLES, scored, write_run
-
-ORACLES = {
-    "accuracy": metrics.accuracy_score,
-    "f1": lambda labels, predicted: metrics.f1_score(labels, predicted, labels=["b"], average="macro"),
-    "macro_f1": lambda labels, predicted: metrics.f1_score(labels, predicted, average="macro"),
-    "matthews": metrics.matthews_corrcoef,
-    "pearson": lambda labels, predicted: stats.pearsonr(labels, predicted).statistic,
-    "spearman": lambda labels, predicted: stats.spearmanr(labels, predicted).statistic,
-}
 
 
 def runner_up(folder):
     return Comparison.of([folder]).rankings[0].rows[1]
-
-
-@pytest.mark.parametrize("name", ORACLES)
-def test_weighted_scores_equal_the_reference_on_the_drawn_examples(name):
-    random = np.random.default_rng(0)
-    if name in ("pearson", "spearman"):
-        labels = random.integers(6, size=40).astype(float)
-        predicted = (labels + random.normal(size=40)).round()  # Both have ties.
-    else:
-        labels = np.array([*random.choice(["a", "b", "c"], 39), "rare"])  # Some resamples lack a class.
-        predicted = np.where(random.random(40) < 0.6, labels, random.choice(["a", "b"], 40))
-    rows = [{"prediction": p, "label": label} for p, label in zip(predicted, labels, strict=True)]
-    draws = random.integers(40, size=(12, 40))
-    weights = np.array([np.bincount(draw, minlength=40) for draw in draws], dtype=float)
-    scores = bootstrap.scorer(rows, Objective("dev", name, True, positive="b"))(weights)
-    assert scores == pytest.approx([ORACLES[name](labels[draw], predicted[draw]) for draw in draws])
-
-
-def test_a_span_f1_is_the_mean_of_the_examples_own_scores():
-    rows = [{"prediction": "x", "answers": ["x y"], "f1": f1} for f1 in (1.0, 0.4, 0.0)]
-    score = bootstrap.scorer(rows, Objective("dev", "f1", True))
-    assert score(np.array([[1.0, 2.0, 0.0]])) == pytest.approx([0.6])
-
-
-@pytest.mark.parametrize("name", ["f1", "matthews", "pearson", "spearman"])
-def test_a_constant_prediction_scores_zero(name):
-    rows = [{"prediction": 0, "label": label} for label in (0, 1, 0)]
-    assert bootstrap.scorer(rows, Objective("dev", name, True))(np.ones((1, 3))) == [0]
 
 
 def test_the_interval_agrees_with_scipy_and_is_repeatable(tmp_path, monkeypatch):

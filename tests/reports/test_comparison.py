@@ -14,6 +14,7 @@ from bertlab.errors import UserError
 from bertlab.reports.comparison import Comparison, compare, render
 from bertlab.runs.spreadsheet import as_text
 from tests.reports.fake_runs import HOSTILE, scored, write_failed_run, write_run
+from tests.running import finish, start
 
 
 def rendered(folder, format):
@@ -77,6 +78,18 @@ def test_a_worse_loss_is_above_the_best_and_an_equal_one_is_no_gap(tmp_path):
 def test_a_loss_is_not_shown_as_a_percentage(tmp_path):
     write_run(tmp_path / "a", results=scored("mlm_loss", 2.5, maximize=False, perplexity=12.18))
     assert "best a 2.5000 12.1800" in " ".join(rendered(tmp_path, "table").split())
+
+
+@pytest.mark.parametrize(
+    ("stated", "shown"),
+    [({"headline_metrics": ["ndcg_at_10", "own"]}, ["own"]), ({}, ["map", "mrr"])],
+    ids=["as its task states", "of an earlier release"],
+)
+def test_a_table_shows_a_runs_main_metrics(tmp_path, stated, shown):
+    metrics = dict.fromkeys(["map", "mrr", "own", "first_stage_map", "loss"], 0.5)
+    write_run(tmp_path / "a", results=scored("ndcg_at_10", 0.7, **metrics) | stated)
+    header = Comparison.of([tmp_path]).tables[0].header
+    assert [name.removeprefix("dev/") for name in header if "dev/" in name] == ["ndcg_at_10", *shown]
 
 
 def test_compare_writes_every_format_with_fractions_in_the_data_files(tmp_path):
@@ -161,3 +174,12 @@ def test_mistakes_in_format_and_out_are_user_errors(tmp_path):
         rendered(tmp_path, "markdwn")
     with pytest.raises(UserError, match="Choose another folder"):
         compare([tmp_path], folder.config_file)
+
+
+@pytest.mark.slow
+def test_comparing_imports_no_torch(tmp_path):
+    for lr in (1, 2):
+        write_run(tmp_path / str(lr), wrong=range(10 * lr), lr=lr)
+    code = "import sys; from bertlab.cli import main; main(sys.argv[1:]); sys.exit('torch' in sys.modules)"
+    status, output = finish(start("-c", code, "compare", f"runs={tmp_path}"))
+    assert (status, "beyond noise" in output) == (0, True)

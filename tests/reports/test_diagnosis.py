@@ -16,7 +16,7 @@ from bertlab.reports.recording import Recording
 from bertlab.reports.summary import summarise
 from bertlab.runs.folder import RunFolder
 from bertlab.runs.scores import most_confident_mistakes, precision_by_coverage
-from bertlab.tasks.metrics import Tally
+from bertlab.tasks.metrics import score_classes
 from bertlab.training.criterion import Scores
 from bertlab.training.runtime.world import World
 from tests.reports.fake_runs import HOSTILE, write_run
@@ -87,8 +87,10 @@ def test_the_printed_rows_average_to_macro_f1(classes):
     rng = np.random.default_rng(0)
     true = rng.integers(classes - 2, size=300)  # One class is only predicted, and one does not occur.
     predicted = np.where(rng.random(300) < 0.6, true, rng.integers(classes - 1, size=300))
-    tally = Tally(predicted.tolist(), true.tolist(), [f"c{n}" for n in range(classes)])
-    *rows, absent = class_rows(tally.by_class())
+    lines = [
+        {"prediction": f"c{one}", "label": f"c{label}"} for one, label in zip(predicted, true, strict=True)
+    ]
+    *rows, absent = class_rows(score_classes(lines, [f"c{n}" for n in range(classes)], "dev").classes)
 
     counts = [int(found[1]) if (found := re.search(r"other (\d+)", title)) else 1 for title, _ in rows]
     printed = fmean([float(text.split()[-1]) for _, text in rows], counts)

@@ -1,7 +1,7 @@
 import pytest
 
 from bertlab.reports.comparison import Comparison, render
-from bertlab.reports.ranking import TASKS
+from bertlab.reports.ranking import GLUE_TASKS
 from tests.reports.fake_runs import scored, write_failed_run, write_run
 
 
@@ -98,7 +98,7 @@ def write_glue_run(path, task, first, **options):
 
 
 def test_the_glue_average_is_taken_within_tasks_then_across_them(tmp_path):
-    for task in TASKS:
+    for task in GLUE_TASKS:
         write_glue_run(tmp_path / task, task, 0.6)
     write_glue_run(tmp_path / "worse", "rte", 0.1, lr=1)
     write_glue_run(tmp_path / "few_examples", "cola", 1.0, results={"examples": {"dev": 4}})

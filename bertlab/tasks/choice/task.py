@@ -14,11 +14,13 @@ from torch import Tensor
 from bertlab.data.batch import Batch, pad
 from bertlab.data.features import Encoded, Features
 from bertlab.data.reader import SplitReader
-from bertlab.data.tokenizer import InputEncoder, Tokens
+from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
-from bertlab.tasks.base import EXCLUDED, TextTask, collapse_warnings, defined, passage_key, with_outputs
+from bertlab.tasks.base import EXCLUDED, TextTask, passage_key, split_by, with_outputs
 from bertlab.tasks.calibration import log_softmax
 from bertlab.tasks.choice.reader import ChoiceExample, read_choices
+from bertlab.tasks.metrics import collapse_warnings, defined
+from bertlab.tasks.windows import end_to_end
 from bertlab.training.criterion import Objective, Scores
 
 _BLANK = re.compile(r"(?<![^\W_])_+|_+(?![^\W_])")  # Not the underscore inside a name_like_this.
@@ -77,10 +79,7 @@ class Choice(TextTask):
             endings = _with_shorter_question(example, encoder, ending_room)
         # One cut for all options, so that none gains by seeing more of the passage.
         passage_room = budgets.first if budgets else room - max(map(len, endings))
-        inputs = [encoder.join(passage[:passage_room], ending) for ending in endings]
-        row: dict[str, Any] = {
-            name: [x for one in inputs for x in getattr(one, name)] for name in Tokens._fields
-        }
+        row = end_to_end([encoder.join(passage[:passage_room], ending) for ending in endings])._asdict()
         record = {
             "id": example.id,
             "names": example.option_names,
@@ -95,7 +94,7 @@ class Choice(TextTask):
         return pad(logits[:, 0], batch.sequences_per_row, EXCLUDED)
 
     def per_row(self, logits: Tensor, batch: Batch) -> Sequence[np.ndarray]:
-        return np.split(logits[:, 0].cpu().numpy(), np.cumsum(batch.sequences_per_row)[:-1])
+        return split_by(logits[:, 0], batch.sequences_per_row)
 
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         names, probabilities = example.record["names"], np.exp(log_softmax(outputs[0]))

@@ -12,11 +12,12 @@ from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from bertlab.config.roles import Role, keys_with
 from bertlab.config.schema import Share
-from bertlab.config.settings import EvalSettings, TrainSettings
+from bertlab.config.settings import DataSettings, ModelSettings, TrainSettings
 from bertlab.data.batch import Batch
 from bertlab.data.corpus import shards
-from bertlab.data.corpus.dataset import Corpus, Masking
+from bertlab.data.corpus.dataset import Corpus, Masking, open_corpus
 from bertlab.data.corpus.vocabulary import Vocabulary
 from bertlab.errors import UserError
 from bertlab.interop.load import with_converted_weights
@@ -32,8 +33,11 @@ from bertlab.models.io.load import (
     weights_beside,
 )
 from bertlab.models.io.stored import StoredModel
-from bertlab.tasks.base import Evaluation, Task, defined
-from bertlab.tasks.mlm.splits import CorpusRows, CorpusSplit, CorpusStream, open_split
+from bertlab.tasks.base import Task
+from bertlab.tasks.metrics import defined
+from bertlab.tasks.mlm.rows import CorpusRows, CorpusSplit, CorpusStream, sample_shards
+from bertlab.tasks.setup import Evaluation
+from bertlab.tasks.splits import USUAL_SPLITS
 from bertlab.training.criterion import Criterion, Objective, Scores
 from bertlab.training.setup import TrainingSetup
 
@@ -58,7 +62,7 @@ class MaskedLM(Task):
 
     @property
     def objective(self) -> Objective:
-        return Objective("mlm_loss", maximize=False)
+        return Objective("mlm_loss", maximize=False, beside=["perplexity"])
 
     @property
     def head(self) -> Head:
@@ -69,12 +73,7 @@ class MaskedLM(Task):
         if start.decomposition is not None:
             raise UserError(f"{settings.model.pretrained} is a decomposed model, which cannot be pretrained.")
         names = ["train", "dev", *(["test"] if data.test else [])]
-        corpora = {
-            name: open_split(
-                self.name, self.bundled, data, name, start.tokenizer, longest_input(start.config)
-            )
-            for name in names
-        }
+        corpora = {name: self._open(name, data, start.tokenizer, start.config) for name in names}
         task = self.fitted(corpora, has_head(start.config, "masked_pairs"))
         corpus = corpora.pop("train")
         if not data.dev and set(corpus.files) & set(corpora["dev"].files):
@@ -111,19 +110,19 @@ class MaskedLM(Task):
             kept_weights=kept,
         )
 
-    def set_up_evaluation(self, stored: StoredModel, settings: EvalSettings) -> Evaluation:
-        tokenizer, split = stored.tokenizer(), settings.split
-        corpus = open_split(
-            self.name, self.bundled, settings.data, split, tokenizer, longest_input(stored.config)
-        )
+    def set_up_evaluation(
+        self, stored: StoredModel, data: DataSettings, split: str, labels: Sequence[str] | None
+    ) -> Evaluation:
+        tokenizer = stored.tokenizer()
+        corpus = self._open(split, data, tokenizer, stored.config)
         task = self.fitted({split: corpus}, has_trained_pair_head(stored))
         network = build_network(trained_model(stored, task.head), tokenizer, task.head.kind)
-        scored = CorpusSplit.of(split, task.scored_rows(corpus, settings.data.limit), corpus)
-        return Evaluation(task, network, [scored], settings.data)
+        scored = CorpusSplit.of(split, task.scored_rows(corpus, data.limit), corpus)
+        return Evaluation(task, network, [scored], data)
 
-    def write_synthetic(self, settings: TrainSettings, count: int, folder: Path) -> Path:
-        vocabulary = Vocabulary.of(StartingPoint.of(with_converted_weights(settings.model)).tokenizer)
-        length = settings.data.max_length or _SYNTHETIC_LENGTH
+    def synthetic_file(self, model: ModelSettings, max_length: int | None, count: int, folder: Path) -> Path:
+        vocabulary = Vocabulary.of(StartingPoint.of(with_converted_weights(model)).tokenizer)
+        length = max_length or _SYNTHETIC_LENGTH
         first = length // 2 if self.next_sentence else length
         words = vocabulary.ordinary_ids[~vocabulary.is_unused[vocabulary.ordinary_ids]]
         ids = np.random.default_rng(0).choice(words, (count, length))
@@ -140,6 +139,25 @@ class MaskedLM(Task):
             columns["next_sentence_labels"] = np.zeros(count, dtype=np.int8)
         shards.write_shard(folder / "synthetic.hdf5", [columns], {})
         return folder / "synthetic.hdf5"
+
+    def _open(self, split: str, data: DataSettings, tokenizer: Any, config: Any) -> Corpus:
+        """In a folder, the test shards are both `dev` and `test`."""
+        if unused := [key for key in keys_with(DataSettings, Role.TABLES) if getattr(data, key)]:
+            raise UserError(
+                f"data.{unused[0]} does not apply to shards, whose rows `bertlab prepare` has fixed."
+            )
+        if split not in USUAL_SPLITS:
+            raise UserError(f"Shards have no {split} split. Use train, dev or test.")
+        location = getattr(data, split) or data.dir
+        if location is None and self.bundled and not data.train:
+            location = sample_shards(tokenizer)
+        if location is None:
+            raise UserError(
+                f"task={self.name} has no {split} data. Give data.dir=SHARDS, made by `bertlab prepare`, "
+                f"or data.{split}=FILES."
+            )
+        limit = min(filter(None, [data.max_length, longest_input(config)]), default=None)
+        return open_corpus(location, "train" if split == "train" else "test", Vocabulary.of(tokenizer), limit)
 
     def fitted(self, corpora: Mapping[str, Corpus], has_head: bool) -> Self:
         """Settle `next_sentence`, which needs labels in every split and a head in the model."""

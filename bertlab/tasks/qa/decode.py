@@ -12,7 +12,7 @@ from bertlab.data.features import Encoded, Row
 from bertlab.tasks.calibration import log_softmax
 
 
-class Candidate(NamedTuple):
+class ScoredSpan(NamedTuple):
     text: str
     start: int | None  # In characters of the context; None for "no answer".
     start_logit: float
@@ -24,19 +24,19 @@ class Candidate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Answers:
-    spans: list[Candidate]  # Best first, each text once. An empty context has only an empty one.
-    null: Candidate | None  # "No answer", where the task allows it.
+class BestSpans:
+    spans: list[ScoredSpan]  # Best first, each text once. An empty context has only an empty one.
+    null: ScoredSpan | None  # "No answer", where the task allows it.
 
     @property
-    def best(self) -> Candidate:
+    def best(self) -> ScoredSpan:
         return self.spans[0]
 
     @property
     def null_odds(self) -> float | None:
         return None if self.null is None else self.null.score - self.best.score
 
-    def probability(self, candidate: Candidate) -> float:
+    def probability(self, candidate: ScoredSpan) -> float:
         return self._probabilities()[candidate]
 
     def n_best(self) -> list[dict[str, Any]]:
@@ -50,7 +50,7 @@ class Answers:
             for one, probability in self._probabilities().items()
         ]
 
-    def _probabilities(self) -> dict[Candidate, float]:
+    def _probabilities(self) -> dict[ScoredSpan, float]:
         candidates = sorted(
             dict.fromkeys([*self.spans, *filter(None, [self.null])]), key=lambda one: -one.score
         )
@@ -58,9 +58,9 @@ class Answers:
         return dict(zip(candidates, probabilities.tolist(), strict=True))
 
 
-def best_answers(
+def best_spans(
     example: Encoded, outputs: Sequence[np.ndarray], n_best: int, max_length: int, unanswerable: bool
-) -> Answers:
+) -> BestSpans:
     """`outputs` has [tokens, 2] logits for each window of the example."""
     context = example.record["context"]
     pooled = [
@@ -68,17 +68,17 @@ def best_answers(
         for row, logits in zip(example.rows, outputs, strict=True)
         for candidate in islice(_window_candidates(context, row, logits, n_best, max_length), n_best)
     ]
-    by_text: dict[str, Candidate] = {}
+    by_text: dict[str, ScoredSpan] = {}
     for candidate in sorted(pooled, key=lambda one: -one.score):
         by_text.setdefault(candidate.text, candidate)
     # A window without the answer rightly prefers "no answer", so only the least sure one has a say.
-    null = Candidate("", None, *min((logits[0].tolist() for logits in outputs), key=sum))
-    return Answers(list(by_text.values())[:n_best] or [null], null if unanswerable else None)
+    null = ScoredSpan("", None, *min((logits[0].tolist() for logits in outputs), key=sum))
+    return BestSpans(list(by_text.values())[:n_best] or [null], null if unanswerable else None)
 
 
 def _window_candidates(
     context: str, row: Row, logits: np.ndarray, n_best: int, max_length: int
-) -> Iterator[Candidate]:
+) -> Iterator[ScoredSpan]:
     """The window's distinct spans, best first."""
     offsets = np.reshape(row["offsets"], (-1, 2))
     start_logits, end_logits = logits[row["segment_lengths"][0] :][: len(offsets)].T.astype(np.float64)
@@ -95,7 +95,7 @@ def _window_candidates(
         start, text = _excerpt(context, int(offsets[first, 0]), int(offsets[last, 1]))
         if text not in seen:
             seen.add(text)
-            yield Candidate(text, start, float(start_logits[first]), float(end_logits[last]))
+            yield ScoredSpan(text, start, float(start_logits[first]), float(end_logits[last]))
 
 
 def _excerpt(context: str, start: int, end: int) -> tuple[int, str]:

@@ -33,7 +33,7 @@ def _normalise_unspaced(text: str) -> list[str]:
     return normalise(" ".join(_CHARACTER_OR_WORD.findall(kept)))
 
 
-def grade(
+def grade_answer(
     span: str, gold: Sequence[str], null_odds: float | None, threshold: float, context: str | None = None
 ) -> Grade:
     """The `context` tells the script, so that a Chinese name in an English text is scored as in SQuAD."""

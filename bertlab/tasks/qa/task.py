@@ -17,10 +17,20 @@ from bertlab.data.features import Encoded, Features
 from bertlab.data.reader import SplitReader
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
-from bertlab.tasks.base import EXCLUDED, OutputKind, TextTask, defined, passage_key, with_outputs
+from bertlab.tasks.base import (
+    EXCLUDED,
+    OutputKind,
+    RankingKey,
+    TextTask,
+    passage_key,
+    split_by,
+    with_outputs,
+    without_label,
+)
 from bertlab.tasks.calibration import log_softmax
-from bertlab.tasks.qa import metrics as squad_scoring
-from bertlab.tasks.qa.decode import Answers, best_answers
+from bertlab.tasks.metrics import defined
+from bertlab.tasks.qa.decode import BestSpans, best_spans
+from bertlab.tasks.qa.metrics import grade_answer, summarise
 from bertlab.tasks.qa.reader import Answer, SpanExample, read_questions
 from bertlab.tasks.windows import owning_window, window_starts
 from bertlab.training.criterion import Objective, Scores
@@ -28,14 +38,6 @@ from bertlab.training.criterion import Objective, Scores
 log = logging.getLogger(__name__)
 
 _TOLERATED_LONG_SHARE = 0.02  # SQuAD itself has a few answers beyond the usual limit.
-
-
-def answer_tokens(offsets: np.ndarray, answer: Answer) -> tuple[int, int] | None:
-    """The first and last token that overlap the answer; None if the tokenizer dropped all of it."""
-    overlapping = np.flatnonzero(
-        (offsets[:, 1] > answer.start) & (offsets[:, 0] < answer.start + len(answer.text))
-    )
-    return (int(overlapping[0]), int(overlapping[-1])) if len(overlapping) else None
 
 
 class Span(TextTask):
@@ -62,7 +64,7 @@ class Span(TextTask):
 
     @property
     def objective(self) -> Objective:
-        return Objective("f1")
+        return Objective("f1", beside=["exact_match"])
 
     def fitted(self, reader: SplitReader) -> Self:
         if self.unanswerable is not None:
@@ -74,6 +76,10 @@ class Span(TextTask):
                 "task.unanswerable=false.", f"{count:,}",
             )  # fmt: skip
         return self.but(unanswerable=count > 0)
+
+    def without_layout(self) -> Self:
+        """A question is cut to `query_length` in an ordinary model too, so a longer one stays."""
+        return self.but(query_length=max(self.query_length, super().without_layout().query_length))
 
     def read(self, reader: SplitReader) -> Iterator[SpanExample]:
         return read_questions(reader, unanswerable=bool(self.unanswerable))
@@ -109,7 +115,7 @@ class Span(TextTask):
         width = budgets.second if budgets else room - len(kept)
         starts = window_starts(len(ids), width, self.doc_stride)
         owners = owning_window(len(ids), width, starts)
-        answer = answer_tokens(offsets, example.answers[0]) if example.answers else None
+        answer = _answer_tokens(offsets, example.answers[0]) if example.answers else None
         rows = []
         for number, start in enumerate(starts):
             window = slice(start, start + width)
@@ -141,14 +147,14 @@ class Span(TextTask):
         return pad(logits, batch.inputs.lengths, EXCLUDED)  # [rows, longest, 2]
 
     def per_row(self, logits: Tensor, batch: Batch) -> Sequence[np.ndarray]:
-        return np.split(logits.cpu().numpy(), np.cumsum(batch.inputs.lengths)[:-1])
+        return split_by(logits, batch.inputs.lengths)
 
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         return self._prediction(example, self._answers(example, outputs))
 
-    def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
+    def ranking_key(self, label: str | None) -> RankingKey:
         # Where a model can abstain, its lead over "no answer" compares better between passages.
-        return (lambda one: -one["null_odds"]) if self.unanswerable else (lambda one: one["score"])
+        return without_label(lambda one: -one["null_odds"] if self.unanswerable else one["score"], label)
 
     def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
         predictions, n_best, graded, losses, lengths = [], {}, [], [], []
@@ -158,7 +164,7 @@ class Span(TextTask):
             predictions.append(prediction)
             n_best[prediction["id"]] = answers.n_best()
             if (gold := example.record["answers"]) is not None:
-                grade = squad_scoring.grade(
+                grade = grade_answer(
                     answers.best.text, gold, answers.null_odds, self.null_threshold, example.record["context"]
                 )
                 prediction |= {"answers": gold, **grade.scores}
@@ -177,7 +183,7 @@ class Span(TextTask):
             predictions, files={f"{prefix}{name}.json": json.dumps(v, indent=1) for name, v in files.items()}
         )
         if graded:
-            scores.metrics = {**squad_scoring.summarise(graded), "loss": defined(fmean(losses))}
+            scores.metrics = {**summarise(graded), "loss": defined(fmean(losses))}
         scores.warnings += self._length_warnings(lengths, split)
         if len(predictions) > 1 and not any(one["prediction"] for one in predictions):
             scores.warnings.append(
@@ -196,10 +202,10 @@ class Span(TextTask):
             f"{self.max_answer_length}, so the model cannot give them whole. {advice}"
         ]
 
-    def _answers(self, example: Encoded, outputs: Sequence[np.ndarray]) -> Answers:
-        return best_answers(example, outputs, self.n_best, self.max_answer_length, bool(self.unanswerable))
+    def _answers(self, example: Encoded, outputs: Sequence[np.ndarray]) -> BestSpans:
+        return best_spans(example, outputs, self.n_best, self.max_answer_length, bool(self.unanswerable))
 
-    def _prediction(self, example: Encoded, answers: Answers) -> dict[str, Any]:
+    def _prediction(self, example: Encoded, answers: BestSpans) -> dict[str, Any]:
         odds = answers.null_odds
         chosen = (
             answers.null if answers.null and odds is not None and odds > self.null_threshold else answers.best
@@ -218,3 +224,11 @@ def _answer_length(example: Encoded) -> float:
     """In tokens, of the answer that the loss aims at. It is infinite if no window holds all of it."""
     targets = (row["target"] for row in example.rows)
     return next((int(last - first) + 1 for first, last in targets if last), math.inf)
+
+
+def _answer_tokens(offsets: np.ndarray, answer: Answer) -> tuple[int, int] | None:
+    """The first and last token that overlap the answer; None if the tokenizer dropped all of it."""
+    overlapping = np.flatnonzero(
+        (offsets[:, 1] > answer.start) & (offsets[:, 0] < answer.start + len(answer.text))
+    )
+    return (int(overlapping[0]), int(overlapping[-1])) if len(overlapping) else None

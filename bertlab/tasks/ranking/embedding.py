@@ -13,7 +13,6 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from bertlab.config.settings import TrainSettings
 from bertlab.data.batch import Batch, positions_in, to_device
 from bertlab.data.features import Encoded, Features
 from bertlab.data.reader import SplitReader
@@ -21,20 +20,17 @@ from bertlab.data.sampler import Drawable
 from bertlab.data.texts import are_lone_texts, has_scored_pairs, read_texts
 from bertlab.data.tokenizer import InputEncoder, Tokens
 from bertlab.errors import UserError
-from bertlab.models.decomposed.network import Decomposition
 from bertlab.models.heads import Head
-from bertlab.models.io.initialise import StartingPoint
 from bertlab.models.io.load import pooler_of
 from bertlab.models.io.sentence_transformers import sentence_recipe
 from bertlab.models.io.stored import StoredModel
 from bertlab.models.pooling import Pooling
 from bertlab.runs.scores import excerpt
-from bertlab.tasks.base import EXCLUDED, OutputKind, TextTask, defined, with_outputs
+from bertlab.tasks.base import EXCLUDED, OutputKind, TextTask, split_by, with_outputs
+from bertlab.tasks.metrics import correlations, defined
 from bertlab.tasks.ranking.reader import Candidate, RankExample
 from bertlab.tasks.ranking.sampler import CandidateLists
 from bertlab.tasks.ranking.task import Rank, list_means
-from bertlab.tasks.sequence.regression import correlations
-from bertlab.tasks.splits import Splits
 from bertlab.training.criterion import Objective, Scores
 from bertlab.training.setup import TrainingSetup
 
@@ -82,12 +78,9 @@ class Embedding(Rank):
         kind = Similarity if not reader.source.beside and has_scored_pairs(reader) else Embedding
         return kind.model_construct(**dict(self)) if type(self) in (Embedding, Similarity) else self
 
-    def problem(
-        self, settings: TrainSettings, splits: Splits, start: StartingPoint, layout: Decomposition | None
-    ) -> TrainingSetup:
+    def adjusted(self, setup: TrainingSetup, start: StoredModel | None, *, has_labels: bool) -> TrainingSetup:
         """Nothing reads the pooler, but transformers would warn of a model that lacks it."""
-        problem = super().problem(settings, splits, start, layout)
-        return replace(problem, kept_weights=pooler_of(start.stored)) if start.stored else problem
+        return replace(setup, kept_weights=pooler_of(start)) if start else setup
 
     def example_from(self, given: Any, number: int) -> RankExample:
         if isinstance(given, str):
@@ -139,7 +132,7 @@ class Embedding(Rank):
         return self.scale * list_means(1 - (logits * teacher).sum(1), batch.sequences_per_row).sum()
 
     def per_row(self, logits: Tensor, batch: Batch) -> Sequence[np.ndarray]:
-        return np.split(logits.cpu().numpy(), np.cumsum(batch.sequences_per_row)[:-1])
+        return split_by(logits, batch.sequences_per_row)
 
     def rows_for(
         self, example: RankExample, query: list[int], passages: Sequence[list[int]], encoder: InputEncoder
@@ -167,7 +160,7 @@ class Similarity(Embedding):
 
     @property
     def objective(self) -> Objective:
-        return Objective("spearman")
+        return Objective("spearman", beside=["pearson"])
 
     def read(self, reader: SplitReader) -> Iterator[RankExample]:
         for pair in read_texts(reader, None, pairs=True):

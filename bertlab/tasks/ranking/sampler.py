@@ -56,15 +56,15 @@ class CandidateLists:
             lists = list(map(np.append, self._starts[self._queries[indices]], lists))
         return _Lists(self._pairs, lists, np.array([self._tokens[members].sum() for members in lists]))
 
-    def _members(self, index: int, chance: np.random.Generator) -> np.ndarray:
+    def _members(self, index: int, rng: np.random.Generator) -> np.ndarray:
         query, leader = self._queries[index], self._leaders[index]
         rows = self._starts[query] + np.arange(self._counts[query])
         if leader == _NO_LEADER:
             rows = rows[self._is_candidate[rows]]
             odds = 1 / np.arange(1, len(rows) + 1)
-            return chance.choice(rows, min(self._size, len(rows)), replace=False, p=odds / odds.sum())
+            return rng.choice(rows, min(self._size, len(rows)), replace=False, p=odds / odds.sum())
         below = rows[self._grades[rows] < self._grades[leader]]
-        return np.append(leader, chance.choice(below, min(self._size - 1, len(below)), replace=False))
+        return np.append(leader, rng.choice(below, min(self._size - 1, len(below)), replace=False))
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from bertlab.config.settings import COLLECTION_KEYS, DataSettings
 from bertlab.data.batch import Batch, pad
+from bertlab.data.columns import Columns, Given
 from bertlab.data.features import Encoded, Features
 from bertlab.data.reader import SplitReader
 from bertlab.data.sampler import Drawable
@@ -25,11 +26,13 @@ from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
 from bertlab.models.heads import Head, HeadKind
 from bertlab.runs.scores import excerpt
-from bertlab.tasks.base import EXCLUDED, TextTask, defined, passage_key, with_outputs
+from bertlab.tasks.base import EXCLUDED, RankingKey, TextTask, passage_key, with_outputs, without_label
+from bertlab.tasks.metrics import defined
 from bertlab.tasks.ranking.collection import beir_judgements, beir_part, read_corpus
 from bertlab.tasks.ranking.metrics import METRICS, best_first, measures, run_lines
 from bertlab.tasks.ranking.reader import Candidate, RankExample, read_rankings
 from bertlab.tasks.ranking.sampler import CandidateLists
+from bertlab.tasks.splits import given_files, locate_split
 from bertlab.training.criterion import Objective, Scores
 
 log = logging.getLogger(__name__)
@@ -54,36 +57,32 @@ class Rank(TextTask):
 
     @property
     def objective(self) -> Objective:
-        return Objective(self.metric)
+        return Objective(self.metric, beside=["map", "mrr", "ndcg_at_10"])
 
     @property
     def head(self) -> Head:
         return Head(self.head_kind, self.name, shared_by="bertlab.tasks.Rank")
 
-    def files_of(self, split: str, data: DataSettings) -> str | list[str] | None:
+    def locate(self, split: str, data: DataSettings) -> Source:
         """A BEIR folder stands for its judgements of that split. As train, it brings its dev split along."""
-        given = super().files_of(split, data)
+        if data.group:
+            raise UserError(f"task={self.name} keeps each query on one side by itself. Leave out data.group.")
+        given = given_files(split, data)
         folder = given or (data.train if split == "dev" else None)
         file = beir_judgements(Path(folder), split) if isinstance(folder, str) else None
         if isinstance(given, str) and file is None and Path(given, "qrels").is_dir():
             raise UserError(f"{given} has no qrels/{split}.tsv. Give data.{split} the file of judgements.")
-        return str(file) if file else given
-
-    def completed(self, source: Source, data: DataSettings) -> Source:
-        if data.group:
-            raise UserError(f"task={self.name} keeps each query on one side by itself. Leave out data.group.")
-        given = {key: getattr(data, key) or beir_part(source.files[0], key) for key in COLLECTION_KEYS}
-        beside = {key: open_files(files, encoding=data.encoding) for key, files in given.items() if files}
+        source = locate_split(self, split, data.but(**{split: str(file)}) if file else data)
+        parts = {key: getattr(data, key) or beir_part(source.files[0], key) for key in COLLECTION_KEYS}
+        beside = {key: open_files(files, encoding=data.encoding) for key, files in parts.items() if files}
         return replace(source, beside=beside)
 
     def read(self, reader: SplitReader) -> Iterator[RankExample]:
         return read_rankings(reader, self.candidates)
 
-    def read_passages(self, reader: SplitReader) -> Iterator[tuple[str | int | None, str]]:
-        return read_corpus(reader)
-
-    def cached_columns(self) -> list[str]:
-        return []
+    def passages_in(self, source: Source, column: Given) -> Iterator[tuple[str | int | None, str]]:
+        columns = Columns(text=[]).named(text=column or self.columns.text_pair_parts)
+        return read_corpus(SplitReader(source, columns, labelled=False))
 
     def example_from(self, given: Any, number: int) -> RankExample:
         match given:
@@ -95,9 +94,7 @@ class Rank(TextTask):
                 return RankExample(number, query.strip(), (Candidate(0, text.strip()),), is_pair=True)
             case [str(query), texts] | {"query": str(query), "candidates": texts}:
                 by_id = dict(enumerate(texts)) if isinstance(texts, list | tuple) else texts
-                if isinstance(by_id, Mapping) and {isinstance(text, str) for text in by_id.values()} == {
-                    True
-                }:
+                if isinstance(by_id, Mapping) and by_id and all(isinstance(t, str) for t in by_id.values()):
                     candidates = tuple(Candidate(own, text.strip()) for own, text in by_id.items())
                     return RankExample(number, query.strip(), candidates)
         raise UserError(
@@ -182,8 +179,8 @@ class Rank(TextTask):
         ranking = {"prediction": [ids[place] for place in order], "scores": scores[order].tolist()}
         return {"id": record["id"], **ranking, "query": record["query"]}
 
-    def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
-        return itemgetter("prediction")
+    def ranking_key(self, label: str | None) -> RankingKey:
+        return without_label(itemgetter("prediction"), label)
 
     def agreement(self, own: Sequence[Any], taught: Sequence[Any]) -> float | None:
         """The mean reciprocal rank of the teacher's best passage."""

@@ -1,19 +1,25 @@
-"""What classification and regression share: one text or a pair in, one row of logits out."""
+"""What classification, multi-label and regression share: one text or a pair in, one row of logits out."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
+from pydantic import Field
 
 from bertlab.data.features import Encoded
+from bertlab.data.labels import Labels
 from bertlab.data.texts import PAIR_NAMES, TextExample
 from bertlab.data.tokenizer import InputEncoder, Tokens
 from bertlab.errors import UserError
+from bertlab.models.io.stored import StoredModel
 from bertlab.runs.scores import excerpt
-from bertlab.tasks.base import TextTask
+from bertlab.tasks.base import RankingKey, TextTask
 
 
 class SequenceTask(TextTask):
     head_kind = "sequence"
+    pair_names = PAIR_NAMES
 
     pairs: bool | None = None  # None: as the data has it.
     submission: dict[str, str] = {}  # For each test split, the name of its GLUE file.
@@ -30,9 +36,6 @@ class SequenceTask(TextTask):
         labels = getattr(self, "labels", None) or [0, 1]
         pair = {} if self.pairs is False else {"text_pair": words(room)}
         return {"text": words(room + 2), **pair, "label": labels[number % len(labels)]}
-
-    def cached_columns(self) -> list[str]:
-        return [*super().cached_columns(), *(pair[self.cached == "second"] for pair in PAIR_NAMES)]
 
     def example_from(self, given: Any, number: int) -> TextExample:
         texts = [given] if isinstance(given, str) else given
@@ -86,6 +89,36 @@ class SequenceTask(TextTask):
             return {}
         lines = ["index\tprediction", *(f"{index}\t{answer}" for index, answer in enumerate(answers))]
         return {self.submission[split]: "\n".join(lines)}
+
+
+class LabelledTask(SequenceTask):
+    """Its outputs are classes with names."""
+
+    names_outputs = True
+
+    labels: list[str] | None = Field(default=None, min_length=2)  # None: those of the train split.
+    aliases: dict[str, list[str]] = {}  # Other spellings of a label.
+
+    @property
+    def _names(self) -> list[str]:
+        assert self.labels is not None, "fitted() or for_model() comes first"
+        return self.labels
+
+    @property
+    def _spellings(self) -> Labels:
+        return Labels(self._names, self.aliases)
+
+    def for_model(self, stored: StoredModel, labels: Sequence[str] | None = None) -> Self:
+        names = self.labels or [name.removeprefix("LABEL_") for name in labels or stored.labels]
+        return self.but(labels=names)
+
+    def ranking_key(self, label: str | None) -> RankingKey:
+        if (name := self._spellings.find(label)) is None:
+            raise UserError(f"Say which class to rank by, with label= one of: {', '.join(self._names)}.")
+        return lambda prediction: prediction["scores"][name]
+
+    def _by_name(self, values: np.ndarray) -> dict[str, float]:
+        return dict(zip(self._names, values.tolist(), strict=True))
 
 
 def label_and_texts(example: Encoded) -> dict[str, Any]:

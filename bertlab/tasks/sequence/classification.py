@@ -1,12 +1,10 @@
 """One class for a text or a pair of texts."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from statistics import fmean
 from typing import Annotated, Any, Literal, Self
 
@@ -18,7 +16,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from bertlab.config.roles import Added
-from bertlab.config.settings import TrainSettings
 from bertlab.data.batch import Batch, to_device
 from bertlab.data.features import Encoded, Features
 from bertlab.data.labels import Labels, label_key
@@ -26,29 +23,17 @@ from bertlab.data.reader import SplitReader
 from bertlab.data.texts import TextExample, has_pairs, read_texts, survey
 from bertlab.data.tokenizer import InputEncoder, Tokens
 from bertlab.errors import UserError, did_you_mean
-from bertlab.models.decomposed.network import Decomposition
 from bertlab.models.heads import Head
-from bertlab.models.io.initialise import StartingPoint
 from bertlab.models.io.stored import StoredModel
-from bertlab.tasks.base import collapse_warnings, defined, with_outputs
-from bertlab.tasks.calibration import (
-    Calibration,
-    TemperatureFit,
-    confidence_of,
-    cross_fitted,
-    log_softmax,
-    log_weights_of,
-)
-from bertlab.tasks.metrics import Tally
-from bertlab.tasks.sequence.base import SequenceTask, label_and_texts
-from bertlab.tasks.splits import Splits
+from bertlab.tasks.base import RankingKey, refuse_repeats, with_outputs
+from bertlab.tasks.calibration import Calibration, TemperatureFit, cross_fitted, log_softmax
+from bertlab.tasks.metrics import collapse_warnings, defined, score_classes
+from bertlab.tasks.sequence.base import LabelledTask, label_and_texts
 from bertlab.tasks.windows import MOST_TOKENS, mean_over_windows, windowed, windows_over
 from bertlab.training.criterion import Criterion, Objective, Scores
 from bertlab.training.setup import TrainingSetup
 
 log = logging.getLogger(__name__)
-
-_MOST_NAMED = 10  # Classes in one warning.
 
 
 def _with_names_as_keys(value: Any) -> Any:
@@ -62,32 +47,9 @@ def _with_names_as_keys(value: Any) -> Any:
 WeightsByName = Annotated[dict[str, PositiveFloat], BeforeValidator(_with_names_as_keys)]
 
 
-def balanced_weights(targets: np.ndarray, names: Sequence[str]) -> dict[str, float]:
-    """Each class that occurs weighs the same in all, and an example weighs 1 on average."""
-    counts = np.bincount(targets, minlength=len(names))
-    per_class = len(targets) / np.count_nonzero(counts)
-    return {name: float(per_class / count) for name, count in zip(names, counts, strict=True) if count}
-
-
-def by_class_name(weights: Mapping[str, float], labels: Labels) -> dict[str, float]:
-    """The user may spell a class in any way that a data file may."""
-    named: dict[str, float] = {}
-    for spelling, weight in weights.items():
-        if (name := labels.find(spelling)) is None:
-            advice = did_you_mean(spelling, labels.names)
-            raise UserError(f"task.class_weights names {spelling!r}, which is no class. {advice}")
-        if name in named:
-            raise UserError(f"task.class_weights names the class {name!r} more than once.")
-        named[name] = weight
-    return named
-
-
-class Classification(SequenceTask):
+class Classification(LabelledTask):
     row_columns = {"target": pa.int32()}
-    names_outputs = True
 
-    labels: list[str] | None = Field(default=None, min_length=2)  # None: those of the train split.
-    aliases: dict[str, list[str]] = {}  # Other spellings of a label.
     # The first is the objective. `f1` is that of the last label, and `macro_f1` the mean over labels.
     metrics: list[Literal["accuracy", "f1", "macro_f1", "matthews"]] = Field(
         default=["macro_f1", "accuracy"], min_length=1
@@ -97,9 +59,8 @@ class Classification(SequenceTask):
 
     @property
     def objective(self) -> Objective:
-        return Objective(
-            self.metrics[0], positive=self.labels[-1] if self.labels and "f1" in self.metrics else None
-        )
+        positive = self.labels[-1] if self.labels and "f1" in self.metrics else None
+        return Objective(self.metrics[0], positive=positive, beside=self.metrics)
 
     @property
     def head(self) -> Head:
@@ -110,46 +71,26 @@ class Classification(SequenceTask):
         return Head(self.head_kind, self.name, self._names, Labels(self._names, words).find)
 
     @property
-    def _names(self) -> list[str]:
-        assert self.labels is not None, "fitted() or for_model() comes first"
-        return self.labels
-
-    @property
     def _weights(self) -> Mapping[str, float]:
-        """Empty until `problem` has seen the train split, if they follow from it."""
+        """Empty until `adjusted` has seen the train split, if they follow from it."""
         return self.class_weights if isinstance(self.class_weights, dict) else {}
-
-    def problem(
-        self, settings: TrainSettings, splits: Splits, start: StartingPoint, layout: Decomposition | None
-    ) -> TrainingSetup:
-        """Only the loss's own task has the balanced weights. The config keeps the word, for other data."""
-        problem = super().problem(settings, splits, start, layout)
-        if self.class_weights != "balanced" or not splits.has_labels:
-            return problem
-        weights = balanced_weights(problem.train.rows.targets, self._names)
-        return replace(problem, criterion=Criterion(self.but(class_weights=weights)))
 
     def fitted(self, reader: SplitReader) -> Self:
         labels = self.labels or list(survey(reader).labels.names)
-        repeated = [name for name, count in Counter(labels).items() if count > 1]
-        if repeated and reader.labelled:
-            raise UserError(f"task.labels has {repeated[0]!r} more than once. Name each class once.")
+        if reader.labelled:  # A model from elsewhere may have a name twice, and can still predict.
+            refuse_repeats(labels)
         return self.but(
             labels=labels,
             pairs=has_pairs(reader) if self.pairs is None else self.pairs,
-            class_weights=by_class_name(self._weights, Labels(labels, self.aliases)) or self.class_weights,
+            class_weights=_by_class_name(self._weights, Labels(labels, self.aliases)) or self.class_weights,
         )
 
-    def for_model(self, stored: StoredModel, labels: Sequence[str] | None = None) -> Self:
-        return self.but(
-            labels=self.labels or [name.removeprefix("LABEL_") for name in labels or stored.labels]
-        )
-
-    def calibrated(self, calibration: Calibration) -> Self:
-        """The task may spell the model's classes in its own way."""
-        find = self.head.find_label
-        weights = {find(name) or name: weight for name, weight in calibration.class_weights.items()}
-        return super().calibrated(calibration.but(class_weights=weights))
+    def adjusted(self, setup: TrainingSetup, start: StoredModel | None, *, has_labels: bool) -> TrainingSetup:
+        """Only the loss's own task has the balanced weights. The config keeps the word, for other data."""
+        if self.class_weights != "balanced" or not has_labels:
+            return setup
+        weights = _balanced_weights(setup.train.rows.targets, self._names)
+        return replace(setup, criterion=Criterion(self.but(class_weights=weights)))
 
     def export_data(self, stored: StoredModel) -> dict[str, Any]:
         if self.windows:
@@ -160,7 +101,7 @@ class Classification(SequenceTask):
         return super().export_data(stored)
 
     def read(self, reader: SplitReader) -> Iterator[TextExample]:
-        return read_texts(reader, Labels(self._names, self.aliases), pairs=self.has_pairs)
+        return read_texts(reader, self._spellings, pairs=self.has_pairs)
 
     def targets_of(self, labels: Sequence[str | None]) -> Sequence[int]:
         numbers = {name: number for number, name in enumerate(self._names)}
@@ -193,60 +134,49 @@ class Classification(SequenceTask):
             return super().losses(logits, batch)
         weights = np.array([self._weights.get(name, 1) for name in self._names], np.float32)
         on_device = to_device(weights, logits.device).to(logits.dtype)
-        return {
-            "label": cross_entropy(
-                self.distributions(logits, batch), batch.targets, on_device, reduction="sum"
-            )
-        }
+        loss = cross_entropy(self.distributions(logits, batch), batch.targets, on_device, reduction="sum")
+        return {"label": loss}
 
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         calibration = self.calibration or Calibration()
-        log_weights = log_weights_of(calibration.class_weights, self._names)
         return {
             "id": example.record["id"],
             "prediction": self._names[outputs[0].argmax()],
-            "confidence": confidence_of(outputs[0], calibration, log_weights),
+            "confidence": calibration.confidence(outputs[0], calibration.log_weights(self._names)),
             "scores": self._probabilities(outputs[0]),
         }
 
     def _probabilities(self, logits: np.ndarray) -> dict[str, float]:
-        return dict(zip(self._names, np.exp(log_softmax(logits)).tolist(), strict=True))
+        return self._by_name(np.exp(log_softmax(logits)))
 
-    def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
-        labels = Labels(self._names, self.aliases)
-        # Only between true and false, or 1 and 0, is it plain which class is the wanted one.
-        name = (
-            labels.find("true" if set(map(label_key, self._names)) == {"0", "1"} else None)
-            if label is None
-            else labels.find(label)
-        )
-        if name is None:
-            raise UserError(f"Say which class to rank by, with label= one of: {', '.join(self._names)}.")
-        return lambda prediction: prediction["scores"][name]
+    def ranking_key(self, label: str | None) -> RankingKey:
+        """Only between true and false, or 1 and 0, is it plain which class is the wanted one."""
+        is_binary = set(map(label_key, self._names)) == {"0", "1"}
+        return super().ranking_key("true" if label is None and is_binary else label)
 
     def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
-        predictions: list[dict[str, Any]] = []
-        predicted, losses = [], []
+        lines: list[dict[str, Any]] = []
+        losses = []
         targets: list[int | None] = []
         for example, (logits,) in with_outputs(rows, outputs):
-            best = int(logits.argmax())
+            line = {
+                "id": example.record["id"],
+                "prediction": self._names[logits.argmax()],
+                "confidence": None,
+            }
             # As a dict, the scores take twenty times the room of their logits, so they wait to be written.
-            later = partial(self._probabilities, logits)
-            line = {"id": example.record["id"], "prediction": self._names[best], "confidence": None}
-            predictions.append(line | label_and_texts(example) | {"scores": later})
+            lines.append(line | label_and_texts(example) | {"scores": partial(self._probabilities, logits)})
             targets.append(None if example.record["label"] is None else example.rows[0]["target"])
             if targets[-1] is not None:
-                predicted.append(best)
                 losses.append(-log_softmax(logits)[targets[-1]])
-        scores = Scores(predictions, warnings=collapse_warnings(predictions, split))
-        scores.files = self.submission_files(split, [prediction["prediction"] for prediction in predictions])
-        self._add_confidence(scores, rows, outputs, targets)
-        if predicted:
-            tally = Tally(predicted, [target for target in targets if target is not None], self._names)
-            available, scores.classes = tally.metrics(), tally.by_class()
-            scores.metrics = {name: available[name] for name in self.metrics}
+        advice = "" if self.class_weights else "task.class_weights=balanced, "
+        scores = score_classes(lines, self._names, split, advice)
+        if losses:
+            scores.metrics = {name: scores.metrics[name] for name in self.metrics}
             scores.metrics["loss"] = defined(fmean(losses))
-            scores.warnings += self._neglect_warnings(tally.never_predicted(), split)
+        scores.warnings[:0] = collapse_warnings(lines, split)
+        scores.files = self.submission_files(split, [line["prediction"] for line in lines])
+        self._add_confidence(scores, rows, outputs, targets)
         return scores
 
     def _add_confidence(
@@ -266,16 +196,26 @@ class Classification(SequenceTask):
             parts = [(everyone, stored or scores.calibration)]
         for indices, calibration in parts:
             for index in indices:
-                confidence = confidence_of(outputs[index], calibration, fit.log_weights)
-                scores.predictions[index]["confidence"] = confidence
+                scores.predictions[index]["confidence"] = calibration.confidence(
+                    outputs[index], fit.log_weights
+                )
 
-    def _neglect_warnings(self, sizes: Mapping[str, int], split: str) -> list[str]:
-        if not sizes:
-            return []
-        named = ", ".join(f"{name!r} ({size:,})" for name, size in islice(sizes.items(), _MOST_NAMED))
-        others = f" and {len(sizes) - _MOST_NAMED:,} more" if len(sizes) > _MOST_NAMED else ""
-        weighting = "" if self.class_weights else "task.class_weights=balanced, "
-        return [
-            f"Never predicted, despite their {split} examples: {named}{others}. "
-            f"Try {weighting}more epochs, or more examples of these classes."
-        ]
+
+def _balanced_weights(targets: np.ndarray, names: Sequence[str]) -> dict[str, float]:
+    """Each class that occurs weighs the same in all, and an example weighs 1 on average."""
+    counts = np.bincount(targets, minlength=len(names))
+    per_class = len(targets) / np.count_nonzero(counts)
+    return {name: float(per_class / count) for name, count in zip(names, counts, strict=True) if count}
+
+
+def _by_class_name(weights: Mapping[str, float], labels: Labels) -> dict[str, float]:
+    """The user may spell a class in any way that a data file may."""
+    named: dict[str, float] = {}
+    for spelling, weight in weights.items():
+        if (name := labels.find(spelling)) is None:
+            advice = did_you_mean(spelling, labels.names)
+            raise UserError(f"task.class_weights names {spelling!r}, which is no class. {advice}")
+        if name in named:
+            raise UserError(f"task.class_weights names the class {name!r} more than once.")
+        named[name] = weight
+    return named

@@ -1,6 +1,6 @@
 """One score for a text or a pair of texts."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, Literal, Self
 
@@ -17,8 +17,9 @@ from bertlab.data.reader import SplitReader
 from bertlab.data.texts import TextExample, has_pairs, read_texts
 from bertlab.models.io.sentence_transformers import scores_by_sigmoid
 from bertlab.models.io.stored import StoredModel
-from bertlab.tasks.base import TextTask, defined, with_outputs
+from bertlab.tasks.base import RankingKey, TextTask, with_outputs, without_label
 from bertlab.tasks.calibration import sigmoid
+from bertlab.tasks.metrics import correlations, defined
 from bertlab.tasks.ranking.reader import lists_candidates
 from bertlab.tasks.ranking.task import Rank
 from bertlab.tasks.sequence.base import SequenceTask, label_and_texts
@@ -45,7 +46,7 @@ class Regression(SequenceTask):
 
     @property
     def objective(self) -> Objective:
-        return Objective(self.metrics[0], maximize=self.metrics[0] != "loss")
+        return Objective(self.metrics[0], maximize=self.metrics[0] != "loss", beside=self.metrics)
 
     def for_inputs(self, inputs: Sequence[Any]) -> TextTask:
         is_ranking = self._may_rerank and any(map(_is_for_ranking, inputs))
@@ -77,8 +78,8 @@ class Regression(SequenceTask):
         score = sigmoid(outputs[0]) if self._has_sigmoid else outputs[0]
         return {"id": example.record["id"], "prediction": float(score[0])}
 
-    def merit(self, label: str | None) -> Callable[[Mapping[str, Any]], float]:
-        return itemgetter("prediction")
+    def ranking_key(self, label: str | None) -> RankingKey:
+        return without_label(itemgetter("prediction"), label)
 
     def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
         predictions = [
@@ -100,13 +101,3 @@ def _is_for_ranking(given: Any) -> bool:
         case [str(), list() | tuple() | Mapping()] | {"candidates": _} | {"query": _, "passage": _}:
             return True
     return False
-
-
-def correlations(names: Sequence[str], predicted: Tensor, true: Tensor) -> dict[str, float | None]:
-    from torchmetrics.functional import pearson_corrcoef, spearman_corrcoef
-
-    varies = len(predicted.unique()) > 1 and len(true.unique()) > 1  # Or no correlation is defined.
-    known = {"pearson": pearson_corrcoef, "spearman": spearman_corrcoef}
-    return {
-        name: defined(known[name](predicted, true)) if varies else None for name in names if name in known
-    }

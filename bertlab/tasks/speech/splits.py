@@ -1,19 +1,17 @@
 """The splits of a speech run: found, checked against the model, and held out of train where need be."""
 
 import hashlib
-import logging
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, partial
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bertlab.config.schema import paths_of
 from bertlab.config.settings import DataSettings
-from bertlab.data.holdout import Split, is_holdout, part_of_train
+from bertlab.data.holdout import Split
 from bertlab.data.reader import Columns, SplitReader
 from bertlab.data.rows import BrokenRow
 from bertlab.data.sources import Source
@@ -23,17 +21,15 @@ from bertlab.data.speech.transcripts import spelled
 from bertlab.data.speech.utterances import SPEEDS, Utterance, Utterances
 from bertlab.errors import UserError
 from bertlab.models.jasper.config import Blueprint
+from bertlab.tasks.splits import USUAL_SPLITS, SplitLoader, given_files
 
 if TYPE_CHECKING:
     from bertlab.tasks.speech.task import Speech
 
-log = logging.getLogger(__name__)
-
 _ANY_CASE = "[Ll]ibri[Ss]peech"
-_USUAL_SPLITS = ("train", "dev", "test")
 
 
-class SpeechSplits:
+class SpeechSplits(SplitLoader):
     def __init__(self, task: "Speech", blueprint: Blueprint, data: DataSettings) -> None:
         if data.max_length or data.text_pair:
             key = "max_length" if data.max_length else "text_pair"
@@ -42,16 +38,10 @@ class SpeechSplits:
             raise UserError("data.group does not apply to speech. Give other speakers as data.dev.")
         if isinstance(data.text, list) or isinstance(data.label, list):
             raise UserError("For speech, data.text and data.label each name one column.")
-        self.task, self.blueprint, self.data = task, blueprint, data
+        super().__init__(data)
+        self.task, self.blueprint = task, blueprint
         self.longest_frames = blueprint.input.frames_in(task.longest)
-
-    def scored_in_training(self) -> list[str]:
-        return [*(["holdout"] if self.data.holdout else []), "dev", *(["test"] if self.data.test else [])]
-
-    def anchored(self) -> DataSettings:
-        """The settings with the data root written out, so that they hold in any directory."""
-        uses_root = self._in_corpus("train") or self._in_corpus("dev")
-        return self.data.but(dir=str(self._root.absolute())) if uses_root else self.data
+        self._read_once = cache(self._read)  # Each part of train needs all of it.
 
     def for_training(self, batch_size: int) -> Split:
         split = self.load("train")
@@ -59,32 +49,24 @@ class SpeechSplits:
         return replace(split, rows=replace(split.rows, bucket=bucket, augmented=self.task.augment))
 
     def load(self, name: str) -> Split:
-        has_dev = self._has_dev
-        is_held_out = is_holdout(name, self.data) or (name == "dev" and not has_dev)
-        if name == "train" or is_held_out:
-            split = part_of_train(self._all_of_train, name, self.data, has_dev=has_dev, by_passage=False)
-        else:
-            split = self._read(name, self.data.limit)
-        facts = [f"{split.example_count:,} clips", f"{split.rows.describe()['hours']:.2f} hours"]
-        facts += [f"{count:,} {note.replace('_', ' ')}" for note, count in split.notes.items()]
-        facts += [f"held out of train with data.seed={self.data.seed}"] if is_held_out else []
-        log.info("%s: %s", name, ", ".join(facts))
+        split = self._load(name, self._read_once, by_passage=False)
+        self._log(split)
         return split
 
-    @cached_property
-    def _all_of_train(self) -> Split:
-        return self._read("train", self.data.limit if self._has_dev and not self.data.holdout else None)
+    def _lacks_dev_files(self) -> bool:
+        return not (self.data.dev or self._in_corpus("dev"))
 
-    @property
-    def _has_dev(self) -> bool:
-        return not self.data.folds and bool(self.data.dev or self._in_corpus("dev"))
+    def _reads_data_root(self) -> bool:
+        return bool(self._in_corpus("train") or self._in_corpus("dev"))
+
+    def _describe(self, rows: Utterances) -> list[str]:
+        return [f"{rows.example_count:,} clips", f"{rows.describe()['hours']:.2f} hours"]
 
     def _read(self, name: str, limit: int | None) -> Split:
-        data, is_scored = self.data, name == "train" or name.startswith("dev")
-        columns = Columns(text=data.text, label=data.label, id=data.id)
+        data = self.data
         source = Source((), name, data.encoding, split=name).laid_out(data.columns, data.sheet)
-        reader = SplitReader(
-            source, columns, is_scored or None, is_scored and data.skip_broken, needs_id=True
+        reader = self._reader(
+            name, source, Columns(text=data.text, label=data.label, id=data.id), needs_id=True
         )
         accept = partial(self._checked, reader=reader, for_training=name == "train")
         root = Path(data.dir) if data.dir else None
@@ -139,14 +121,14 @@ class SpeechSplits:
                 yield speed
 
     def _locate(self, name: str) -> Sequence[str]:
-        if name in _USUAL_SPLITS and (given := getattr(self.data, name)):
+        if given := given_files(name, self.data):
             return list(map(str, paths_of(given)))
         if found := self._in_corpus(name):
             return found
         if not self.task.folders:
-            advice = f"Give data.{name}=MANIFEST" if name in _USUAL_SPLITS else "Use train, dev or test"
+            advice = f"Give data.{name}=MANIFEST" if name in USUAL_SPLITS else "Use train, dev or test"
             raise UserError(f"task={self.task.name} has no {name} data. {advice}.")
-        other_way = f", or data.{name}=FOLDER_OR_MANIFEST" if name in _USUAL_SPLITS else ""
+        other_way = f", or data.{name}=FOLDER_OR_MANIFEST" if name in USUAL_SPLITS else ""
         raise UserError(
             f"Found no {self.task.folders.get(name, name)} folder in {self._root}, or in LibriSpeech "
             f"there. Give data.dir=FOLDER{other_way}."
@@ -158,7 +140,3 @@ class SpeechSplits:
         places = ["", f"{_ANY_CASE}/", f"*/{_ANY_CASE}/"] if self.task.folders else []
         found = (sorted(filter(is_librispeech, self._root.glob(place + pattern))) for place in places)
         return list(map(str, next(filter(None, found), [])))
-
-    @property
-    def _root(self) -> Path:
-        return Path(self.data.dir or os.environ.get("BERTLAB_DATA") or "data").expanduser()

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from bertlab.config.settings import EvalSettings, TrainSettings
+from bertlab.config.settings import DataSettings, ModelSettings, TrainSettings
 from bertlab.data.batch import pad
 from bertlab.data.speech.audio import write_audio
 from bertlab.data.speech.utterances import TOKENS_PER_SECOND, Frames, SpeechBatch, Utterances
@@ -21,7 +21,9 @@ from bertlab.models.jasper.config import Blueprint
 from bertlab.models.jasper.load import starting_blueprint, starting_jasper, stored_blueprint, stored_jasper
 from bertlab.models.jasper.model import JasperNetwork
 from bertlab.runs import atomic
-from bertlab.tasks.base import Evaluation, OutputKind, Task, defined
+from bertlab.tasks.base import OutputKind, Task, split_by
+from bertlab.tasks.metrics import defined
+from bertlab.tasks.setup import Evaluation
 from bertlab.tasks.speech.splits import SpeechSplits
 from bertlab.training.criterion import Criterion, Objective, Scores
 from bertlab.training.setup import TrainingSetup
@@ -64,24 +66,24 @@ class Speech(Task):
         settings = settings.but(task=task.as_node(), data=splits.anchored())
         return TrainingSetup(settings, network, Criterion(task), train, scored, splits.longest_frames)
 
-    def set_up_evaluation(self, stored: StoredModel, settings: EvalSettings) -> Evaluation:
+    def set_up_evaluation(
+        self, stored: StoredModel, data: DataSettings, split: str, labels: Sequence[str] | None
+    ) -> Evaluation:
         blueprint = stored_blueprint(stored)
         task = self.fitted(blueprint)
-        scored = SpeechSplits(task, blueprint, settings.data).load(settings.split)
-        return Evaluation(
-            task, JasperNetwork(stored_jasper(stored, blueprint).eval()), [scored], settings.data
-        )
+        scored = SpeechSplits(task, blueprint, data).load(split)
+        return Evaluation(task, JasperNetwork(stored_jasper(stored, blueprint).eval()), [scored], data)
 
-    def write_synthetic(self, settings: TrainSettings, count: int, folder: Path) -> Path:
-        blueprint = starting_blueprint(with_converted_weights(settings.model))
+    def synthetic_file(self, model: ModelSettings, max_length: int | None, count: int, folder: Path) -> Path:
+        blueprint = starting_blueprint(with_converted_weights(model))
         seconds, rate = self.fitted(blueprint).longest, blueprint.input.sample_rate
-        chance = np.random.default_rng(0)
+        rng = np.random.default_rng(0)
         for number in range(_SYNTHETIC_FILES):
-            write_audio(folder / f"{number}.wav", chance.normal(0, 0.1, int(seconds * rate)), rate)
+            write_audio(folder / f"{number}.wav", rng.normal(0, 0.1, int(seconds * rate)), rate)
         letters = [label for label in blueprint.alphabet if label.isalpha()]
         length = max(1, int(seconds * _LETTERS_PER_SECOND))
         records = (
-            {"audio": f"{number % _SYNTHETIC_FILES}.wav", "text": "".join(chance.choice(letters, length))}
+            {"audio": f"{number % _SYNTHETIC_FILES}.wav", "text": "".join(rng.choice(letters, length))}
             for number in range(count)
         )
         atomic.write_lines(folder / "synthetic.jsonl", map(json.dumps, records))
@@ -91,9 +93,6 @@ class Speech(Task):
         unset = {key for key in ("max_duration", "speed_perturbation") if getattr(self, key) is None}
         return self.but(**blueprint.input.model_dump(include=unset))
 
-    def counts(self, batch: SpeechBatch) -> Mapping[str, int]:
-        return {"label": len(batch)}
-
     def losses(self, logits: Frames, batch: SpeechBatch) -> Mapping[str, Tensor]:
         return {"label": _ctc_losses(logits, batch).sum()}
 
@@ -102,7 +101,7 @@ class Speech(Task):
 
     def per_row(self, logits: Frames, batch: SpeechBatch) -> Sequence[np.ndarray]:
         """Not the logits, which would fill the memory: the loss, then the letters that were heard."""
-        best = np.split(logits.values.argmax(1).cpu().numpy(), np.cumsum(logits.lengths)[:-1])
+        best = split_by(logits.values.argmax(1), logits.lengths)
         blank = logits.values.shape[1] - 1
         heard = [labels[(np.diff(labels, prepend=blank) != 0) & (labels != blank)] for labels in best]
         return list(map(np.append, _ctc_losses(logits, batch).tolist(), heard))

@@ -1,12 +1,7 @@
 """The entities in a text, from a tag for each word."""
 
-import unicodedata
-from bisect import bisect_left, bisect_right
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from operator import attrgetter
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -18,96 +13,20 @@ from torch.nn.functional import cross_entropy, kl_div
 from bertlab.data.batch import Batch, pad
 from bertlab.data.features import Encoded, Features
 from bertlab.data.reader import SplitReader
-from bertlab.data.tokenizer import InputEncoder, is_unspaced
+from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
 from bertlab.models.heads import Head
 from bertlab.models.io.stored import StoredModel
-from bertlab.tasks.base import OutputKind, TextTask, defined, with_outputs
+from bertlab.tasks.base import OutputKind, TextTask, refuse_repeats, split_by, with_outputs
 from bertlab.tasks.calibration import log_softmax
-from bertlab.tasks.metrics import SetTally
+from bertlab.tasks.metrics import defined, score_sets
 from bertlab.tasks.tagging.reader import TagExample, read_entities, survey_types, text_of_words
 from bertlab.tasks.tagging.tags import OUTSIDE, Entity, Scheme, entities_in, iob2_tags
+from bertlab.tasks.tagging.words import Words, split_into_words, windows_at_word_edges
 from bertlab.tasks.windows import owning_window
 from bertlab.training.criterion import Objective, Scores
 
-_WINDOW_STEP = 0.75  # Of a window's width, so that each word has an eighth of it on either side.
 _UNTAGGED = -100  # The target of a special token, of a word's later pieces, and of another window's word.
-
-
-class Words(NamedTuple):
-    firsts: np.ndarray  # [words]: the index of each one's first token
-    edges: np.ndarray  # [words, 2]: where each starts and ends in the text
-
-    def merged_into(self, given: Sequence[tuple[int, int]]) -> "Words":
-        """As the data has split them: only those that begin one of the `given` words, extended to its end."""
-        starts, ends = np.array(given).reshape(-1, 2).T
-        first_holder = np.searchsorted(ends, self.edges[:, 0], "right")
-        last_holder = np.searchsorted(starts, self.edges[:, 1]) - 1
-        kept = np.flatnonzero(np.diff(first_holder, prepend=-1))
-        # A token may span several given words, such as the digits of a number in Chinese data.
-        lasts = np.maximum.reduceat(last_holder, kept) if len(kept) else kept
-        return Words(self.firsts[kept], np.stack([starts[first_holder[kept]], ends[lasts]], 1))
-
-
-def split_into_words(
-    text: str, tokens: Encoding, given: Sequence[tuple[int, int]] | None, unknown: int | None
-) -> tuple[list[int], Words]:
-    """The token ids, and the words: the tokenizer's, cut again at punctuation and in unspaced scripts."""
-    pieces = list(zip(tokens.offsets, tokens.word_ids, tokens.ids, strict=True))
-    if given and unknown is not None:
-        pieces += [(edge, None, unknown) for edge in _without_tokens(text, given, tokens.offsets)]
-        pieces.sort(key=lambda piece: piece[0][0])
-    given_starts = {start for start, _ in given or ()}
-    firsts: list[int] = []
-    edges: list[list[int]] = []
-    word_before = None
-    for index, ((start, end), word, _) in enumerate(pieces):
-        covered = text[start:end]  # Byte-level tokens include the space before them, or are only spaces.
-        start, end = end - len(covered.lstrip()), start + len(covered.rstrip())
-        if start >= end:
-            continue
-        # Tokens overlap where they are the bytes of one character.
-        if edges and (
-            start < edges[-1][1]
-            or not (
-                word != word_before
-                or start in given_starts
-                or any(map(_stands_alone, text[start - 1 : start + 1]))
-            )
-        ):
-            edges[-1][1] = max(edges[-1][1], end)
-        else:
-            firsts.append(index)
-            edges.append([start, end])
-        word_before = word
-    return [piece[2] for piece in pieces], Words(np.array(firsts, int), np.array(edges, int).reshape(-1, 2))
-
-
-def windows_at_word_edges(firsts: Sequence[int], length: int, width: int) -> list[int]:
-    """The starts of overlapping windows that cover `length` tokens. Only an overlong word is cut."""
-    starts, step = [0], max(1, int(_WINDOW_STEP * width))
-    while starts[-1] + width < length:
-        before = bisect_right(firsts, starts[-1] + step)
-        edge = firsts[before - 1] if before else 0
-        starts.append(edge if edge > starts[-1] else starts[-1] + step)
-    return starts
-
-
-def _without_tokens(
-    text: str, given: Sequence[tuple[int, int]], offsets: Sequence[tuple[int, int]]
-) -> list[tuple[int, int]]:
-    """Words that the tokenizer drops, such as a zero-width space. They have tags all the same."""
-    starts = [start for start, _ in offsets]
-    return [
-        (start, end)
-        for start, end in given
-        if text[start:end].strip() and not ((n := bisect_left(starts, end)) and offsets[n - 1][1] > start)
-    ]
-
-
-@lru_cache(maxsize=16384)
-def _stands_alone(character: str) -> bool:
-    return character.isspace() or is_unspaced(character) or unicodedata.category(character).startswith("P")
 
 
 class Tag(TextTask):
@@ -149,8 +68,7 @@ class Tag(TextTask):
     def fitted(self, reader: SplitReader) -> Self:
         if reader.columns.text_pair:
             raise UserError(f"data.text_pair is given, but task={self.name} takes single texts.")
-        if repeated := [tag for tag, count in Counter(self.labels or ()).items() if count > 1]:
-            raise UserError(f"task.labels has {repeated[0]!r} more than once. Name each tag once.")
+        refuse_repeats(self.labels)
         if self.labels and OUTSIDE not in self.labels and self.numbering is None:
             raise UserError(
                 f"task.labels lists tags, such as [O,B-PER,I-PER], and {OUTSIDE} is not among them."
@@ -209,24 +127,27 @@ class Tag(TextTask):
         return temperature**2 * (totals / words.clamp(min=1)).sum()
 
     def per_row(self, logits: Tensor, batch: Batch) -> Sequence[np.ndarray]:
-        return np.split(logits.cpu().numpy(), np.cumsum(batch.inputs.lengths)[:-1])
+        return split_by(logits, batch.inputs.lengths)
 
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         record, windows = example.record, zip(example.rows, outputs, strict=True)
         logits = np.concatenate([values[row["firsts"]] for row, values in windows])  # [words, tags]
-        chances = np.exp(log_softmax(logits.T).max(0))
+        probabilities = np.exp(log_softmax(logits.T).max(0))
         edges = _edges(example).tolist()
         entities = [
             _shown(Entity(name, edges[first][0], edges[end - 1][1]), record["text"])
-            | {"score": float(chances[first:end].mean())}
+            | {"score": float(probabilities[first:end].mean())}
             for name, first, end in entities_in(self._tags[best] for best in logits.argmax(1))
         ]
-        prediction = {"id": record["id"], "prediction": entities, "confidence": float(chances.min(initial=1))}
+        prediction = {
+            "id": record["id"],
+            "prediction": entities,
+            "confidence": float(probabilities.min(initial=1)),
+        }
         # Offsets into words that were joined here mean nothing without the joined text.
         return prediction | ({"text": record["text"]} if record["is_split"] else {})
 
     def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
-        tally = SetTally(Scheme(self._tags).types, attrgetter("type"))
         predictions, losses, unreachable = [], [], 0
         for example, logits in with_outputs(rows, outputs):
             text = example.record["text"]
@@ -236,18 +157,15 @@ class Tag(TextTask):
             true = [Entity(*entity) for entity in example.record["entities"]]
             predicted = [Entity(one["type"], one["start"], one["end"]) for one in line["prediction"]]
             line |= {"label": [_shown(entity, text) for entity in true], "correct": predicted == true}
-            tally.add(predicted, true)
             starts, ends = map(set, _edges(example).T.tolist())
             unreachable += sum(one.start not in starts or one.end not in ends for one in true)
             for row, values in zip(example.rows, logits, strict=True):
                 tagged = np.flatnonzero(row["token_targets"] != _UNTAGGED)
                 losses.append(-log_softmax(values.T)[row["token_targets"][tagged], tagged])
-        scores = Scores(predictions)
-        if losses:
-            micro, words = tally.micro(), np.concatenate(losses)
-            scores.metrics = {name: micro[name] for name in ("f1", "precision", "recall")}
-            scores.metrics["loss"] = defined(words.mean()) if len(words) else None
-            scores.classes, scores.warnings = tally.by_class(), tally.warnings(split)
+        if not losses:
+            return Scores(predictions)
+        scores, words = score_sets(predictions, Scheme(self._tags).types, split), np.concatenate(losses)
+        scores.metrics["loss"] = defined(words.mean()) if len(words) else None
         if unreachable:
             scores.warnings.append(
                 f"{unreachable:,} {split} entities begin or end inside a word, so the model cannot find "

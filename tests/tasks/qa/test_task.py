@@ -87,7 +87,7 @@ def random_answers(count):
 def test_scores_equal_torchmetrics_on_answerable_questions():
     texts = [f"{text} x" if number % 4 else text for number, text in enumerate(random_answers(400))]
     cases = [(texts[n], texts[n + 1 : n + 3]) for n in range(0, 400, 4)] + [("a Cat x", ["cat x."])]
-    ours = squad_scoring.summarise([squad_scoring.grade(span, gold, None, 0) for span, gold in cases])
+    ours = squad_scoring.summarise([squad_scoring.grade_answer(span, gold, None, 0) for span, gold in cases])
     theirs = squad(
         [{"id": str(n), "prediction_text": span} for n, (span, _) in enumerate(cases)],
         [{"id": str(n), "answers": {"text": gold}} for n, (_, gold) in enumerate(cases)],
@@ -113,7 +113,7 @@ def test_unanswerable_questions_and_the_best_threshold_against_trying_every_one(
         )
         return {name: float(value) / 100 for name, value in scores.items()}
 
-    ours = squad_scoring.summarise([squad_scoring.grade(*case, threshold=0.3) for case in cases])
+    ours = squad_scoring.summarise([squad_scoring.grade_answer(*case, threshold=0.3) for case in cases])
     parts = {
         "": cases,
         "has_answer_": [c for c in cases if c[1]],
@@ -156,7 +156,7 @@ def test_every_question_is_in_the_official_files_even_with_an_empty_context(own_
     ],
 )
 def test_scripts_without_spaces_are_scored_by_character(span, gold, context, exact_match, f1):
-    scores = squad_scoring.grade(span, [gold], None, 0, context).scores
+    scores = squad_scoring.grade_answer(span, [gold], None, 0, context).scores
     assert scores == {"exact_match": exact_match, "f1": pytest.approx(f1)}
 
 

@@ -1,6 +1,7 @@
 """Ranking, against trec_eval and sentence-transformers' CrossEncoder."""
 
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,7 @@ from safetensors.torch import load_file
 import bertlab
 from bertlab.cli import main
 from bertlab.data.batch import Batch
-from bertlab.reports.bootstrap import scorer
-from bertlab.reports.records import Objective
+from bertlab.runs.metrics import scorer
 from bertlab.tasks import Rank
 from bertlab.tasks.ranking.metrics import best_first, measures
 from tests import tiny
@@ -78,6 +78,16 @@ def test_trec_eval_gives_the_written_run_the_same_scores(trained, beir):
     own = {name: results["metrics"]["dev"][name] for name in TREC_NAMES}
     assert own == pytest.approx(trec_eval(judgements, ranking))
     assert own["recall_at_100"] == results["metrics"]["dev"]["first_stage_recall_at_100"] < 1
+
+
+def test_a_beir_folder_under_the_data_root_is_not_recorded_as_data_dir(trained, beir, tmp_path, monkeypatch):
+    """A run with that setting could be neither resumed nor evaluated."""
+    folder = shutil.copytree(beir, tmp_path / "data/beir")
+    shutil.copy(folder / "qrels/train.tsv", folder / "qrels/dev.tsv")
+    monkeypatch.setenv("BERTLAB_DATA", str(folder.parent))
+    scored = run("eval", "out", f"checkpoint={trained.path}", f"data.train={folder}", "data.limit=2")
+    assert scored.read_config()["data"]["dir"] is None
+    assert "held_out_as" not in scored.read_results()["inputs"]["dev"]
 
 
 def test_a_run_as_the_first_stage_is_scored_as_it_stands(trained, beir):
@@ -161,9 +171,7 @@ def test_a_query_without_a_relevant_passage_is_ranked_and_not_scored(reranker):
     results, lines = folder.read_results(), tiny.read_lines(folder.predictions_file("dev"))
     assert "1 of 4 dev queries have no relevant passage" in results["warnings"][0]
     assert results["metrics"]["dev"]["map"] == pytest.approx(np.mean([line["map"] for line in lines[1:]]))
-    assert scorer(lines, Objective("dev", "map", True))(np.ones((1, 4))) == pytest.approx(
-        [results["metrics"]["dev"]["map"]]
-    )
+    assert scorer(lines, "map")(np.ones((1, 4))) == pytest.approx([results["metrics"]["dev"]["map"]])
 
 
 def test_ask_reads_its_passages_in_the_given_encoding(reranker, capsys):

@@ -248,13 +248,20 @@ def test_a_rows_own_label_never_decides_its_confidence():
     assert confidence(task.calibrated(fitted), other) == pytest.approx([expected] * 20)
 
 
-@pytest.mark.parametrize("logit", [0, -30, 1e4, np.nan])
-def test_a_useless_model_is_still_scored(logit):
+@pytest.mark.parametrize(("logit", "predicted"), [(0, "a"), (-30, "b c"), (1e4, "a"), (np.nan, "a")])
+def test_a_useless_model_is_still_scored(logit, predicted):
     task = Classification(name="c", labels=NAMES)
     scores = task.score(
         features(task, dict.fromkeys(range(9), "a")), [np.array([logit, 0.0, 0.0])] * 9, "dev"
     )
-    json.dumps([scores.calibration.model_dump(), precision_by_coverage(scores.predictions)], allow_nan=False)
+    is_right, coverage = predicted == "a", precision_by_coverage(scores.predictions)
+    assert scores.metrics["accuracy"] == is_right
+    assert 0 < scores.calibration.temperature < np.inf
+    if np.isnan(logit):  # It has no confidence to keep rows by, and nothing to fit.
+        assert (coverage, scores.metrics["loss"], scores.calibration.temperature) == ([], None, 1)
+    else:
+        assert (coverage[0]["examples"], coverage[0]["precision"]) == (9, is_right)
+    json.dumps([scores.metrics, scores.calibration.model_dump(), coverage], allow_nan=False)
 
 
 def test_a_warning_names_the_classes_that_have_examples_and_are_never_predicted():

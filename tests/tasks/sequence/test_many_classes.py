@@ -12,10 +12,9 @@ from bertlab.cli import main
 from bertlab.data.features import cached_features
 from bertlab.data.texts import TextExample
 from bertlab.data.tokenizer import InputEncoder
-from bertlab.reports.bootstrap import scorer
-from bertlab.reports.records import Objective
+from bertlab.runs.metrics import scorer
 from bertlab.tasks import Classification
-from bertlab.tasks.metrics import Tally
+from bertlab.tasks.metrics import score_classes
 from tests import tiny
 from tests.running import refusal, run
 
@@ -25,9 +24,12 @@ def test_scores_equal_torchmetrics_to_the_bit(classes, examples):
     rng = np.random.default_rng(classes)
     true = rng.integers(classes, size=examples)
     predicted = np.where(rng.random(examples) < 0.6, true, rng.integers(classes, size=examples))
-    tally = Tally(predicted.tolist(), true.tolist(), list(map(str, range(classes))))
+    lines = [
+        {"prediction": str(one), "label": str(label)} for one, label in zip(predicted, true, strict=True)
+    ]
+    scores = score_classes(lines, list(map(str, range(classes))), "dev")
     pair = torch.tensor(predicted), torch.tensor(true), classes
-    metrics, by_class = tally.metrics(), tally.by_class().values()
+    metrics, by_class = scores.metrics, scores.classes.values()
 
     assert metrics["accuracy"] == reference.multiclass_accuracy(*pair, average="micro").item()
     assert metrics["macro_f1"] == reference.multiclass_f1_score(*pair, average="macro").item()
@@ -53,7 +55,7 @@ def test_scoring_and_comparing_hold_no_table_with_a_cell_for_each_class():
     tracemalloc.start()
     try:
         scores = task.score(rows, outputs, "dev")
-        resampled = scorer(scores.predictions, Objective("dev", "macro_f1", True))(np.ones((1, examples)))
+        resampled = scorer(scores.predictions, "macro_f1")(np.ones((1, examples)))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

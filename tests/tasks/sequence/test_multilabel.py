@@ -12,8 +12,7 @@ from sklearn.metrics import f1_score
 
 import bertlab
 from bertlab.cli import main
-from bertlab.reports.bootstrap import scorer
-from bertlab.reports.records import Objective
+from bertlab.runs.metrics import scorer
 from bertlab.tasks import MultiLabel
 from bertlab.tasks.calibration import fit_thresholds
 from tests.running import run
@@ -72,7 +71,7 @@ def test_f1_is_scikit_learns(trained, average):
     )
     weights = np.arange(100.0) % 3
     expected = f1_score(*both, average=average, sample_weight=weights)
-    assert scorer(lines, Objective("dev", metric, True))(weights[None]) == pytest.approx([expected])
+    assert scorer(lines, metric)(weights[None]) == pytest.approx([expected])
 
 
 @pytest.mark.slow

@@ -13,8 +13,7 @@ from seqeval.metrics import classification_report
 import bertlab
 from bertlab.cli import main
 from bertlab.data.tokenizer import InputEncoder
-from bertlab.reports.bootstrap import scorer
-from bertlab.reports.records import Objective
+from bertlab.runs.metrics import scorer
 from bertlab.tasks import Tag
 from bertlab.tasks.tagging.tags import Entity
 from tests.running import refusal, run
@@ -78,7 +77,7 @@ def test_scores_are_seqevals_for_the_models_own_tags_of_first_pieces(foreign):
     for name, own in {"micro avg": results["metrics"]["dev"], **results["classes"]["dev"]}.items():
         expected = [report[name][key] for key in ("precision", "recall", "f1-score")]
         assert [own["precision"], own["recall"], own["f1"]] == pytest.approx(expected)
-    resampled = scorer(read_lines(folder.predictions_file("dev")), Objective("dev", "f1", True))
+    resampled = scorer(read_lines(folder.predictions_file("dev")), "f1")
     half = classification_report(true[:30], predicted[:30], output_dict=True)["micro avg"]["f1-score"]
     assert resampled(np.repeat([[1.0, 0.0]], 30, axis=1)) == pytest.approx([half])
 

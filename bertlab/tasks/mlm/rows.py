@@ -1,4 +1,4 @@
-"""The shards of a masked-LM run, found from its `data` settings."""
+"""Shards as the rows that a loop trains on and scores. `bertlab prepare` has already split them."""
 
 import hashlib
 import logging
@@ -11,11 +11,9 @@ import numpy as np
 import torch
 
 from bertlab import resources
-from bertlab.config.roles import Role, keys_with
-from bertlab.config.settings import DataSettings
 from bertlab.data.batch import Batch, PackedBatch
-from bertlab.data.corpus.dataset import Corpus, Masking, Vocabulary, open_corpus
-from bertlab.errors import UserError, counted
+from bertlab.data.corpus.dataset import Corpus, Masking
+from bertlab.errors import counted
 
 log = logging.getLogger(__name__)
 
@@ -86,27 +84,8 @@ class CorpusSplit:
         return CorpusRows(stream, np.arange(min(len(stream), count)), seed=0, epoch=0)
 
 
-def open_split(
-    task: str, is_bundled: bool, data: DataSettings, split: str, tokenizer: Any, longest: int | None
-) -> Corpus:
-    """In a folder, the test shards are both `dev` and `test`."""
-    if unused := [key for key in keys_with(DataSettings, Role.TABLES) if getattr(data, key)]:
-        raise UserError(f"data.{unused[0]} does not apply to shards, whose rows `bertlab prepare` has fixed.")
-    if split not in ("train", "dev", "test"):
-        raise UserError(f"Shards have no {split} split. Use train, dev or test.")
-    location = getattr(data, split) or data.dir
-    if location is None and is_bundled and not data.train:
-        location = _sample_shards(tokenizer)
-    if location is None:
-        raise UserError(
-            f"task={task} has no {split} data. Give data.dir=SHARDS, made by `bertlab prepare`, "
-            f"or data.{split}=FILES."
-        )
-    limit = min(filter(None, [data.max_length, longest]), default=None)
-    return open_corpus(location, "train" if split == "train" else "test", Vocabulary.of(tokenizer), limit)
-
-
-def _sample_shards(tokenizer: Any) -> str:
+def sample_shards(tokenizer: Any) -> str:
+    """Of the bundled text, prepared once for each vocabulary."""
     from filelock import FileLock
 
     from bertlab.data.corpus.prepare import prepare

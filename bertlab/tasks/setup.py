@@ -1,0 +1,131 @@
+"""Setting up any text task: its network, its splits, and the length and layout of its inputs."""
+
+import json
+import string
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+
+from bertlab.config.settings import DataSettings, ModelSettings, TrainSettings
+from bertlab.data.tokenizer import Budgets, InputEncoder
+from bertlab.errors import UserError
+from bertlab.interop.load import with_converted_weights
+from bertlab.models.decomposed.network import Decomposition
+from bertlab.models.io.initialise import StartingPoint
+from bertlab.models.io.load import build_network, longest_input, trained_model
+from bertlab.models.io.stored import StoredModel
+from bertlab.models.network import Network
+from bertlab.runs import atomic
+from bertlab.tasks.calibration import Calibration
+from bertlab.tasks.splits import Splits
+from bertlab.training.criterion import Criterion
+from bertlab.training.setup import NamedSplit, TrainingSetup
+
+if TYPE_CHECKING:
+    from bertlab.tasks.base import TextTask
+
+_USUAL_LENGTH = 512
+
+
+class Evaluation(NamedTuple):
+    """A trained network and what to score it on, with the task and data settings that follow from both."""
+
+    task: Any
+    network: Network
+    splits: Sequence[NamedSplit]
+    data: DataSettings
+
+
+def training_setup(
+    settings: TrainSettings, splits: Splits, start: StartingPoint, layout: Decomposition | None = None
+) -> TrainingSetup:
+    """For `splits.task`, which is fitted to its data by now."""
+    if start.decomposition is not None and layout is None:
+        raise UserError(
+            f"{settings.model.pretrained} is a decomposed model, whose weights do not work as an "
+            "ordinary one's. To train it further, add distill.teacher=RUN or distill=labels_only."
+        )
+    task, tokenizer = splits.task, start.tokenizer
+    encoder = input_encoder(task, tokenizer, start.config, settings.data.max_length, layout)
+    train = splits.load("train", encoder)
+    scored = [splits.load(name, encoder) for name in splits.scored_in_training()]
+    data = splits.anchored().but(max_length=encoder.max_length, train=settings.data.train)
+    torch.manual_seed(settings.seed)
+    network = build_network(start.model(task.head), tokenizer, task.head_kind, layout, settings.model.packed)
+    settings, inputs = settings.but(task=task.as_node(), data=data), {"tokenizer": encoder.fingerprint}
+    setup = TrainingSetup(
+        settings, network, Criterion(task), train, scored, encoder.max_length, tokenizer, layout, inputs
+    )
+    return task.adjusted(setup, start.stored, has_labels=splits.has_labels)
+
+
+def evaluation_setup(
+    task: "TextTask", stored: StoredModel, data: DataSettings, split: str, labels: Sequence[str] | None
+) -> Evaluation:
+    splits = Splits(task.for_model(stored, labels).calibrated(Calibration.of(stored)), data)
+    task, tokenizer = splits.fit_task(split), stored.tokenizer()
+    model = trained_model(stored, task.head, labels)
+    network = build_network(model, tokenizer, task.head_kind, stored.decomposition)
+    encoder = stored_input_encoder(task, stored, tokenizer, data.max_length)
+    scored = [splits.load(name, encoder) for name in splits.with_companions(split)]
+    return Evaluation(task, network, scored, splits.anchored().but(max_length=encoder.max_length))
+
+
+def write_synthetic_texts(
+    task: "TextTask", model: ModelSettings, max_length: int | None, count: int, file: Path
+) -> Path:
+    start, rng = StartingPoint.of(with_converted_weights(model)), Random(0)
+    room = input_encoder(task, start.tokenizer, start.config, max_length).room(pair=True)
+
+    def words(tokens: int) -> str:  # A lone letter is one token in any vocabulary.
+        return " ".join(rng.choices(string.ascii_lowercase, k=tokens))
+
+    atomic.write_lines(file, (json.dumps(task.synthetic_record(n, words, room)) for n in range(count)))
+    return file
+
+
+def own_length(stored: StoredModel, stated: int | None = None) -> int:
+    """How many tokens a model from elsewhere takes: as stated, by default by its tokenizer, if it can."""
+    stated = stated or stored.repository.read_json("tokenizer_config.json", {}).get("model_max_length")
+    limit = longest_input(stored.config) or _USUAL_LENGTH
+    return min(stated, limit) if isinstance(stated, int) and stated > 0 else limit
+
+
+def input_encoder(
+    task: "TextTask", tokenizer: Any, config: Any, max_length: int | None, layout: Decomposition | None = None
+) -> InputEncoder:
+    """`max_length` is the user's; by default it is the task's, as far as the model has positions."""
+    limit = longest_input(config)
+    if max_length and limit and max_length > limit:
+        raise UserError(f"data.max_length={max_length}, but this model takes at most {limit} tokens.")
+    budgets = Budgets(layout.first_budget, layout.second_budget) if layout else None
+    return InputEncoder(tokenizer, max_length or min(task.max_length, limit or task.max_length), budgets)
+
+
+def stored_input_encoder(
+    task: "TextTask", stored: StoredModel, tokenizer: Any, max_length: int | None
+) -> InputEncoder:
+    """Inputs as a trained model had them in training, unless the user gives another length."""
+    trained_length = stored.recipe.max_length if stored.recipe else None
+    if stored.decomposition and max_length not in (None, trained_length):
+        raise UserError(f"A decomposed model keeps its layout: data.max_length must be {trained_length}.")
+    return input_encoder(task, tokenizer, stored.config, max_length or trained_length, stored.decomposition)
+
+
+def decomposition_for(
+    task: "TextTask", encoder: InputEncoder, sep_layers: int, positions: Literal["restart", "offset"]
+) -> Decomposition:
+    """Give the live text its `query_length`, but no more than half the room, and the cached text the rest."""
+    room = encoder.room(pair=True)
+    live = min(task.query_length, room // 2)
+    first, second = (room - live, live) if task.cached == "first" else (live, room - live)
+    return Decomposition(
+        sep_layers=sep_layers,
+        cached=task.cached,
+        first_budget=first,
+        second_budget=second,
+        second_position=0 if positions == "restart" else first + encoder.special_counts[0],
+    )
