@@ -18,7 +18,6 @@ from pydantic import Field, PlainSerializer, PositiveInt
 from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div
 
-from bertlab.config.roles import without_added
 from bertlab.config.schema import Settings
 from bertlab.config.settings import COLLECTION_KEYS, DataSettings, ModelSettings, TrainSettings
 from bertlab.data.batch import Batch
@@ -98,8 +97,7 @@ class Task(Settings, ABC):
         """The inverse of `create_task`."""
         family = type(self)
         module = "bertlab.tasks" if family.__module__.startswith("bertlab.tasks.") else family.__module__
-        values = without_added(family, self.model_dump(mode="json"))
-        return {"_target_": f"{module}.{family.__qualname__}", **values}
+        return {"_target_": f"{module}.{family.__qualname__}", **self.model_dump(mode="json")}
 
     def foreign_source(self) -> list[str]:
         """The code of a user's own task family, which may change from one run to the next."""

@@ -11,11 +11,10 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 import pyarrow as pa
 import yaml
-from pydantic import BeforeValidator, Field, PositiveFloat
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from bertlab.config.roles import Added
 from bertlab.data.batch import Batch, to_device
 from bertlab.data.features import Encoded, Features
 from bertlab.data.labels import Labels, label_key
@@ -54,8 +53,9 @@ class Classification(LabelledTask):
     metrics: list[Literal["accuracy", "f1", "macro_f1", "matthews"]] = Field(
         default=["macro_f1", "accuracy"], min_length=1
     )
-    class_weights: Annotated[Literal["balanced"] | WeightsByName | None, Added()] = None
-    windows: Annotated[bool | None, Added((None, False))] = None  # Whether a long text is read to its end.
+    class_weights: Literal["balanced"] | WeightsByName | None = None
+    # Whether a long text is read to its end. False is stored as None, so that equal tasks have equal configs.
+    windows: Annotated[bool | None, AfterValidator(lambda is_on: is_on or None)] = None
 
     @property
     def objective(self) -> Objective:
