@@ -1,6 +1,5 @@
 """From a config node or a stored model to a task."""
 
-import logging
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
@@ -15,8 +14,6 @@ from bertlab.runs.trust import check_stored_task
 from bertlab.tasks import Choice, Classification, Embedding, MultiLabel, Regression, Span, Speech, Tag
 from bertlab.tasks.base import Task, TextTask
 from bertlab.tasks.setup import own_length
-
-log = logging.getLogger(__name__)
 
 
 def create_task(node: Mapping[str, Any]) -> Task:
@@ -53,10 +50,7 @@ def task_of(stored: StoredModel, given: str) -> TextTask | Speech:
         return Tag(name="tag", max_length=own_length(stored))
     if stored.head is None:
         if own := sentence_recipe(stored):
-            if own.lower_case:
-                log.warning("%s expects its texts in lower case, so convert them first.", stored.location)
-            length = own_length(stored, own.max_length)
-            return Embedding(name="embedding", pooling=own.pooling, max_length=length)
+            return Embedding(name="embedding", max_length=own_length(stored, own.max_length))
         raise UserError(
             f"{stored.location} has no task head. Fine-tune it first: bertlab train model.pretrained=MODEL"
         )

@@ -22,7 +22,6 @@ from bertlab.data.tokenizer import InputEncoder, Tokens
 from bertlab.errors import UserError
 from bertlab.models.heads import Head
 from bertlab.models.io.load import pooler_of
-from bertlab.models.io.sentence_transformers import sentence_recipe
 from bertlab.models.io.stored import StoredModel
 from bertlab.models.pooling import Pooling
 from bertlab.runs.scores import excerpt
@@ -66,13 +65,6 @@ class Embedding(Rank):
     @property
     def output(self) -> OutputKind:
         return "vectors"
-
-    def export_data(self, stored: StoredModel) -> dict[str, Any]:
-        if (own := sentence_recipe(stored)) and not own.normalize:
-            log.warning(
-                "The graph scales its vectors to length 1, which %s itself does not.", stored.location
-            )
-        return super().export_data(stored)
 
     def fitted(self, reader: SplitReader) -> Any:
         kind = Similarity if not reader.source.beside and has_scored_pairs(reader) else Embedding

@@ -136,7 +136,7 @@ def test_windows_can_be_switched_in_eval(keys):
     plain = run("train", "plain", *keys, "task.windows=false")
     results = run("eval", "whole", "checkpoint=plain", "task.windows=true").read_results()
     assert results["inputs"]["dev"]["truncated_share"] == 0
-    assert "windows" not in plain.read_config()["task"]
+    assert plain.read_config()["task"]["windows"] is None
 
 
 @pytest.mark.parametrize("budgets", [None, Budgets(3, 8)])
@@ -199,9 +199,9 @@ def test_bad_weights_are_refused(keys, capsys, given, message):
     assert message in refusal(capsys, "train", *keys, "logger=csv", f"task.class_weights={given}")
 
 
-def test_unset_keys_leave_a_tasks_identity_as_released():
-    node = {"_target_": "bertlab.tasks.Classification", "name": "c", "class_weights": None, "windows": False}
-    assert not {"class_weights", "windows"} & create_task(node).as_node().keys()
+def test_windows_that_are_off_or_unset_make_the_same_task():
+    node = {"_target_": "bertlab.tasks.Classification", "name": "c"}
+    assert create_task(node | {"windows": False}).as_node() == create_task(node).as_node()
 
 
 def test_the_temperature_is_scikit_learns():
