@@ -61,7 +61,7 @@ class Columns:
         return [name for given in asdict(self).values() for name in candidates(given, ())]
 
     def as_node(self) -> dict[str, Any]:
-        """The younger fields are left out while unset, so that stored teachers keep their identity."""
+        """For a stored config, without the optional fields that are unset."""
         fields = {
             key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()
         }

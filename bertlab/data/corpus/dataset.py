@@ -31,7 +31,7 @@ _MUST_AGREE = {
 }
 
 
-class Recent(Generic[T]):
+class LruCache(Generic[T]):
     """The most recently used values. A pickled copy starts empty."""
 
     def __init__(self, capacity: int) -> None:
@@ -45,7 +45,7 @@ class Recent(Generic[T]):
         return value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recent, (self._capacity,)
+        return LruCache, (self._capacity,)
 
 
 class BlockShuffle:
@@ -54,8 +54,8 @@ class BlockShuffle:
     def __init__(self, block_sizes: np.ndarray) -> None:
         self._sizes = block_sizes
         self._starts = ragged.offsets(block_sizes)
-        self._epochs: Recent[tuple[np.ndarray, np.ndarray]] = Recent(2)
-        self._windows: Recent[np.ndarray] = Recent(2)
+        self._epochs: LruCache[tuple[np.ndarray, np.ndarray]] = LruCache(2)
+        self._windows: LruCache[np.ndarray] = LruCache(2)
 
     def rows(self, seed: int, epoch: int, start: int, stop: int) -> np.ndarray:
         _, bounds = self._epochs.get(self._shuffle_blocks, seed, epoch)
@@ -145,8 +145,8 @@ class Corpus:
             for start, it in zip(self._file_bounds, facts, strict=False)
         ]
         self._block_bounds = np.concatenate([*block_starts, [len(self)]])
-        self._orders: Recent[BlockShuffle] = Recent(1)
-        self._blocks: Recent[Rows] = Recent(2 * WINDOW_BLOCKS)  # A batch may straddle two windows.
+        self._orders: LruCache[BlockShuffle] = LruCache(1)
+        self._blocks: LruCache[Rows] = LruCache(2 * WINDOW_BLOCKS)  # A batch may straddle two windows.
 
     def __len__(self) -> int:
         return int(self._file_bounds[-1])

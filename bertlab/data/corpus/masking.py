@@ -62,7 +62,7 @@ def draw_masks(
     fits = (ahead + sizes * uniform(row_keys, Draw.QUOTA)[rows] < quotas[rows]) & (ahead + sizes <= limit)
     chosen = np.repeat(fits | (ahead == 0), sizes)
     positions = text[chosen & (ragged.ranges(0, sizes) < limit)]
-    return positions, _disguise(ids[positions], token_keys[positions], vocabulary)
+    return positions, _corrupt(ids[positions], token_keys[positions], vocabulary)
 
 
 def _tokens_ahead(rows: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -78,7 +78,7 @@ def _tokens_ahead(rows: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.n
     return ahead
 
 
-def _disguise(ids: np.ndarray, keys: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
+def _corrupt(ids: np.ndarray, keys: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
     treatment = uniform(keys, Draw.TREATMENT)
     random_ids = vocabulary.ordinary_ids[below(len(vocabulary.ordinary_ids), keys, Draw.REPLACEMENT)]
     unmasked = np.where(treatment < _MASKED_SHARE + _REPLACED_SHARE, random_ids, ids)

@@ -17,9 +17,9 @@ from bertlab.runs import atomic
 FORMAT = 1
 CHUNK_ROWS = 512
 NOT_PREDICTED = -1
+MANIFEST = "manifest.json"
 
 Columns = dict[str, np.ndarray]  # Some rows of each dataset, by its name.
-MANIFEST = "manifest.json"
 
 
 class Rows(NamedTuple):
@@ -117,14 +117,19 @@ def decode(columns: Columns) -> Rows:
     )
 
 
+def migrate_shards(stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """A manifest or a shard's attributes, in today's format. Other tools' shards have no version."""
+    if stored.get("format", FORMAT) > FORMAT:
+        raise UserError(f"{path} has shard format {stored['format']}, which needs a newer bertlab.")
+    return dict(stored)
+
+
 def read_manifest(folder: Path) -> dict[str, Any] | None:
     path = folder / MANIFEST
     if not path.is_file():
         return None
     try:
-        manifest = json.loads(path.read_bytes())
-        if manifest["format"] > FORMAT:
-            raise UserError(f"{path} has shard format {manifest['format']}, which needs a newer bertlab.")
+        manifest = migrate_shards(json.loads(path.read_bytes()), path)
         if manifest["recipe"] and manifest["shards"].keys() == {"train", "test"}:
             return manifest
     except (ValueError, KeyError, TypeError, AttributeError):

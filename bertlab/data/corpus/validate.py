@@ -53,11 +53,10 @@ def inspect_shard(path: Path, source: Path, vocabulary: Vocabulary) -> ShardFact
 
 
 def _check_header(file: h5py.File, source: Path, vocabulary: Vocabulary) -> None:
-    if file.attrs.get("format", 0) > shards.FORMAT:
-        raise UserError(f"{source} has shard format {file.attrs['format']}, which needs a newer bertlab.")
-    if file.attrs.get("vocabulary", vocabulary.fingerprint) != vocabulary.fingerprint:
+    attributes = shards.migrate_shards(file.attrs, source)
+    if attributes.get("vocabulary", vocabulary.fingerprint) != vocabulary.fingerprint:
         raise UserError(
-            f"{source} was made with the tokenizer {file.attrs.get('tokenizer')}, "
+            f"{source} was made with the tokenizer {attributes.get('tokenizer')}, "
             f"whose vocabulary is not that of {vocabulary.name}. {_FIX_TOKENIZER}"
         )
     groups = [["input_ids", "input_mask", "segment_ids"]]

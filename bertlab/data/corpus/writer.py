@@ -40,7 +40,7 @@ class ShardPlan:
     def __init__(self, documents: Iterable[str], settings: CorpusSettings) -> None:
         self._documents, self._settings = documents, settings
         self._test_below = int(settings.test_share * 2**64)
-        self._survey()
+        self._scan()
         if not self.sizes:
             raise UserError(f"There is no text in {settings.input}.")
         if settings.test_share and len(self.documents) < len(SPLITS):
@@ -62,7 +62,7 @@ class ShardPlan:
         """By content, so that copies of a document never end up on both sides."""
         return int.from_bytes(hashlib.sha256(f"{self._settings.seed} {document}".encode()).digest()[:8])
 
-    def _survey(self) -> None:
+    def _scan(self) -> None:
         self.sizes: dict[tuple[str, int], int] = {}  # The characters of each job, by split and number.
         self.documents: Counter[str] = Counter()
         digest = hashlib.sha256()
@@ -86,7 +86,7 @@ class ShardPlan:
                 "Put blank lines between documents, or set document_per=line or test_share=0."
             )
         self._test_below = min(max(self._test_below, lowest + 1), highest)
-        self._survey()
+        self._scan()
 
 
 @dataclass(frozen=True)

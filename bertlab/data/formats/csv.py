@@ -68,7 +68,8 @@ def _is_quoted(file: TextFile, header: HeaderLine, warn: Warn) -> bool:
     def lines() -> Iterator[str]:
         return (text for _, text in _body(file, header) if text.strip())
 
-    if not (any(map(_CELL_THAT_NEEDS_QUOTES.search, lines())) or all(map(_QUOTED_CELL.search, lines()))):
+    needs_quotes = any('"' in text and _CELL_THAT_NEEDS_QUOTES.search(text) for text in lines())
+    if not (needs_quotes or all(map(_QUOTED_CELL.search, lines()))):
         return False
     if bare := next((number for number, text in _body(file, header) if _BARE_QUOTE.search(text)), None):
         if any(map(_ESCAPED_QUOTE.search, lines())):

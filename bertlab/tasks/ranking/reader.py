@@ -37,21 +37,14 @@ _NEGATIVE_NAMES = (
     *("negative_passages", "negative_ctxs", "hard_negative_ctxs"),
 )
 _LIST_NAMES = ("candidates", "passages", "documents", "docs", "texts")
+_TEXT_NAMES = (*_POSITIVE_NAMES, *_LIST_NAMES, *PASSAGE_NAMES)  # Of the passages, the likeliest first.
 _LABEL_NAMES = (
     *("label", "labels", "relevance", "grade", "relevant", "is_relevant", "rel", "target"),
     *("score", "scores"),  # Last, since they may be a first stage's.
 )
 _ID_NAMES = (*QUERY_ID_NAMES, *PASSAGE_ID_NAMES, *DOCUMENT_ID_NAMES, *ID_NAMES)
 _LAYOUT = Layout(
-    (
-        *QUERY_NAMES,
-        *PASSAGE_NAMES,
-        *_POSITIVE_NAMES,
-        *_NEGATIVE_NAMES,
-        *_LIST_NAMES,
-        *_LABEL_NAMES,
-        *_ID_NAMES,
-    ),
+    (*QUERY_NAMES, *_TEXT_NAMES, *_NEGATIVE_NAMES, *_LABEL_NAMES, *_ID_NAMES),
     plain_columns=("query",),
     list_columns=("query", "positive", "negative"),
     own_format=lambda file, hints: trec(file, hints) or ids_and_texts(file, hints),
@@ -139,8 +132,7 @@ class _Parser:
         )
         negative_names = set(map(plain, _NEGATIVE_NAMES))
         self._negatives = [name for name in rest.names if plain(name).rstrip("0123456789") in negative_names]
-        usual = (*_POSITIVE_NAMES, *_LIST_NAMES, *PASSAGE_NAMES)
-        self._passages = rest.find(usual, given.text_pair)
+        self._passages = rest.find(_TEXT_NAMES, given.text_pair)
         if self._passages is None and (
             given.text_pair or self._negatives or (self._labelled and not is_by_ids)
         ):

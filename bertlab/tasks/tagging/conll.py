@@ -1,7 +1,7 @@
 """One word on each line, in CoNLL's columns or in any table, gathered into a row for each sentence."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby, islice
 from statistics import mode
 
@@ -35,7 +35,7 @@ def read_conll(file: TextFile, hints: HeaderHints) -> Table | None:
         return None
     width = mode(map(len, sample))
     columns = list(zip(*(cells for cells in sample if len(cells) == width), strict=True))
-    tagged = [place for place in range(1, width) if _are_tags(columns[place])]
+    tagged = [place for place in range(1, width) if _mostly(columns[place], _is_tag)]
     if not (tagged or suffix in _SUFFIXES):
         return None
     if hints.given and len(hints.given) != width:
@@ -44,7 +44,7 @@ def read_conll(file: TextFile, hints: HeaderHints) -> Table | None:
         )
     named = [place for place, name in enumerate(sample[0]) if plain(name) in _WORD_NAMES]
     header = sample[0] if tagged and named and not any(map(_is_tag, sample[0])) else None
-    is_numbered = width > 2 and 2 * sum(map(str.isdecimal, columns[0])) > len(sample)
+    is_numbered = width > 2 and _mostly(columns[0], str.isdecimal)
     places = {WORDS: named[0] if header else int(is_numbered)}
     places |= {TAGS: max(tagged, default=width - 1)} if width > 1 else {}
     if hints.given:
@@ -70,21 +70,22 @@ def as_sentences(table: Table, given: Columns) -> Table:
     header, rows = table
     top = list(islice(rows, _SAMPLE_LINES))
     rows = chain(top, rows)
-    sample = {name: [row.cells[name] for row in top if name in row.cells] for name in header.names}
     words = None if header.is_plain_text else header.find(_WORD_NAMES, given.text)
-    if words is None or not all(isinstance(cell, str | int | float) for cell in sample[words]):
+    sample = {
+        name: [str(row.cells[name]).strip() for row in top if name in row.cells] for name in header.names
+    }
+    if words is None or not _mostly(sample[words], _is_one_word):
         return header, rows
-    others = [name for name in header.names if name != words]
-    tagged = [name for name in others if _are_tags(sample[name])]
-    sentence = Header(header.path, others).find(_SENTENCE_NAMES)
-    repeats_sentences = sentence and 2 * len(set(map(str, sample[sentence]))) <= len(sample[sentence])
-    are_words = 2 * sum(len(str(cell).split()) > 1 for cell in sample[words]) < len(sample[words])
-    tags = Header(header.path, others).find(_TAG_NAMES, given.label)
-    if tags not in tagged and not given.label:
-        tags = tagged[-1] if tagged else tags
-    # Several texts may share a sentence's name, but then they have a list of tags or of spans each.
-    has_lists = tags and any(re.search(r"[\[ ]", str(cell).strip()) for cell in sample[tags])
-    if not (are_words and (tags in tagged or (repeats_sentences and not has_lists))):
+    others = Header(header.path, [name for name in header.names if name != words])
+    tagged = [name for name in others.names if OUTSIDE in sample[name] and _mostly(sample[name], _is_tag)]
+    tags = others.find(_TAG_NAMES, given.label)
+    if tagged and not given.label and not (tags and _mostly(sample[tags], _is_tag)):
+        tags = tagged[-1]
+    sentence = others.find(_SENTENCE_NAMES)
+    has_tags = tags and _mostly(sample[tags], _is_tag)
+    # Bare types, numbers or no tags at all leave only a column of sentences to go by.
+    repeats_sentences = sentence and 2 * len(set(sample[sentence])) <= len(sample[sentence])
+    if not (has_tags or (repeats_sentences and (tags is None or _mostly(sample[tags], _is_one_word)))):
         return header, rows
     columns = {given.text if isinstance(given.text, str) else WORDS: words}
     columns |= {given.label if isinstance(given.label, str) else TAGS: tags} if tags else {}
@@ -138,8 +139,14 @@ def _lines(file: TextFile) -> Iterator[tuple[int, list[str]]]:
             yield number, [_SPREADSHEET_QUOTES.get(cell, cell.strip(" ")) for cell in cells]
 
 
-def _are_tags(cells: Sequence[object]) -> bool:
-    return 2 * sum(isinstance(cell, str) and _is_tag(cell.strip()) for cell in cells) > len(cells)
+def _mostly(cells: Sequence[str], test: Callable[[str], bool]) -> bool:
+    """A few odd cells are broken rows, and do not make the file one of another kind."""
+    return 2 * sum(map(test, cells)) > len(cells)
+
+
+def _is_one_word(cell: str) -> bool:
+    """Rather than a text, or a list of words, tags or spans."""
+    return " " not in cell and not (len(cell) > 1 and cell.startswith("["))
 
 
 def _is_tag(cell: str) -> bool:

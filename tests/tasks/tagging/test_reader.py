@@ -166,6 +166,11 @@ def test_a_word_on_each_row_of_any_table(reader, name):
     ]
 
 
+def test_texts_without_spaces_are_not_taken_for_words(reader):
+    content = "text,tags,source\n在北京,O B-LOC I-LOC,S-1\n上海,B-LOC I-LOC,S-2\n"
+    assert found(reader("a.csv", content)) == [[("LOC", "北京")], [("LOC", "上海")]]
+
+
 def test_the_column_of_tags_can_be_named(reader):
     content = "word,outer,inner\nOslo,B-ORG,B-LOC\nUniversity,I-ORG,O\n"
     assert found(reader("a.csv", content, columns=Columns(label="outer"))) == [[("ORG", "Oslo University")]]
