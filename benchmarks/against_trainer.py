@@ -2,6 +2,7 @@
 
 python benchmarks/against_trainer.py mrpc glue/MRPC/train.tsv --model minilm
 python benchmarks/against_trainer.py mrpc glue/MRPC/train.tsv --model minilm --lora 8
+python benchmarks/against_trainer.py mrpc glue/MRPC/train.tsv --precision auto --peers dynamic
 python benchmarks/against_trainer.py squad train-v1.1.json --model minilm
 python benchmarks/against_trainer.py squad dev-v1.1.json --model minilm --mode eval
 python benchmarks/against_trainer.py wnut17 wnut17train.conll --model minilm
@@ -52,6 +53,7 @@ def contestants(
             "lora": lora,
         }
         job = {"data": data, "file": str(file), "model": model, "length": length, **shared, **way}
+        job["precision"] = "32" if job["precision"] == "auto" else job["precision"]
         entries[f"Trainer, {PEERS[name]}"] = partial(peer, **job)
     return entries
 
@@ -65,7 +67,9 @@ def main() -> None:
     parser.add_argument("--mode", choices=["train", "eval"], default="train")
     parser.add_argument("--peers", nargs="*", choices=PEERS)
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--precision", choices=["32", "16", "bf16"], default="32")
+    parser.add_argument(
+        "--precision", choices=["32", "16", "bf16", "auto"], default="32", help="auto: each side's default"
+    )
     parser.add_argument("--steps", type=int, default=16, help="batches to time")
     # Both sides need these to make the optimizer's state, and oneDNN's kernels for the usual shapes.
     parser.add_argument("--warmup-steps", type=int, default=12)

@@ -49,20 +49,20 @@ class Job(NamedTuple):
 
 
 OWN_WAYS = {
-    "graphs": ["cuda_graphs=true"],
-    "graphs, compiled": ["cuda_graphs=true", "compile=true"],
+    "defaults": [],
+    "compiled": ["compile=true"],
     "flash attention": ["cuda_graphs=false", "flash_attention=true"],
     "grouped attention": ["flash_attention=false"],
 }
 TRAINERS = {"Trainer, dynamic padding": "dynamic", "Trainer, grouped and compiled": "grouped"}
-USUAL = ("graphs", "graphs, compiled", "Trainer, dynamic padding")
+USUAL = ("defaults", "compiled", "Trainer, dynamic padding")
 MODELS = {"bert_base": (768, 12), "bert_large": (1024, 24)}  # Width and depth.
 # Each round, and the seconds from the start by which it must be warm, and done.
 ROUNDS = [
     (
         [
-            Job("mrpc", "bert_base", 128, 32, 200, (*OWN_WAYS, *TRAINERS)),
             Job("mrpc", "bert_large", 128, 32, 100, (*USUAL, "Trainer, grouped and compiled")),
+            Job("mrpc", "bert_base", 128, 32, 200, (*OWN_WAYS, *TRAINERS)),
         ],
         210,
         340,
@@ -87,9 +87,9 @@ def write_model(folder: Path, size: int, depth: int) -> Path:
 
 
 def random_pairs(data: str) -> list[tuple[str, str]]:
-    chance = np.random.default_rng(0)
-    lengths = np.interp(chance.uniform(0, 100, EXAMPLES), PERCENTILES, LENGTHS[data]).round().astype(int)
-    texts = (chance.choice(WORDS, length - 3) for length in lengths)  # Three are special tokens.
+    rng = np.random.default_rng(0)
+    lengths = np.interp(rng.uniform(0, 100, EXAMPLES), PERCENTILES, LENGTHS[data]).round().astype(int)
+    texts = (rng.choice(WORDS, length - 3) for length in lengths)  # Three are special tokens.
     halves = (np.split(words, [len(words) // 2 if data == "mrpc" else QUESTION_LENGTH]) for words in texts)
     return [(" ".join(first), " ".join(second)) for first, second in halves]
 
@@ -112,10 +112,10 @@ def write_squad(file: Path) -> Path:
 
 def write_mlm(file: Path) -> Path:
     """Rows of 128 tokens, but for a tenth of shorter ones, as `prepare` makes them."""
-    chance, count = np.random.default_rng(0), 8 * EXAMPLES
-    lengths = np.where(chance.random(count) < 0.1, chance.integers(8, 128, count), 128)
+    rng, count = np.random.default_rng(0), 8 * EXAMPLES
+    lengths = np.where(rng.random(count) < 0.1, rng.integers(8, 128, count), 128)
     mask = np.arange(128) < lengths[:, None]
-    ids = chance.integers(len(SPECIAL_TOKENS), len(WORDS), mask.shape) * mask
+    ids = rng.integers(len(SPECIAL_TOKENS), len(WORDS), mask.shape) * mask
     ids[:, 0], ids[np.arange(count), lengths - 1] = (
         SPECIAL_TOKENS.index("[CLS]"),
         SPECIAL_TOKENS.index("[SEP]"),
@@ -161,11 +161,11 @@ def describe(way: str, found: dict[str, Figures], batch_size: int) -> str:
             for name, one in found.items()
             if name in USUAL[:2]
         ]
-    elif way != "graphs" and "graphs" in found:
-        slow, fast = sorted([own, found["graphs"]])
+    elif way != "defaults" and "defaults" in found:
+        slow, fast = sorted([own, found["defaults"]])
         saved = batch_size * (1 / slow.per_second - 1 / fast.per_second)
         updates = max(0, fast.startup_seconds - slow.startup_seconds) / saved
-        facts += [f"the faster of this and graphs pays after {updates:,.0f} updates"]
+        facts += [f"the faster of this and the defaults pays after {updates:,.0f} updates"]
     return ", ".join(facts)
 
 
@@ -198,7 +198,7 @@ def hold_round(jobs: list[Job], files: dict[str, Path], shared: dict[str, str], 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--precision", choices=["16", "bf16"], default="bf16")
+    parser.add_argument("--precision", choices=["16", "bf16"], default="16")
     parser.add_argument("--only", nargs="+", choices=["checks", "mrpc", "squad", "mlm"], help="default: all")
     parser.add_argument("--dry-run", action="store_true", help="a few steps of tiny models, on a CPU")
     options, started = parser.parse_args(), time.monotonic()
@@ -212,6 +212,7 @@ def main() -> int:
     )
     transformers.logging.disable_progress_bar()
     shared = {"accelerator": "cpu" if options.dry_run else "cuda", "precision": options.precision}
+    shared |= {"precision": "32"} if options.dry_run else {}
     chosen, failures = options.only or ["checks", "mrpc", "squad", "mlm"], 0
 
     with tempfile.TemporaryDirectory() as name:
@@ -227,9 +228,7 @@ def main() -> int:
         for all_jobs, ready_by, done_by in ROUNDS:
             jobs = [job for job in all_jobs if job.data in chosen]
             if options.dry_run:
-                jobs = [
-                    job._replace(batch_size=4, steps=2, ways=("grouped attention", USUAL[-1])) for job in jobs
-                ]
+                jobs = [job._replace(batch_size=4, steps=2, ways=("defaults", USUAL[-1])) for job in jobs]
             failures += hold_round(jobs, files, shared, started + ready_by, started + done_by, checks)
         failures += sum(check.wait() != 0 for check in checks)
     print(f"\n{failures} parts failed. All took {time.monotonic() - started:.0f} s.")

@@ -181,7 +181,7 @@ def measure(job: Job, folder: str) -> tuple[float, float]:
     rows, clock = read(job, tokenizer), Clock(job)
     padding = {"padding": "max_length", "max_length": job.length} if job.padding == "fixed" else {}
     outputs = {"wnut17": len(WNUT17_TAGS), "goemotions": EMOTIONS}.get(job.data, 2)
-    model = model_class.from_pretrained(job.model, num_labels=outputs)
+    model = model_class.from_pretrained(job.model, num_labels=outputs, ignore_mismatched_sizes=True)
     pad = (
         transformers.DataCollatorForTokenClassification
         if job.data == "wnut17"

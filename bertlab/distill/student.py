@@ -54,21 +54,21 @@ def set_up_student(
     encoder = input_encoder(task, start.tokenizer, start.config, settings.data.max_length)
     settings = settings.but(task=task.as_node(), data=settings.data.but(max_length=encoder.max_length))
     student = Student.plan(settings, task, start, encoder)
-    problem = task.problem(settings, splits, start, student.layout)
+    setup = task.problem(settings, splits, start, student.layout)
 
     further = []
     if settings.distill.unlabelled and splits.has_labels:
         encoder = input_encoder(task, start.tokenizer, start.config, encoder.max_length, student.layout)
         further.append(splits.load_unlabelled(settings.distill.unlabelled, encoder))
-    criterion = student.prepare(problem, splits, world, precision, train)
+    criterion = student.prepare(setup, splits, world, precision, train)
     return replace(
-        problem,
-        settings=problem.settings.but(distill=student.settings),
+        setup,
+        settings=setup.settings.but(distill=student.settings),
         criterion=criterion,
         also_read=further,
-        training_rows=student.rows(criterion, problem.train, further, splits.has_labels, world, precision),
-        inputs={**problem.inputs, **student.inputs},
-        review=partial(student.review, problem.network, problem.scored[0]),
+        training_rows=student.rows(criterion, setup.train, further, splits.has_labels, world, precision),
+        inputs={**setup.inputs, **student.inputs},
+        review=partial(student.review, setup.network, setup.scored[0]),
     )
 
 
@@ -129,11 +129,11 @@ class Student:
         )
 
     def prepare(
-        self, problem: TrainingSetup, splits: Splits, world: World, precision: Precision, train: Train
+        self, setup: TrainingSetup, splits: Splits, world: World, precision: Precision, train: Train
     ) -> Distillation:
         """Find or train the teacher, give the student its starting weights, and return the loss."""
-        settings, teacher, student = self.settings, None, problem.network
-        task: Any = problem.criterion.task
+        settings, teacher, student = self.settings, None, setup.network
+        task: Any = setup.criterion.task
         location = settings.teacher
         if location is None and (
             self.weights.alpha or self.weights.beta or settings.start in ("teacher", "upper")
@@ -148,7 +148,7 @@ class Student:
             teacher.network.to(world.device, precision.weights)
             self.inputs["teacher"] = teacher.network.fingerprint()
             evaluator = _evaluator(self.task, self.run_settings, world, precision.exact)
-            unlabelled = [split for split in problem.scored if not splits.is_labelled(split.name)]
+            unlabelled = [split for split in setup.scored if not splits.is_labelled(split.name)]
             if unlabelled:
                 task = Agreement(
                     self.task, {one.name: teacher.predictions(one, evaluator) for one in unlabelled}

@@ -65,40 +65,40 @@ class _RestOfEpoch:
 class Training:
     """Building one checks the settings and restores a checkpoint; `fit` does the work."""
 
-    def __init__(self, problem: TrainingSetup, run: RunFolder, world: World, precision: Precision) -> None:
-        settings = problem.settings.with_students_schedule()
-        self.problem, self.settings, self.world = problem, settings, world
+    def __init__(self, setup: TrainingSetup, run: RunFolder, world: World, precision: Precision) -> None:
+        settings = setup.settings.with_students_schedule()
+        self.setup, self.settings, self.world = setup, settings, world
         if settings.gradient_checkpointing:
-            problem.network.enable_gradient_checkpointing()
-        self.networks = [problem.network, *problem.criterion.networks]
+            setup.network.enable_gradient_checkpointing()
+        self.networks = [setup.network, *setup.criterion.networks]
         if settings.compile:
             for network in self.networks:
                 network.enable_compilation()
-        self.batching = Batching(problem.rows, settings.seed, settings.batch_size, settings.batch_tokens)
-        horizon = Horizon.of(settings, len(problem.rows))
+        self.batching = Batching(setup.rows, settings.seed, settings.batch_size, settings.batch_tokens)
+        horizon = Horizon.of(settings, len(setup.rows))
         updates = (
             horizon.steps
-            or (horizon.examples or math.inf) / len(problem.rows) * self.batching.updates_per_epoch
+            or (horizon.examples or math.inf) / len(setup.rows) * self.batching.updates_per_epoch
         )
         fast_paths = FastPaths.choose(settings, self.networks, precision, world.size, updates)
-        self.learner = Learner(problem.network, problem.criterion, settings, horizon, world, precision)
+        self.learner = Learner(setup.network, setup.criterion, settings, horizon, world, precision)
         # Before a checkpoint is restored, so that a resumed run checks the same weights and decides alike.
         self.fast_paths = fast_paths.checked(self.learner, self._batch_to_check)
         with replace(self.fast_paths, cuda_graphs=False).applied(self.networks, precision):
             self.micro_batch_size = self._choose_micro_batch_size()
         self.evaluator = Evaluator(
-            problem.criterion.task, world, precision.exact, self.micro_batch_size, settings.progress_bar
+            setup.criterion.task, world, precision.exact, self.micro_batch_size, settings.progress_bar
         )
         self._trainer_options = {key: build(node, f"trainer.{key}") for key, node in settings.trainer.items()}
         self._callbacks = self._own_callbacks(run)
         self.store = CheckpointStore(
             run,
             self.learner,
-            problem.digests,
-            problem.model_files(),
+            setup.digests,
+            setup.model_files(),
             self._callbacks,
-            problem.kept_weights,
-            problem.lora,
+            setup.kept_weights,
+            setup.lora,
         )
         self._build_trainer(Loggers(), [])  # Lightning checks trainer.* before anything is written.
         if settings.resume and run.last_checkpoint.is_file():
@@ -107,11 +107,11 @@ class Training:
 
     def fit(self, loggers: Loggers, write_model: Callable[[Path, Mapping[str, Tensor]], None]) -> Validation:
         """Train to the last step, or until patience runs out."""
-        problem, learner = self.problem, self.learner
+        setup, learner = self.setup, self.learner
         every = self.settings.validate_every or 1.0
         every = every if isinstance(every, int) else max(1, round(every * self.batching.updates_per_epoch))
         validation = Validation(
-            self.store, self.evaluator, problem.scored[0].name, problem.scored[0].rows, every, loggers
+            self.store, self.evaluator, setup.scored[0].name, setup.scored[0].rows, every, loggers
         )
         saving = Saving(self.store, validation, loggers)
         loggers.rewind(learner.progress.step)
@@ -131,7 +131,7 @@ class Training:
     def make_updates(self, loggers: Loggers, *between_updates: pl.Callback) -> None:
         """Up to the horizon, unless a callback stops it sooner."""
         callbacks = [
-            Reporting(self.learner, loggers, len(self.problem.rows)),
+            Reporting(self.learner, loggers, len(self.setup.rows)),
             *self._callbacks,
             *between_updates,
             Stopping(),
@@ -146,7 +146,7 @@ class Training:
         settings, world = self.settings, self.world
         micro_batcher = MicroBatcher(world.rank, world.size, self.micro_batch_size)
         planners = [planner for network in self.networks for planner in network.planners]
-        updates: Any = Updates(self.problem.rows, settings.seed, micro_batcher, planners)
+        updates: Any = Updates(self.setup.rows, settings.seed, micro_batcher, planners)
         return DataLoader(
             updates,
             batch_size=None,
@@ -160,7 +160,7 @@ class Training:
         """Half a pass at most, as the check also runs in 32 bits."""
         size = self.settings.micro_batch_size
         most = 4 if size == "auto" else size or self.settings.batch_size // self.world.size
-        rows = self.problem.rows.draw(self.settings.seed, 0, 0, max(1, min(_ROWS_CHECKED, most // 2)))
+        rows = self.setup.rows.draw(self.settings.seed, 0, 0, max(1, min(_ROWS_CHECKED, most // 2)))
         return rows.collate(np.arange(len(rows))).to(self.world.device)
 
     def _choose_micro_batch_size(self) -> int:
@@ -170,7 +170,7 @@ class Training:
             return min(settings.micro_batch_size or most, most)
         if settings.strategy == "fsdp":
             raise UserError("micro_batch_size=auto cannot measure a sharded model. Give a number.")
-        rows = self.problem.rows.draw(settings.seed, 0, 0, _ROWS_SEARCHED_FOR_LONGEST)
+        rows = self.setup.rows.draw(settings.seed, 0, 0, _ROWS_SEARCHED_FOR_LONGEST)
         longest_first = np.argsort(-rows.lengths)
 
         def loss_of_longest(count: int) -> Tensor:
@@ -200,7 +200,7 @@ class Training:
         return callbacks
 
     def _strategy(self) -> Any:
-        network = self.problem.network
+        network = self.setup.network
         if self.settings.strategy == "fsdp":
             return ModelParallelStrategy(data_parallel_size=self.world.size, tensor_parallel_size=1)
         # A foreign forward may leave weights unused, and an untied masked-LM head has a spare bias.
@@ -233,7 +233,7 @@ class Training:
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise UserError(f"Lightning refuses the trainer.* settings: {error}") from error
         # Callbacks read the step and the epoch from Lightning, which would count from 0 after a resume.
-        state, epoch = trainer.fit_loop.state_dict(), progress.examples // len(self.problem.rows)
+        state, epoch = trainer.fit_loop.state_dict(), progress.examples // len(self.setup.rows)
         state["epoch_progress"]["current"] = dict.fromkeys(state["epoch_progress"]["current"], epoch)
         state["epoch_loop.manual_optimization.optim_step_progress"]["total"]["completed"] = progress.step
         state["epoch_loop.state_dict"] = dict.fromkeys(state["epoch_loop.state_dict"], progress.step)

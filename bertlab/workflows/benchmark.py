@@ -52,25 +52,25 @@ def benchmark(settings: BenchmarkSettings, world: World) -> RunFolder:
         short = _shortened(settings)
         if settings.synthetic:
             short = stack.enter_context(_with_synthetic_data(task, short))
-        problem = set_up(task, short, world, precision)
-        training = Training(problem, record.run, world, precision)
+        setup = set_up(task, short, world, precision)
+        training = Training(setup, record.run, world, precision)
         stack.enter_context(world.signals.deferred())
         record.begin(
             settings.but(precision=precision.key) if settings.precision == "auto" else settings, precision
         )
         log.info("Timing %d steps after %d, in %s", settings.steps, settings.warmup_steps, record.run.path)
-        _measure(problem, training, settings, record, precision)
+        _measure(setup, training, settings, record, precision)
     return record.run
 
 
 def _measure(
-    problem: TrainingSetup,
+    setup: TrainingSetup,
     training: Training,
     settings: BenchmarkSettings,
     record: Recording,
     precision: Precision,
 ) -> None:
-    world, network, dev = record.world, problem.network, problem.scored[0]
+    world, network, dev = record.world, setup.network, setup.scored[0]
     record.steps = lambda: training.learner.progress.step
     record.results["environment"] |= asdict(training.fast_paths)
     with ExitStack() as stack:
@@ -93,32 +93,30 @@ def _measure(
                 "recording_seconds": stopwatch.recording_seconds,
             }
         else:
-            steps, startup = _time_evaluation(problem, training, settings, when_warm), {}
+            steps, startup = _time_evaluation(setup, training, settings, when_warm), {}
     peak = record.peak_memory_mb()  # Before the yardsticks add their own.
     passes = _PASSES_IN_TRAINING if settings.mode == "train" else 1
-    passes -= passes > 1 and problem.lora is not None  # Frozen matrices get no gradient.
+    passes -= passes > 1 and setup.lora is not None  # Frozen matrices get no gradient.
     rate = sum(world.exchange(matrix_product_rate(precision)))
     totals, figures = _summarised(world.exchange(steps), passes, rate)
 
-    for split in (problem.train, dev):
+    for split in (setup.train, dev):
         rows: Any = split.sample(settings.scored_examples)
         record.add_split(split)
         record.results["examples"][split.name] = getattr(rows, "example_count", len(rows))
         scores = training.evaluator.score(network, rows, split.name)
         scores.warnings.clear()  # Nobody expects a few steps to have taught it anything.
         record.add_scores(split.name, scores)
-    record.conclude(dev.name, problem.criterion.task, totals.examples, totals.tokens, totals.seconds)
+    record.conclude(dev.name, setup.criterion.task, totals.examples, totals.tokens, totals.seconds)
     record.results["peak_memory_mb"] = peak
     inputs = rows.collate(np.arange(min(len(rows), training.micro_batch_size))).to(world.device).inputs
     figures["counted_flops_ratio"] = counted_flops(network, inputs, precision) / network.forward_flops(inputs)
 
     if settings.mode == "eval" and isinstance(network, DecomposedNetwork):
         with passages_cached(
-            network, _timed_rows(problem, settings), training.micro_batch_size, precision, record.run.path
+            network, _timed_rows(setup, settings), training.micro_batch_size, precision, record.run.path
         ):
-            totals, cached = _summarised(
-                world.exchange(_time_evaluation(problem, training, settings)), 1, rate
-            )
+            totals, cached = _summarised(world.exchange(_time_evaluation(setup, training, settings)), 1, rate)
         figures["cached"] = cached | {"examples_per_second": totals.examples / totals.seconds}
     record.results["benchmark"] = (
         {"mode": settings.mode, "matrix_product_flops_per_second": rate} | figures | startup
@@ -158,24 +156,24 @@ def _with_synthetic_data(task: Task, settings: BenchmarkSettings) -> Iterator[Be
         yield settings.but(data=data.but(train=file, dev=file))
 
 
-def _timed_rows(problem: TrainingSetup, settings: BenchmarkSettings) -> Rows:
-    return problem.scored[0].sample(settings.steps * settings.batch_size)
+def _timed_rows(setup: TrainingSetup, settings: BenchmarkSettings) -> Rows:
+    return setup.scored[0].sample(settings.steps * settings.batch_size)
 
 
 def _time_evaluation(
-    problem: TrainingSetup,
+    setup: TrainingSetup,
     training: Training,
     settings: BenchmarkSettings,
     when_warm: Callable[[], None] = lambda: None,
 ) -> list[Step]:
     """The warm-up is a run of its own, because an evaluation takes its longest inputs first."""
-    network, precision = problem.network, training.learner.number_format
-    evaluator, rows = replace(training.evaluator, precision=precision), _timed_rows(problem, settings)
+    network, precision = setup.network, training.learner.number_format
+    evaluator, rows = replace(training.evaluator, precision=precision), _timed_rows(setup, settings)
     stopwatch = Stopwatch(network, training.world.device, 0, when_warm)
     passes_per_batch = ceil(ceil(settings.batch_size / training.world.size) / training.micro_batch_size)
     with training.fast_paths.applied([network], precision):
         if settings.warmup_steps:
-            evaluator.outputs(network, problem.scored[0].sample(settings.warmup_steps * settings.batch_size))
+            evaluator.outputs(network, setup.scored[0].sample(settings.warmup_steps * settings.batch_size))
         stopwatch.start()
         while len(stopwatch.steps) < settings.steps * passes_per_batch:  # A small split is scored again.
             evaluator.outputs(network, rows, "benchmark", stopwatch)

@@ -61,20 +61,20 @@ def set_up(task: Task, settings: TrainSettings, world: World, precision: Precisi
     return task.set_up(settings).with_weights_to_train()
 
 
-def _train_and_score(problem: TrainingSetup, record: Recording, precision: Precision) -> None:
+def _train_and_score(setup: TrainingSetup, record: Recording, precision: Precision) -> None:
     world, settings, selecting, task = (
         record.world,
-        problem.settings,
-        problem.scored[0],
-        problem.criterion.task,
+        setup.settings,
+        setup.scored[0],
+        setup.criterion.task,
     )
-    training = Training(problem, record.run, world, precision)
+    training = Training(setup, record.run, world, precision)
     learner = training.learner
     if settings.micro_batch_size == "auto":  # Saved as a number: another would change dropout on resume.
         settings = settings.but(micro_batch_size=training.micro_batch_size)
     record.results["environment"] |= asdict(training.fast_paths)
     record.steps = lambda: learner.progress.step
-    for split in (problem.train, *problem.also_read, *problem.scored):
+    for split in (setup.train, *setup.also_read, *setup.scored):
         record.add_split(split)
 
     def write_card(folder: Path, step: int, scores: Mapping[str, Any]) -> None:
@@ -82,7 +82,7 @@ def _train_and_score(problem: TrainingSetup, record: Recording, precision: Preci
             write_training_card(folder, settings.model_dump(mode="json"), record.results, step, scores)
 
     def write_snapshot(folder: Path, weights: Mapping[str, Tensor]) -> None:
-        problem.write_model(folder, weights)
+        setup.write_model(folder, weights)
         write_card(folder, learner.progress.step, {})
 
     with world.signals.deferred():
@@ -102,18 +102,18 @@ def _train_and_score(problem: TrainingSetup, record: Recording, precision: Preci
         candidates = {"best": progress.best(task.objective), "last": progress.validations[-1]}
         step = candidates[settings.select]["step"]
         weights = training.store.weights_at(step)
-        world.on_first(lambda: problem.write_model(record.run.model, weights))
-        world.on_first(lambda: problem.write_adapter(record.run.adapter, weights))
+        world.on_first(lambda: setup.write_model(record.run.model, weights))
+        world.on_first(lambda: setup.write_adapter(record.run.adapter, weights))
         if step != progress.step:
             sharding.load_weights(
-                problem.network, {f"model.{name}": weight for name, weight in weights.items()}
+                setup.network, {f"model.{name}": weight for name, weight in weights.items()}
             )
-        _score(problem, training.evaluator, validation.scores_by_step.get(step), record)
+        _score(setup, training.evaluator, validation.scores_by_step.get(step), record)
         write_card(record.run.model, step, record.results["metrics"])
         for past in progress.validations:  # A snapshot is written before its step is scored.
             write_card(record.run.snapshot(past["step"]), past["step"], {selecting.name: past["metrics"]})
     record.conclude(selecting.name, task, progress.examples, progress.tokens, progress.seconds)
-    further, warnings = problem.review(record.results["objective"])
+    further, warnings = setup.review(record.results["objective"])
     record.results["warnings"] += [*training.store.warnings, *warnings]
     record.results |= {
         "selection": {"select": settings.select, **candidates},
@@ -122,14 +122,14 @@ def _train_and_score(problem: TrainingSetup, record: Recording, precision: Preci
     }
 
 
-def _score(problem: TrainingSetup, evaluator: Evaluator, known: Scores | None, record: Recording) -> None:
+def _score(setup: TrainingSetup, evaluator: Evaluator, known: Scores | None, record: Recording) -> None:
     """What the selecting split calibrates goes with the model, and holds for the other splits."""
-    selecting, *others = problem.scored
-    scores = known or evaluator.score(problem.network, selecting.rows, selecting.name)
+    selecting, *others = setup.scored
+    scores = known or evaluator.score(setup.network, selecting.rows, selecting.name)
     record.add_scores(selecting.name, scores)
     if scores.calibration is not None:  # Only on the first process, which alone scores.
         scores.calibration.write(record.run.model)
         task: Any = evaluator.task
         evaluator = replace(evaluator, task=task.calibrated(scores.calibration))
     for split in others:
-        record.add_scores(split.name, evaluator.score(problem.network, split.rows, split.name))
+        record.add_scores(split.name, evaluator.score(setup.network, split.rows, split.name))

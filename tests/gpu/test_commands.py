@@ -10,8 +10,9 @@ import torch
 import bertlab
 from bertlab.cli import main
 from tests.contract.test_contract import signal_in_step
+from tests.models.test_score_bias import CONFIGS as SCORE_BIAS
 from tests.running import checkpoint, run
-from tests.tiny import examples, read_lines, write_lines
+from tests.tiny import PACKED, examples, read_lines, save_model, write_lines
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +21,6 @@ GRADIENTS = ["model.dropout=0", "lr=0", "max_steps=12", "validate_every=12", "op
 GRADIENTS += ["optim.loss_scale.initial=256"]
 SWITCHES = {
     "grouped": ["flash_attention=false"],
-    "default": [],
     "flash": ["flash_attention=true", "cuda_graphs=false"],
     "graphs": ["cuda_graphs=true"],
 }
@@ -28,6 +28,11 @@ JOBS = {
     "classify": ("train", "classify", ["freeze_layers=1"]),
     "choice": ("train", "choice", ["micro_batch_size=2"]),
     "student": ("train", "qa", ["distill.sep_layers=2", "distill.join=match", "distill.start=pretrained"]),
+    "tag": ("train", "tag", []),
+    "multilabel": ("train", "multilabel", []),
+    "rank": ("train", "rank", []),
+    "embedding": ("train", "regress", ["task=embedding", "micro_batch_size=2"]),
+    "lora": ("train", "classify", ["lora.rank=2"]),
     "mlm": ("pretrain", "mlm", ["task.masking=stored"]),
     "ngrams": ("pretrain", "mlm", ["task.masking=stored", "model.ngrams=ngrams.txt"]),
 }
@@ -53,9 +58,24 @@ def test_every_switch_gives_the_gradients_and_scores_of_32_bits_on_a_cpu(device,
     exact, tolerance = first_moments(expected), 2e-2 if device.type == "cuda" else 1e-4
     for name, fast_paths in SWITCHES.items():
         folder = run(command, name, *arguments, *fast_on(device), *fast_paths)
+        taken = folder.read_results()["environment"]  # The check would hide a wrong kernel from this test.
+        assert (taken["flash_attention"], taken["cuda_graphs"]) == (name != "grouped", name == "graphs")
         assert (first_moments(folder) - exact).norm() < tolerance * exact.norm(), name
         losses = [one.read_results()["metrics"]["dev"]["loss"] for one in (folder, expected)]
         assert losses[0] == pytest.approx(losses[1], rel=tolerance), name
+
+
+@pytest.mark.parametrize("model_type", [*PACKED[1:], "modernbert", *SCORE_BIAS])
+def test_every_architecture_gives_the_gradients_of_32_bits_on_a_cpu(
+    device, flash_kernel, own_task, model_type
+):
+    model = save_model("model", model_type, **SCORE_BIAS.get(model_type, {}))
+    arguments = [*own_task(), f"model.pretrained={model}", *GRADIENTS]
+    exact = first_moments(run("train", "plain", *arguments, "model.packed=false"))
+    graphs = model_type not in SCORE_BIAS
+    folder = run("train", "fast", *arguments, *fast_on(device), f"cuda_graphs={graphs}")
+    assert folder.read_results()["environment"]["cuda_graphs"] == graphs
+    assert (first_moments(folder) - exact).norm() < (2e-2 if device.type == "cuda" else 1e-4) * exact.norm()
 
 
 def test_a_resumed_run_draws_the_dropout_of_an_unbroken_one(device, flash_kernel, own_task, monkeypatch):

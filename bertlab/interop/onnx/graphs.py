@@ -11,7 +11,7 @@ from bertlab.models.architectures.registry import HeadKind, family_of
 from bertlab.models.decomposed.matching import NO_WORD, compare, matching_of
 from bertlab.models.decomposed.network import Decomposition
 from bertlab.models.network import layer_stack
-from bertlab.models.pooling import from_padded
+from bertlab.models.pooling import from_padded, mean
 
 # With join=match, each token's id follows its state, a byte to a channel, which even fp16 keeps exactly.
 ID_BYTES = 4
@@ -118,7 +118,7 @@ class QuestionGraph(_DecomposedGraph):
         if self.head == "span":
             return call_head(self.model, states).unbind(-1)
         if self.head in self.family.averaging_heads:
-            return (call_head(self.model, (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)),)
+            return (call_head(self.model, mean(states, mask[:, None])[:, 0]),)
         return (call_head(self.model, states[:, 0]),)
 
     def _words(self, ids: Tensor, mask: Tensor) -> Tensor:

@@ -114,7 +114,7 @@ class StoredModel:
                 f"Cannot load the model {location}: {local}, "
                 f"and the Hugging Face Hub does not serve it ({first_line(error)})"
             ) from error
-        recipe = _read_recipe(values.pop("bertlab", None), location)
+        recipe = migrate_model(values.pop("bertlab", None), location)
         if recipe is not None:
             values["model_type"] = recipe.model_type
         if values.get("model_type") == JasperConfig.model_type:
@@ -280,7 +280,8 @@ def _model_folder(location: str) -> str:
     raise UserError(f"The run {location} has no model yet. Finish it with: bertlab train resume={location}")
 
 
-def _read_recipe(values: Mapping[str, Any] | None, location: str) -> Recipe | None:
+def migrate_model(values: Mapping[str, Any] | None, location: str) -> Recipe | None:
+    """The `bertlab` entry of any release's config. Format 2 added `join`, whose default is format 1's."""
     if values is None:
         return None
     if values.get("format") not in (MODEL_FORMAT, MATCHING_MODEL_FORMAT):

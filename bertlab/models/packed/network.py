@@ -16,6 +16,7 @@ from bertlab.models.packed.attention import Attention
 from bertlab.models.packed.cuda_graphs import Replayer
 from bertlab.models.packed.kernels import use_fast_kernels
 from bertlab.models.packed.plans import PackedPlanner, Plan, TokenIds, rows_read
+from bertlab.models.pooling import mean
 
 _FLASH_HEAD_SIZES = range(8, 257, 8)
 
@@ -159,10 +160,9 @@ class PackedNetwork(Network):
 
 
 def _means(states: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:
-    """[tokens, hidden] to [sequences, hidden]. Unlike a scatter-add, a product is deterministic."""
+    """[tokens, hidden] to [sequences, hidden]."""
     places = torch.arange(len(states), device=states.device) - starts[:, None]  # [sequences, tokens]
-    is_own = (places >= 0) & (places < lengths[:, None])
-    return (is_own.to(states.dtype) / lengths[:, None]) @ states
+    return mean(states, (places >= 0) & (places < lengths[:, None]))
 
 
 def _through(layer: nn.Module, states: Tensor, attend: Attention) -> Tensor:
