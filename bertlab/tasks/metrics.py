@@ -88,14 +88,10 @@ def _scores(
     split: str,
     advice: str = "",
 ) -> Scores:
-    scores, unpredicted = (
-        Scores(lines, {name: float(value) for name, value in metrics.items()}),
-        Counter[str](),
-    )
-    columns = (counts.precision(), counts.recall(), counts.f1(), counts.true, counts.predicted)
-    for name, precision, recall, f1, true, predicted in zip(
-        names, *(one.tolist() for one in columns), strict=True
-    ):
+    scores = Scores(lines, {name: float(value) for name, value in metrics.items()})
+    unpredicted: Counter[str] = Counter()
+    table = np.stack([counts.precision(), counts.recall(), counts.f1(), counts.true, counts.predicted], 1)
+    for name, (precision, recall, f1, true, predicted) in zip(names, table.tolist(), strict=True):
         scores.classes[name] = {"precision": precision, "recall": recall, "f1": f1, "examples": int(true)}
         if true and not predicted:
             unpredicted[name] = int(true)
