@@ -21,9 +21,9 @@ from torch.nn.functional import cross_entropy, kl_div
 from bertlab.config.schema import Settings
 from bertlab.config.settings import COLLECTION_KEYS, DataSettings, ModelSettings, TrainSettings
 from bertlab.data.batch import Batch
-from bertlab.data.columns import Given, candidates
+from bertlab.data.columns import Columns, Given, candidates
 from bertlab.data.features import Encoded, Features
-from bertlab.data.reader import Columns, SplitReader
+from bertlab.data.reader import SplitReader
 from bertlab.data.sampler import Drawable
 from bertlab.data.sources import Benchmark, Source
 from bertlab.data.tokenizer import InputEncoder, Side
@@ -260,12 +260,12 @@ class TextTask(Task):
         """What orders the predictions for one question and many passages. `label` is the user's choice."""
         raise UserError(f"A {self.name} model cannot rank passages. Use predict().")
 
-    def passages_in(self, source: Source, column: Given) -> Iterator[tuple[str | int | None, str]]:
+    def passages_in(self, source: Source, column: Given, id: str | None = None) -> Iterator[tuple[Any, str]]:
         """The ids and texts for a cache. Unless the user names its column, it is that of training."""
         own, side = self.columns, self.cached == "second"
         names = [*candidates((own.text, own.text_pair)[side], ()), *(pair[side] for pair in self.pair_names)]
-        columns = Columns(text=names).named(text=column or (own.text_parts, own.text_pair_parts)[side])
-        return read_passages(SplitReader(source, columns, labelled=False))
+        columns = Columns(text=names).named(text=column or (own.text_parts, own.text_pair_parts)[side], id=id)
+        return read_passages(SplitReader(source, columns, labelled=False, needs_id=bool(id)))
 
     def cached_parts(self, tokens: list[int], encoder: InputEncoder) -> list[list[int]]:
         """The pieces of a cached text that inputs are made of, with separated layers."""

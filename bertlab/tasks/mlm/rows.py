@@ -12,7 +12,8 @@ import torch
 
 from bertlab import resources
 from bertlab.data.batch import Batch, PackedBatch
-from bertlab.data.corpus.dataset import Corpus, Masking
+from bertlab.data.corpus.dataset import Corpus
+from bertlab.data.corpus.masking import Masking
 from bertlab.errors import counted
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,8 @@ from bertlab.config.schema import Share
 from bertlab.config.settings import DataSettings, ModelSettings, TrainSettings
 from bertlab.data.batch import Batch
 from bertlab.data.corpus import shards
-from bertlab.data.corpus.dataset import Corpus, Masking, open_corpus
+from bertlab.data.corpus.dataset import Corpus, open_corpus
+from bertlab.data.corpus.masking import Masking
 from bertlab.data.corpus.vocabulary import Vocabulary
 from bertlab.errors import UserError
 from bertlab.interop.load import with_converted_weights

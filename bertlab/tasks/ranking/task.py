@@ -80,9 +80,9 @@ class Rank(TextTask):
     def read(self, reader: SplitReader) -> Iterator[RankExample]:
         return read_rankings(reader, self.candidates)
 
-    def passages_in(self, source: Source, column: Given) -> Iterator[tuple[str | int | None, str]]:
-        columns = Columns(text=[]).named(text=column or self.columns.text_pair_parts)
-        return read_corpus(SplitReader(source, columns, labelled=False))
+    def passages_in(self, source: Source, column: Given, id: str | None = None) -> Iterator[tuple[Any, str]]:
+        columns = Columns(text=[]).named(text=column or self.columns.text_pair_parts, id=id)
+        return read_corpus(SplitReader(source, columns, labelled=False, needs_id=bool(id)))
 
     def example_from(self, given: Any, number: int) -> RankExample:
         match given:

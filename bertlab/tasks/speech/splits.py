@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 
 from bertlab.config.schema import paths_of
 from bertlab.config.settings import DataSettings
+from bertlab.data.columns import Columns
 from bertlab.data.holdout import Split
-from bertlab.data.reader import Columns, SplitReader
+from bertlab.data.reader import SplitReader
 from bertlab.data.rows import BrokenRow
 from bertlab.data.sources import Source
 from bertlab.data.speech.audio import read_audio
