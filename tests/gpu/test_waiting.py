@@ -61,6 +61,8 @@ def test_a_step_never_waits(device, updates_ahead, own_task, monkeypatch, comman
             return original(learner, *arguments)
 
     monkeypatch.setattr(module.Learner, "training_step", training_step)
+    if device.type == "cpu":  # It stands in for a GPU, which never takes this shortcut.
+        monkeypatch.setattr(module.Learner, "_table_gradient", lambda _: None)
     seeds_on_host = ["model.dropout=0"] if device.type == "cpu" else []
     one_shape = [
         "data.limit=5",
