@@ -5,4 +5,5 @@ out: null          # the folder to write; it must be new or empty
 pooling: auto      # pooler, mean or first; auto is the model's own pooling, else its pooler, else the first token
 layer: -1          # 0 is the embeddings, 1 the lowest layer, -1 the top one
 normalize: null    # scale each row of cls_emb.npy to length 1; default: where the model's own pooling does
+prompt_name: null  # which of a sentence-transformers model's prompts goes before each text; default: its default one
 tokens: true       # false leaves out top_layer_emb.npy and offsets.npy

@@ -14,6 +14,7 @@ class EmbedSettings(InferenceSettings):
     pooling: Literal["auto", "pooler", "mean", "first"]
     layer: int
     normalize: bool | None
+    prompt_name: str | None
     tokens: bool
 
 
@@ -30,7 +31,7 @@ def run(settings: EmbedSettings) -> None:
         from bertlab.inference.embedder import Embedder
         from bertlab.inference.files import embed_file, load_for_command
 
-        options = settings.model_dump(include={"pooling", "layer", "normalize"})
+        options = settings.model_dump(include={"pooling", "layer", "normalize", "prompt_name"})
         embedder = load_for_command(Embedder, settings, max_length=data.max_length, **options)
         columns = Columns().named(text=data.text, text_pair=data.text_pair, id=data.id)
         reader = SplitReader(source, columns, labelled=False, needs_id=True)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertlab.data.batch import Batch, pad, starts_of
+from bertlab.data.batch import Batch, pad, starts_of, to_device
 from bertlab.data.features import Encoded
 from bertlab.data.tokenizer import Budgets, InputEncoder
-from bertlab.errors import UserError
+from bertlab.errors import UserError, did_you_mean
 from bertlab.inference.pipeline import Pipeline, each_input
 from bertlab.interop.load import open_model
 from bertlab.models.encoder import BareEncoder
 from bertlab.models.io.load import longest_input
-from bertlab.models.io.sentence_transformers import sentence_recipe
+from bertlab.models.io.sentence_transformers import SentenceRecipe, add_lower_casing, sentence_recipe
 from bertlab.models.io.stored import StoredModel
-from bertlab.models.pooling import pool
+from bertlab.models.pooling import SentenceHead
 from bertlab.tasks.base import OutputKind, own_length
 from bertlab.training.evaluation import Runner
 from bertlab.training.runtime.precision import Precision
@@ -52,7 +52,7 @@ def embed(checkpoint: str | os.PathLike[str], inputs: Iterable[Input], **options
 class Embedder:
     """An encoder, loaded once. `layer` counts from the embeddings at 0, or from the top at -1.
 
-    With `pooling="auto"`, a sentence-transformers model brings its own pooling, `normalize` and `max_length`.
+    With `pooling="auto"`, a sentence-transformers model brings its own modules, prompts and `max_length`.
     """
 
     def __init__(
@@ -62,6 +62,7 @@ class Embedder:
         pooling: Pooling = "auto",
         layer: int = -1,
         normalize: bool | None = None,
+        prompt_name: str | None = None,
         max_length: int | None = None,
         batch_size: int = 32,
         device: str = "auto",
@@ -76,67 +77,104 @@ class Embedder:
         tokenizer, depth = stored.tokenizer(), stored.config.num_hidden_layers
         if not -depth - 1 <= layer <= depth:
             raise UserError(f"layer={layer}, but the model has the layers 0 (its embeddings) to {depth}.")
-        self.layer, lower_case = layer % (depth + 1), False
-        if pooling == "auto" and self.layer == depth and (own := sentence_recipe(stored)):
-            pooling, lower_case = own.pooling, own.lower_case
-            normalize = own.normalize if normalize is None else normalize
-            if max_length is None:
-                max_length = own_length(stored, own.max_length)
+        self.layer, self.tokenizer = layer % (depth + 1), tokenizer
+        own = sentence_recipe(stored) if pooling == "auto" and self.layer == depth else None
+        if own and own.lower_case:
+            add_lower_casing(tokenizer)
+        if own and max_length is None:
+            max_length = own_length(stored, own.max_length)
         number_format = Precision.choose(str(precision), choose_device(device))
         encoder = _input_encoder(stored, tokenizer, max_length)
         self.network = BareEncoder(stored, tokenizer, self.layer)
         self.network.to(number_format.device, number_format.weights)
-        self.pooling, self.normalize = self._choose_pooling(pooling), bool(normalize)
-        self.width: int = stored.config.hidden_size
-        self.max_length = encoder.max_length
 
-        head = partial(_vectors, self.pooling, self.network.pool, self.normalize)
-        task = VectorTask(head, self.width, first_only=self.pooling != "mean", lower_case=lower_case)
+        head = own.head if own else self._plain_head(pooling, stored.config.hidden_size)
+        if normalize is not None:
+            head.set_normalizing(normalize)
+        head.to(number_format.device, torch.float32).eval()
+        task = VectorTask(head, own).with_prompt(prompt_name)
         runner = Runner(partial(self.network, first_only=task.first_only), number_format, batch_size)
         self.pipeline = Pipeline(task, encoder, runner)
         self.pipeline.chunk_size = batch_size * _BATCHES_PER_CHUNK
+        self.pooling = "pooler" if self.network.pooler in list(head.layers) else "+".join(head.modes)
+        self.normalize, self.prompt, self.max_length = head.normalizes, task.prompt, encoder.max_length
+        self.width, self.token_width = head.width, stored.config.hidden_size
 
-    def embed(self, inputs: Iterable[Input]) -> np.ndarray:
+    def embed(self, inputs: Iterable[Input], *, prompt_name: str | None = None) -> np.ndarray:
         """float32, [inputs, width]. A lone text counts as a list of one."""
-        vectors = [embedding.vector for embedding in self.stream(inputs)]
+        vectors = [embedding.vector for embedding in self.stream(inputs, prompt_name=prompt_name)]
         self.pipeline.warn_of_cuts()
         return np.stack(vectors) if vectors else np.empty((0, self.width), np.float32)
 
-    def stream(self, inputs: Iterable[Input], *, tokens: bool = False) -> Iterator[Embedding]:
+    def stream(
+        self, inputs: Iterable[Input], *, tokens: bool = False, prompt_name: str | None = None
+    ) -> Iterator[Embedding]:
         """Each input's vector and, if asked for, its token vectors: in order, and in bounded memory."""
         pipeline = self.pipeline
         if tokens:
             pipeline = copy(pipeline)
-            pipeline.task = replace(pipeline.task, first_only=False, keeps_tokens=True)
+            pipeline.task = replace(pipeline.task, keeps_tokens=True)
             pipeline.runner = replace(pipeline.runner, network=partial(self.network, first_only=False))
             pipeline.chunk_size = pipeline.runner.batch_size * _BATCHES_PER_CHUNK_WITH_TOKENS
-        task = pipeline.task
+        task = pipeline.task.with_prompt(prompt_name)
         return pipeline.results((task.example_from(one, n) for n, one in enumerate(each_input(inputs))), task)
 
-    def _choose_pooling(self, pooling: Pooling) -> Pooling:
-        if not self.network.has_pooler:
+    def _plain_head(self, pooling: Pooling, hidden_size: int) -> SentenceHead:
+        head = SentenceHead(["mean" if pooling == "mean" else "first"], hidden_size)
+        if pooling in ("mean", "first"):
+            return head
+        if self.network.pooler is None:
             obstacle = f"{self.checkpoint} has no pooler"
         elif not self.network.is_whole:
             obstacle = "The pooler reads only the top layer"
         else:
-            return "pooler" if pooling == "auto" else pooling
+            head.append(self.network.pooler)
+            return head
         if pooling == "pooler":
             raise UserError(f"{obstacle}. Use pooling=mean or pooling=first.")
-        if pooling == "auto":
-            log.info("%s, so each input's vector is that of its first token.", obstacle)
-        return "first" if pooling == "auto" else pooling
+        log.info("%s, so each input's vector is that of its first token.", obstacle)
+        return head
 
 
 @dataclass(frozen=True)
 class VectorTask:
-    """Embedding as a pipeline's task: an example is two texts, and the network's logits are its states."""
+    """Embedding as a pipeline's task. An example is two texts, and the network's logits are its states.
 
-    head: Callable[[Tensor, Tensor], Tensor]  # [inputs, length, hidden] and its mask to [inputs, width]
-    width: int
-    first_only: bool  # Whether the network gives only each input's first token.
+    A row's target is the number of its leading tokens that the pooling leaves out.
+    """
+
+    head: SentenceHead
+    recipe: SentenceRecipe | None
+    prompt_name: str | None = None
     keeps_tokens: bool = False
-    lower_case: bool = False
     output: OutputKind = "vectors"
+
+    @property
+    def prompt(self) -> str:
+        name = self.prompt_name or (self.recipe and self.recipe.default_prompt)
+        return self.recipe.prompts[name] if self.recipe and name else ""
+
+    @property
+    def pools_prompt(self) -> bool:
+        return self.recipe is None or self.recipe.pools_prompt
+
+    @property
+    def first_only(self) -> bool:
+        """Whether the network need give only each input's first token."""
+        return self.head.modes == ("first",) and self.pools_prompt and not self.keeps_tokens
+
+    def with_prompt(self, name: str | None) -> Self:
+        prompts = self.recipe.prompts if self.recipe else {}
+        if name is not None and name not in prompts:
+            hint = did_you_mean(name, prompts) if prompts else "It has none, or is run with another pooling."
+            raise UserError(f"prompt_name={name} is not a prompt of this model. {hint}")
+        return self if name is None else replace(self, prompt_name=name)
+
+    def unpooled_tokens(self, encoder: InputEncoder) -> int:
+        """How many of an input's first tokens the pooling leaves out."""
+        if self.pools_prompt or not self.prompt:
+            return 0
+        return encoder.leading_specials + len(encoder.tokenize([self.prompt])[0])
 
     def for_inputs(self, inputs: Sequence[Any]) -> Self:
         return self
@@ -144,45 +182,43 @@ class VectorTask:
     def example_from(self, given: Any, number: int) -> tuple[str, str]:
         match given:
             case str(text) | [str(text), None]:
-                second = ""
+                return self.prompt + text.strip(), ""
             case [str(text), str(second)]:
-                pass
-            case _:
-                raise UserError(f"Input {number} should be a text or a pair of texts, not {given!r:.80}.")
-        text, second = text.strip(), second.strip()
-        return (text.lower(), second.lower()) if self.lower_case else (text, second)
+                return self.prompt + text.strip(), second.strip()
+        raise UserError(f"Input {number} should be a text or a pair of texts, not {given!r:.80}.")
 
     def input_count(self, example: tuple[str, str]) -> int:
         return 1
 
     def encode(self, examples: Sequence[tuple[str, str]], encoder: InputEncoder) -> list[Encoded]:
         firsts, seconds = (encoder.tokenize_starts(texts) for texts in zip(*examples, strict=True))
-        encoded = []
+        encoded, unpooled = [], self.unpooled_tokens(encoder)
         for first, second, (_, is_pair) in zip(firsts, seconds, examples, strict=True):
             kept = encoder.fit(len(first), len(second)) if is_pair else (encoder.room(pair=False), 0)
             tokens = encoder.join(first[: kept[0]], second[: kept[1]] if is_pair else None)
             is_cut = len(first) > kept[0] or len(second) > kept[1]
-            encoded.append(Encoded({}, [{**tokens._asdict(), "target": 0}], is_cut))
+            skipped = min(unpooled, len(tokens.input_ids) - 1)  # One is left, also after a cut.
+            encoded.append(Encoded({}, [{**tokens._asdict(), "target": skipped}], is_cut))
         return encoded
 
     @torch.inference_mode()
+    def vectors(self, states: Tensor, batch: Batch) -> Tensor:
+        """[tokens, hidden], or [inputs, hidden] with `first_only`, to [inputs, width]."""
+        lengths = np.ones(len(batch), int) if self.first_only else batch.inputs.lengths
+        places = np.arange(lengths.max())
+        mask = (places >= batch.targets.numpy()[:, None]) & (places < lengths[:, None])
+        return self.head(pad(states.float(), lengths, 0), to_device(mask, states.device))
+
     def per_row(self, logits: Tensor, batch: Batch) -> list[tuple[np.ndarray, np.ndarray | None]]:
-        states, lengths = (
-            logits.float(),
-            np.ones(len(batch), int) if self.first_only else batch.inputs.lengths,
-        )
-        vectors = self.head(pad(states, lengths, 0), pad(states.new_ones(len(states)), lengths, 0))
-        tokens = np.split(states.cpu().numpy(), starts_of(lengths)[1:]) if self.keeps_tokens else None
-        return [(vector, tokens and tokens[n]) for n, vector in enumerate(vectors.cpu().numpy())]
+        vectors = self.vectors(logits, batch).cpu().numpy()
+        if not self.keeps_tokens:
+            return [(vector, None) for vector in vectors]
+        tokens = np.split(logits.float().cpu().numpy(), starts_of(batch.inputs.lengths)[1:])
+        return list(zip(vectors, tokens, strict=True))
 
     def decode(self, example: Encoded, outputs: Sequence[Any]) -> Embedding:
         ((vector, tokens),) = outputs
         return Embedding(vector, tokens, example.truncated)
-
-
-def _vectors(pooling: Any, pooler: Any, normalize: bool, states: Tensor, mask: Tensor) -> Tensor:
-    vectors = pooler(states[:, 0]) if pooling == "pooler" else pool(pooling, states, mask)
-    return torch.nn.functional.normalize(vectors) if normalize else vectors
 
 
 def _input_encoder(stored: StoredModel, tokenizer: Any, max_length: int | None) -> InputEncoder:

@@ -140,7 +140,7 @@ def write_embeddings(
         origins = stack.enter_context((folder / "rows.jsonl").open("w", encoding="utf-8"))
         if tokens:
             add_tokens = stack.enter_context(
-                _growing_array(folder / "top_layer_emb.npy", "<f4", embedder.width)
+                _growing_array(folder / "top_layer_emb.npy", "<f4", embedder.token_width)
             )
             add_offset = stack.enter_context(_growing_array(folder / "offsets.npy", "<i8"))
             add_offset(np.array([0]))
@@ -153,7 +153,7 @@ def write_embeddings(
                 token_count += len(embedding.tokens)
                 add_tokens(embedding.tokens)
                 add_offset(np.array([token_count]))
-    keys = ("checkpoint", "pooling", "layer", "normalize", "max_length")
+    keys = ("checkpoint", "pooling", "layer", "normalize", "prompt", "max_length")
     about = {"format": EMBEDDINGS_FORMAT, **{key: getattr(embedder, key) for key in keys}}
     atomic.write_json(folder / "embeddings.json", about | {"rows": rows, "truncated": truncated})
     return rows, truncated

@@ -10,7 +10,6 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineMod
 from bertlab.errors import RunError, UserError
 from bertlab.models.io.load import listed
 from bertlab.models.io.stored import StoredModel, first_line
-from bertlab.models.pooling import SENTENCE_FILES
 from bertlab.resources import VERSION
 
 log = logging.getLogger(__name__)
@@ -19,7 +18,9 @@ log = logging.getLogger(__name__)
 _MODEL_FILES = (
     *("README.md", "config.json", "calibration.json", "model*.safetensors", "model.safetensors.index.json"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
 )
+_MODULE_FILES = ("[0-9]*_*/config.json", "[0-9]*_*/model.safetensors")  # Of sentence-transformers' modules.
 
 
 def push(checkpoint: Path, repo: str, *, private: bool, overwrite: bool) -> str:
@@ -29,7 +30,7 @@ def push(checkpoint: Path, repo: str, *, private: bool, overwrite: bool) -> str:
     folder = Path(StoredModel.open(str(checkpoint)).location)
     found = {one.relative_to(folder).as_posix(): one for one in sorted(folder.rglob("*")) if not one.is_dir()}
     files = {name: file for name, file in found.items() if _is_of_model(name)}
-    if not any(name.endswith(".safetensors") for name in files):
+    if not any(name.endswith(".safetensors") and "/" not in name for name in files):
         raise UserError(f"{folder} has no weights as safetensors. Make them with bertlab convert.")
     if links := [file for file in files.values() if file.is_symlink()]:
         raise UserError(f"{links[0]} is a link, which could lead to any file. Copy the file into its place.")
@@ -74,4 +75,5 @@ def _upload(hub: HfApi, files: dict[str, Path], repo: str, private: bool, overwr
 
 
 def _is_of_model(name: str) -> bool:
-    return name in SENTENCE_FILES or ("/" not in name and any(map(Path(name).match, _MODEL_FILES)))
+    patterns = {0: _MODEL_FILES, 1: _MODULE_FILES}.get(name.count("/"), ())
+    return any(map(Path(name).match, patterns))

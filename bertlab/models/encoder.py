@@ -1,5 +1,6 @@
 """An encoder without its task head, and the states of any of its layers."""
 
+from copy import deepcopy
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ class BareEncoder(nn.Module):
 
     def __init__(self, stored: StoredModel, tokenizer: Any, depth: int) -> None:
         super().__init__()
-        model, self.has_pooler = load_encoder(stored)
+        model, self.pooler = load_encoder(stored)
         self.network = build_network(model, tokenizer, "tokens", stored.decomposition)
         self.is_whole = depth == stored.config.num_hidden_layers
         self._kept_layer = depth - 1
@@ -37,13 +38,6 @@ class BareEncoder(nn.Module):
         return Output(
             states[to_device(starts_of(batch.lengths), states.device)] if first_only else states, []
         )
-
-    def pool(self, first: Tensor) -> Tensor:
-        """The pooler's output for the top layer's first tokens, [sequences, hidden]."""
-        base = self.network.model.base_model
-        if isinstance(base.pooler, nn.Linear):  # ALBERT keeps the activation apart.
-            return base.pooler_activation(base.pooler(first.to(base.dtype))).float()
-        return base.pooler(first[:, None].to(base.dtype)).float()
 
     def _skip_upper_layers(self, network: PackedNetwork, depth: int) -> None:
         """They hand the states on, up to where any network can keep them. One more takes the final norm."""
@@ -62,13 +56,20 @@ class _Skipped(nn.Module):
         return states
 
 
-def load_encoder(stored: StoredModel) -> tuple[Any, bool]:
-    """A transformers model whose head hands on the top layer's states, and whether its pooler is trained."""
+def load_encoder(stored: StoredModel) -> tuple[Any, nn.Module | None]:
+    """A transformers model whose head hands on the top layer's states, and its pooler if that is trained.
+
+    The pooler is a copy, for first tokens: [inputs, hidden] to the same.
+    """
     if getattr(stored.config, "is_encoder_decoder", False):
         raise UserError(f"{stored.location} is an encoder-decoder model. Give an encoder.")
     # Of all the classes, the multiple-choice ones most often keep the pooler.
     head = Head("choice" if has_head(stored.config, "choice") else "sequence", "embed", module=nn.Identity)
     model, new_weights = load_weights(stored, for_head(stored.config, head), head, shortened=False)
     model.base_model.add_module(OWN_HEAD, nn.Identity())
-    has_pooler = getattr(model.base_model, "pooler", None) is not None
-    return model.eval(), has_pooler and not any(".pooler." in name for name in new_weights)
+    base = model.eval().base_model
+    if getattr(base, "pooler", None) is None or any(".pooler." in name for name in new_weights):
+        return model, None
+    if isinstance(base.pooler, nn.Linear):  # ALBERT keeps the activation apart.
+        return model, nn.Sequential(deepcopy(base.pooler), base.pooler_activation)
+    return model, nn.Sequential(nn.Unflatten(1, (1, -1)), deepcopy(base.pooler))

@@ -1,16 +1,22 @@
-"""An embedding model: a bare encoder whose config says how its states become one vector of length 1."""
+"""How the states of an input's tokens become its one vector.
 
+An embedding model that bertlab trains is a bare encoder whose config names a pooling, and its vectors have
+length 1. A `SentenceHead` can also follow the longer chains of sentence-transformers.
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from bertlab.runs import atomic
 
 POOLING = "embedding_pooling"  # The config's key.
 Pooling = Literal["mean", "first"]
-SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "1_Pooling/config.json")
+Mode = Literal[Pooling, "last", "max", "weighted_mean", "mean_sqrt_length"]
 
 
 def pooling_of(config: Any) -> Pooling | None:
@@ -26,16 +32,85 @@ def mean(states: Tensor, weights: Tensor) -> Tensor:
 
     Unlike a scatter-add, a product is deterministic.
     """
+    weights = weights.to(torch.promote_types(states.dtype, torch.float32))
     return (weights / weights.sum(-1, keepdim=True)).to(states.dtype) @ states
 
 
-def pool(mode: str | None, states: Tensor, mask: Tensor) -> Tensor:
-    """[inputs, length, hidden] and [inputs, length] to [inputs, hidden]."""
-    return states[:, 0] if mode == "first" else mean(states, mask[:, None])[:, 0]
+def pool(mode: Mode, states: Tensor, mask: Tensor) -> Tensor:
+    """[inputs, length, hidden] to [inputs, hidden], over the tokens that `mask`, [inputs, length], has."""
+    mask, places = mask.float(), torch.arange(1, mask.shape[1] + 1, device=mask.device)
+    if mode == "max":
+        return states.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)
+    if mode in ("first", "last"):
+        chosen = (mask if mode == "first" else mask * places).argmax(1)
+        return states.gather(1, chosen[:, None, None].expand(-1, 1, states.shape[2]))[:, 0]
+    means = mean(states, (mask * places if mode == "weighted_mean" else mask)[:, None])[:, 0]
+    return means * mask.sum(1, keepdim=True).sqrt() if mode == "mean_sqrt_length" else means
 
 
 def from_padded(model: Any, states: Tensor, mask: Tensor) -> Tensor:
-    return unit_vectors(model, pool(pooling_of(model.config), states, mask))
+    return unit_vectors(model, pool(getattr(model.config, POOLING), states, mask))
+
+
+class SentenceHead(nn.Module):
+    """The poolings of `modes` side by side, and then layers that work on that vector."""
+
+    def __init__(self, modes: Sequence[Mode], hidden_size: int) -> None:
+        super().__init__()
+        self.modes, self.width = tuple(modes), len(modes) * hidden_size
+        self.layers = nn.Sequential()
+
+    def append(self, layer: nn.Module) -> None:
+        self.layers.append(layer)
+        if isinstance(layer, Dense | Truncate):
+            self.width = layer.width
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether its last step scales the vectors to length 1."""
+        return len(self.layers) > 0 and isinstance(self.layers[-1], Normalize)
+
+    def set_normalizing(self, wanted: bool) -> None:
+        if wanted and not self.normalizes:
+            self.append(Normalize())
+        elif self.normalizes and not wanted:
+            del self.layers[-1]
+
+    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
+        """[inputs, length, hidden] and [inputs, length] to [inputs, width]."""
+        return self.layers(torch.cat([pool(mode, states, mask) for mode in self.modes], 1))
+
+
+class Dense(nn.Module):
+    """Its weights have the names that sentence-transformers stores, and are empty until they are loaded."""
+
+    def __init__(self, inputs: int, width: int, activation: nn.Module, *, bias: bool, residual: bool) -> None:
+        super().__init__()
+        self.width, self.activation = width, activation
+        self.linear = nn.Linear(inputs, width, bias, device="meta")
+        self.residual: nn.Module | None = None
+        if residual:
+            self.residual = (
+                nn.Identity() if inputs == width else nn.Linear(inputs, width, False, device="meta")
+            )
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        output = self.activation(self.linear(vectors))
+        return output if self.residual is None else output + self.residual(vectors)
+
+
+class Normalize(nn.Module):
+    def forward(self, vectors: Tensor) -> Tensor:
+        return normalize(vectors)
+
+
+class Truncate(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return vectors[:, : self.width]
 
 
 def write_sentence_files(folder: Path, config: Any, max_length: int) -> None:
@@ -50,6 +125,8 @@ def write_sentence_files(folder: Path, config: Any, max_length: int) -> None:
         "pooling_mode_cls_token": pooling_of(config) == "first",
         "pooling_mode_mean_tokens": pooling_of(config) == "mean",
     }
-    contents = modules, {"max_seq_length": max_length, "do_lower_case": False}, pooling
-    for name, content in zip(SENTENCE_FILES, contents, strict=True):
-        atomic.write_json(folder / name, content)
+    atomic.write_json(folder / "modules.json", modules)
+    atomic.write_json(
+        folder / "sentence_bert_config.json", {"max_seq_length": max_length, "do_lower_case": False}
+    )
+    atomic.write_json(folder / "1_Pooling/config.json", pooling)

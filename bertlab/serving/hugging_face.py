@@ -27,7 +27,7 @@ class _Truncating(Body):
 class _Embedding(_Truncating):
     normalize: bool = True
     dimensions: PositiveInt | None = None
-    prompt_name: None = None
+    prompt_name: str | None = None
 
 
 class Embed(_Embedding):
@@ -59,7 +59,7 @@ class Pipeline(_Embedding):
 
 # For each kind of model that the route / serves, the options that apply.
 _OPTIONS = {
-    "vectors": {"normalize", "dimensions"},
+    "vectors": {"normalize", "dimensions", "prompt_name"},
     "classes": {"top_k", "function_to_apply"},
     "scores": {"top_k", "function_to_apply"},
     "entities": {"aggregation_strategy"},
@@ -102,7 +102,8 @@ async def rerank(body: Rerank, service: Served) -> Json:
 async def pipeline(body: Pipeline, service: Served) -> Json:
     """The answer of the transformers pipeline for this kind of model."""
     service.require(*_OPTIONS)
-    given = body.parameters.model_dump(exclude_none=True).keys() | body.model_fields_set & _OPTIONS["vectors"]
+    given = set(body.parameters.model_dump(exclude_none=True))
+    given |= body.model_dump(include=_OPTIONS["vectors"], exclude_unset=True, exclude_none=True).keys()
     if service.kind == "answers" and body.parameters.top_k == 1:
         given.remove("top_k")
     for name in sorted(given - _OPTIONS[service.kind]):
@@ -122,7 +123,11 @@ async def pipeline(body: Pipeline, service: Served) -> Json:
 async def _vectors(service: Service, texts: Any, options: _Embedding) -> np.ndarray:
     texts = texts if isinstance(texts, list) else [texts]
     vectors, _ = await service.vectors(
-        texts, options.dimensions, normalize=options.normalize, truncate=options.may_cut
+        texts,
+        options.dimensions,
+        normalize=options.normalize,
+        truncate=options.may_cut,
+        prompt_name=options.prompt_name,
     )
     return vectors
 
@@ -130,6 +135,11 @@ async def _vectors(service: Service, texts: Any, options: _Embedding) -> np.ndar
 async def _vectors_or_similarities(service: Service, body: Pipeline) -> np.ndarray:
     match body.inputs:
         case {"source_sentence": str(source), "sentences": list(others)}:
+            recipe = service.pipeline.task.recipe
+            if (similarity := recipe.similarity if recipe else "cosine") not in ("cosine", "dot"):
+                raise UserError(f"This model compares vectors by the similarity {similarity}. Use /embed.")
+            if "normalize" not in body.model_fields_set:
+                body = body.model_copy(update={"normalize": similarity == "cosine"})
             vectors = await _vectors(service, [source, *others], body)
             return vectors[1:] @ vectors[0]
     return await _vectors(service, body.inputs, body)

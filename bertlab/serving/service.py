@@ -12,6 +12,7 @@ from starlette.concurrency import run_in_threadpool
 
 from bertlab.data.features import Encoded, Row
 from bertlab.errors import UserError
+from bertlab.inference.embedder import VectorTask
 from bertlab.inference.pipeline import Codec, Pipeline, by_example
 from bertlab.inference.predictor import Predictor, with_own_ids, with_usual_keys
 from bertlab.serving.batching import Batcher
@@ -92,12 +93,14 @@ class Service:
         *,
         normalize: bool = True,
         truncate: bool = True,
+        prompt_name: str | None = None,
     ) -> tuple[np.ndarray, int]:
         """[texts, dimensions], and how many tokens were read."""
         self.require("vectors")
-        if dimensions and dimensions > (width := self.pipeline.task.width):
+        task: VectorTask = self.pipeline.task.with_prompt(prompt_name)
+        if dimensions and dimensions > (width := task.head.width):
             raise UserError(f"dimensions={dimensions}, but this model's vectors have {width}.")
-        results = await self.run(texts, truncate=truncate)
+        results = await self.run(texts, task, truncate=truncate)
         vectors = np.stack([result.prediction.vector[:dimensions] for result in results])
         if normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

@@ -76,6 +76,16 @@ def test_an_earlier_model_is_replaced_only_on_request_and_leaves_nothing_behind(
     assert hub.files.keys() == {"LICENSE", *(file.name for file in Path("run/model").iterdir())}
 
 
+def test_the_modules_of_a_sentence_model_are_part_of_it(hub):
+    hub.files, hub.is_private = {"config_sentence_transformers.json": b"old prompts"}, True
+    Path("run/model/2_Dense").mkdir()
+    for name in ("config.json", "model.safetensors", "notes.txt"):
+        Path("run/model/2_Dense", name).write_text("{}")
+    assert main([*PUSH, "overwrite=true"]) == 0
+    assert {name for name in hub.files if "/" in name} == {"2_Dense/config.json", "2_Dense/model.safetensors"}
+    assert "config_sentence_transformers.json" not in hub.files
+
+
 def test_it_is_public_only_on_request(hub, capsys):
     hub.is_private = False
     assert "is public already" in refusal(capsys, *PUSH)

@@ -100,7 +100,8 @@ def sentence_model(pooling, *further):
     folder = tiny.save_model(Path("model"))
     kinds = ["Transformer", "Pooling", *further]
     modules = [
-        {"path": f"{n}_{kind}", "type": f"sentence_transformers.{kind}"} for n, kind in enumerate(kinds)
+        {"path": f"{n}_{kind}" if n else "", "type": f"sentence_transformers.{kind}"}
+        for n, kind in enumerate(kinds)
     ]
     write_json(folder / "modules.json", modules)
     write_json(folder / "1_Pooling/config.json", pooling)
@@ -119,13 +120,6 @@ def test_a_sentence_model_gives_its_own_vectors_unless_told_otherwise():
         np.testing.assert_allclose(bertlab.embed("model", LONG, **options), expected, atol=1e-5)
     states = sentence_model({"pooling_mode": "cls"})
     np.testing.assert_allclose(bertlab.embed("model", LONG), states[:, 0], atol=1e-5)
-
-
-@pytest.mark.parametrize("steps", [["max"], ["mean", "Dense"]])
-def test_steps_that_bertlab_lacks_are_named(caplog, steps):
-    sentence_model({"pooling_mode": steps[0]}, *steps[1:])
-    bertlab.Embedder("model")
-    assert f"makes its vectors by {', '.join(steps)}, which" in caplog.text
 
 
 def test_unknown_tokens_are_told_of_once(tiny_bert, caplog):

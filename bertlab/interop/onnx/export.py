@@ -1,21 +1,22 @@
 """A model as ONNX graphs, checked against the network that bertlab itself runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from bertlab.data.batch import PackedBatch
+from bertlab.data.batch import Batch
+from bertlab.data.features import collate
 from bertlab.data.tokenizer import InputEncoder, Tokens
 from bertlab.errors import RunError
 from bertlab.interop.onnx.files import open_graph, quantise, run_graph, write_graph
 from bertlab.interop.onnx.graphs import ID_BYTES, Graph, PassageGraph, QuestionGraph, WholeGraph
-from bertlab.models.architectures.registry import PER_TOKEN
+from bertlab.models.architectures.registry import PER_TOKEN, HeadKind
 from bertlab.models.decomposed.network import Decomposition
-from bertlab.models.network import Network
+from bertlab.models.pooling import SentenceHead
 
 # The root-mean-square error allowed, as a share of the logits' own size (taken as at least 1).
 FP32_TOLERANCE, INT8_TOLERANCE = 1e-4, 0.5
@@ -26,40 +27,67 @@ _LONGEST_CHECK = 1024  # A graph holds all attention scores at once, which at 8,
 Arrays = dict[str, np.ndarray]
 
 
+class SentenceGraph(WholeGraph):
+    """With `masks_prompt`, a further input says which tokens are pooled."""
+
+    def __init__(
+        self, model: Any, reads_types: bool, sentence_head: SentenceHead, masks_prompt: bool
+    ) -> None:
+        super().__init__(model, "embedding", reads_types)
+        self.sentence_head = sentence_head
+        self._mask = "pooling_mask" if masks_prompt else "attention_mask"
+        self.axes[self._mask] = self.axes["attention_mask"]
+
+    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        ordinary = {name: one for name, one in inputs.items() if name != "pooling_mask"}
+        return (self.sentence_head(self.model.base_model(**ordinary)[0], inputs[self._mask]),)
+
+
+def task_graphs(
+    model: Any, head: HeadKind, reads_types: bool, layout: Decomposition | None, special_ids: Sequence[int]
+) -> dict[str, Graph]:
+    """By their file names. `model` has transformers' own layers."""
+    if layout is None:
+        return {"model.onnx": WholeGraph(model, head, reads_types)}
+    return {
+        "passage.onnx": PassageGraph(model, head, reads_types, layout),
+        "question.onnx": QuestionGraph(model, head, reads_types, layout, special_ids),
+    }
+
+
 @dataclass(frozen=True)
 class OnnxExport:
-    model: Any  # With transformers' own layers.
-    network: Network  # The same weights, as the reference.
+    graphs: Mapping[str, Graph]
+    reference: Callable[[Batch], Tensor]  # What bertlab itself gives.
     tokenizer: Any
     encoder: InputEncoder
     layout: Decomposition | None
 
-    def write(self, folder: Path, *, int8: bool) -> tuple[list[str], float]:
-        """The graphs' file names, and the largest difference of a logit from PyTorch's."""
+    @property
+    def model(self) -> Any:
+        return next(iter(self.graphs.values())).model
+
+    @property
+    def head(self) -> HeadKind:
+        return next(iter(self.graphs.values())).head
+
+    def write(self, folder: Path, *, int8: bool) -> float:
+        """Returns the largest difference of a logit from PyTorch's."""
         self.model.set_attn_implementation("eager")  # Exported, the fused kernel gains checks for NaN.
-        graphs, example = self._graphs(), self._feeds(self._random_inputs(6, longest=24, options=3))
+        example = self._feeds(self._random_inputs(6, longest=24, options=3))
         if self.layout is not None:
             passage, question = example
             width = self.model.config.hidden_size + ID_BYTES * (self.layout.join == "match")
             question["passage_states"] = np.zeros((*passage["input_ids"].shape, width), np.float32)
-        for (name, graph), feed in zip(graphs.items(), example, strict=True):
+        for (name, graph), feed in zip(self.graphs.items(), example, strict=True):
             write_graph(graph, feed, folder / name)
-        paths = [folder / name for name in graphs]
+        paths = [folder / name for name in self.graphs]
         difference = self._check(paths, FP32_TOLERANCE)
         if int8:
             for path in paths:
                 quantise(path)
             difference = self._check(paths, INT8_TOLERANCE)
-        return list(graphs), difference
-
-    def _graphs(self) -> dict[str, Graph]:
-        common = self.model, self.network.head, self.network.reads_types
-        if self.layout is None:
-            return {"model.onnx": WholeGraph(*common)}
-        return {
-            "passage.onnx": PassageGraph(*common, self.layout),
-            "question.onnx": QuestionGraph(*common, self.layout, self.tokenizer.all_special_ids),
-        }
+        return difference
 
     def _check(self, paths: Sequence[Path], tolerance: float) -> float:
         """On shapes other than the exported one: a lone short input, a ragged batch, the longest input."""
@@ -72,9 +100,8 @@ class OnnxExport:
         ):
             questions = self._random_inputs(count, longest, options)
             found.append(self._onnx_logits(sessions, self._feeds(questions)).ravel())
-            batch = PackedBatch.of([one._asdict() for question in questions for one in question])
-            with torch.inference_mode():
-                expected.append(self.network(batch).logits.numpy().ravel())
+            batch = collate([{**one._asdict(), "target": 0} for question in questions for one in question])
+            expected.append(self.reference(batch).numpy().ravel())
         reference = np.concatenate(expected)
         errors = np.abs(np.concatenate(found) - reference)
         if not _root_mean_square(errors) <= tolerance * max(1.0, _root_mean_square(reference)):
@@ -92,8 +119,8 @@ class OnnxExport:
             (feeds[1]["passage_states"],) = run_graph(sessions[0], feeds[0])
             masks = masks if self.layout.cached == "first" else masks[::-1]
         outputs = run_graph(sessions[-1], feeds[-1])
-        logits = np.stack(outputs, -1) if self.network.head == "span" else outputs[0]
-        return logits[np.concatenate(masks, 1) == 1] if self.network.head in PER_TOKEN else logits
+        logits = np.stack(outputs, -1) if self.head == "span" else outputs[0]
+        return logits[np.concatenate(masks, 1) == 1] if self.head in PER_TOKEN else logits
 
     def _random_inputs(self, count: int, longest: int, options: int) -> list[list[Tokens]]:
         """`count` pairs of texts, in groups of `options`. The first fills `longest` tokens, if they fit."""
@@ -112,9 +139,9 @@ class OnnxExport:
         inputs = [one for group in groups for one in group]
         if self.layout is None:
             feed = self._padded(inputs, [slice(None)] * len(inputs))
-            if self.network.head == "choice":
+            if self.head == "choice":
                 feed = {name: array.reshape(len(groups), -1, array.shape[1]) for name, array in feed.items()}
-            return [feed]
+            return [feed | {"pooling_mask": feed["attention_mask"].copy()}]
         first = self._padded(inputs, [slice(one.segment_lengths[0]) for one in inputs])
         second = self._padded(inputs, [slice(one.segment_lengths[0], None) for one in inputs])
         passage, question = (first, second) if self.layout.cached == "first" else (second, first)

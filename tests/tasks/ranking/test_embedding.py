@@ -132,17 +132,6 @@ def test_it_keeps_its_pooling_and_pooler_and_is_exported(ranked, scored, tiny_be
     np.testing.assert_allclose(exported, expected, atol=1e-5)
 
 
-@pytest.mark.slow
-def test_a_model_of_sentence_transformers_is_exported(tiny_bert):
-    theirs = SentenceTransformer(str(tiny_bert), device="cpu")
-    theirs.save("theirs")
-    assert main(["export", "checkpoint=theirs", "out=served"]) == 0
-    texts = [TEXTS[0], TEXTS[2]]
-    inputs = dict(tiny.wordpiece()(texts, padding=True, return_tensors="np"))
-    (exported,) = onnxruntime.InferenceSession("served/model.onnx").run(["sentence_embedding"], inputs)
-    np.testing.assert_allclose(exported, theirs.encode(texts, normalize_embeddings=True), atol=1e-5)
-
-
 def test_a_model_of_sentence_transformers_scores_pairs_by_its_cosine(tiny_bert):
     theirs = SentenceTransformer(str(tiny_bert), device="cpu")
     theirs.save("theirs")
