@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -58,7 +57,7 @@ class Pipeline(Generic[TaskT]):
 
     def outputs(self, rows: Sequence[Row]) -> list[Any]:
         lengths = np.array([self._sort_key(row) for row in rows])
-        return self.runner.outputs(_Rows(rows, lengths), self.task.per_row)
+        return self.runner.outputs(lengths, lambda some: collate([rows[n] for n in some]), self.task.per_row)
 
     def warn_of_cuts(self) -> None:
         if self.truncated and "cuts" not in self._warned:
@@ -76,18 +75,6 @@ class Pipeline(Generic[TaskT]):
 
     def _sort_key(self, row: Row) -> int:
         return len(row["input_ids"])
-
-
-@dataclass(frozen=True)
-class _Rows:
-    rows: Sequence[Row]
-    lengths: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def collate(self, indices: Sequence[int] | np.ndarray) -> Batch:
-        return collate([self.rows[index] for index in indices])
 
 
 def by_example(examples: Iterable[Encoded], outputs: Iterable[Any]) -> Iterator[list[Any]]:

@@ -44,4 +44,6 @@ class Transcriber:
         )
         for chunk in chunked(members, self._runner.batch_size * BATCHES_PER_CHUNK):
             rows = Utterances(chunk, self._blueprint.input, self._blueprint.alphabet)
-            yield from self._task.decode(rows, self._runner.outputs(rows, self._task.per_row))
+            yield from self._task.decode(
+                rows, self._runner.outputs(rows.lengths, rows.collate, self._task.per_row)
+            )

@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
+from bertlab.data.features import chunked
 from bertlab.data.sampler import MicroBatcher, Pass, Rows, load_pass
 from bertlab.models.network import Network, Output
 from bertlab.training.criterion import Scores, Task
@@ -46,11 +47,13 @@ class Runner:
         with self.computing():
             return self.network(batch.to(self.precision.device).inputs).logits
 
-    def outputs(self, rows: Rows, per_row: PerRow) -> list[Any]:
-        """In the order of `rows`. Those of similar length share a pass."""
-        batches = MicroBatcher(0, 1, self.batch_size).deal(np.arange(len(rows)), rows.lengths) if rows else []
-        found = self.run((load_pass(rows, indices) for indices in batches), per_row)
-        return [found[index] for index in range(len(rows))]
+    def outputs(
+        self, lengths: np.ndarray, collate: Callable[[np.ndarray], Any], per_row: PerRow
+    ) -> list[Any]:
+        """For rows of these lengths, in order. `collate` makes a batch of those with the given indices."""
+        batches = map(np.array, chunked(np.argsort(-lengths, kind="stable"), self.batch_size))
+        found = self.run((Pass(indices, collate(indices), is_filler=False) for indices in batches), per_row)
+        return [found[index] for index in range(len(lengths))]
 
     def run(self, passes: Iterable[Pass], per_row: PerRow) -> dict[int, Any]:
         """Each row's output, by its index."""
