@@ -31,7 +31,7 @@ def stock(folder, inputs, **options):
     model = transformers.AutoModel.from_pretrained(folder).requires_grad_(False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     encoded = [tokenizer(*pair, return_tensors="pt", **options) for pair in inputs]
-    if model.config.model_type in ("distilbert", "modernbert"):
+    if model.config.model_type in ("distilbert", "modernbert", "mpnet"):
         encoded = [{"input_ids": one.input_ids} for one in encoded]
     return [model(**one, output_hidden_states=True) for one in encoded]
 
@@ -49,7 +49,9 @@ def embed(model, file, *overrides, out="vectors"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "megatron-bert", "albert", "modernbert"])
+@pytest.mark.parametrize(
+    "kind", ["bert", "roberta", "distilbert", "megatron-bert", "albert", "modernbert", "mpnet"]
+)
 def test_every_layer_and_pooling(kind):
     folder = save_model(Path("model"), kind)
     outputs = stock(folder, INPUTS)
