@@ -30,7 +30,7 @@ from bertlab.inference.cache.store import FILE_NAME
 from bertlab.models.decomposed.matching import set_matching
 from bertlab.models.io.stored import Recipe, save_model
 from bertlab.tasks import Span
-from bertlab.tasks.base import decomposition_for, input_encoder
+from bertlab.tasks.setup import decomposition_for, input_encoder
 from bertlab.training.runtime.precision import Precision
 from bertlab.training.runtime.process import tune_for_work
 

@@ -55,14 +55,14 @@ def run(settings: AskSettings) -> None:
 
     model = load_for_command(load_text_model, settings, max_length=data.max_length, index=settings.index)
     options = settings.model_dump(include={"candidates", "top_k", "label"})
-    ask = partial(
-        model.ask, passages=read_passages(passages, data.text_pair) if passages else None, **options
-    )
+    if passages:
+        options["passages"] = read_passages(passages, data.text_pair)
+    ask = partial(model.ask, **options)
     if questions:
         with output_file(chosen, "ask", "answers.jsonl") as file:
-            answer_file(ask, questions.laid_out(data.columns, data.sheet), data, file)
+            answer_file(ask, questions, data, file)
     else:
-        print(*map(_answer_line, ask(question=str(settings.question))), sep="\n")
+        print(*map(_answer_line, ask(str(settings.question))), sep="\n")
 
 
 def _answer_line(answer: dict[str, Any]) -> str:

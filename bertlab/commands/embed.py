@@ -19,23 +19,18 @@ class EmbedSettings(InferenceSettings):
 
 
 def run(settings: EmbedSettings) -> None:
-    from bertlab.data.reader import Columns, SplitReader
     from bertlab.data.sources import open_files
 
     data = settings.data
     with new_folder(settings.out) as folder:
-        source = open_files(settings.input, split="test", encoding=data.encoding).laid_out(
-            data.columns, data.sheet
-        )
+        source = open_files(settings.input, split="test", encoding=data.encoding)
 
         from bertlab.inference.embedder import Embedder
         from bertlab.inference.files import embed_file, load_for_command
 
         options = settings.model_dump(include={"pooling", "layer", "normalize", "prompt_name"})
         embedder = load_for_command(Embedder, settings, max_length=data.max_length, **options)
-        columns = Columns().named(text=data.text, text_pair=data.text_pair, id=data.id)
-        reader = SplitReader(source, columns, labelled=False, needs_id=True)
-        embed_file(embedder, reader, folder, tokens=settings.tokens)
+        embed_file(embedder, source, data, folder, tokens=settings.tokens)
     print(settings.out)
 
 

@@ -18,9 +18,7 @@ class IndexSettings(InferenceSettings):
     @model_validator(mode="after")
     def _names_one_column(self) -> Self:
         if self.data.text and self.data.text_pair:
-            raise ValueError(
-                "Name the passages' column with data.text or with data.text_pair, not with both."
-            )
+            raise ValueError("Name the passages' column with data.text or data.text_pair, not both.")
         return self
 
 
@@ -28,7 +26,7 @@ def run(settings: IndexSettings) -> None:
     from bertlab.data.sources import open_files
 
     data = settings.data
-    source = open_files(settings.input, encoding=data.encoding).laid_out(data.columns, data.sheet)
+    source = open_files(settings.input, encoding=data.encoding)
 
     from bertlab.inference.files import index_file, load_for_command
     from bertlab.inference.predictor import load_text_model

@@ -37,7 +37,7 @@ def run(settings: PredictSettings) -> None:
     with output_file(chosen, "predict", name) as file:
         if isinstance(model, Predictor):
             source = open_files(settings.input, split="test", encoding=data.encoding)
-            predict_file(model, source.laid_out(data.columns, data.sheet), data, file, settings.keep)
+            predict_file(model, source, data, file, settings.keep)
         elif settings.keep:
             raise UserError("keep does not apply to speech input. Join the transcripts by their id.")
         else:

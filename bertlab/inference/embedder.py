@@ -23,7 +23,8 @@ from bertlab.models.io.load import longest_input
 from bertlab.models.io.sentence_transformers import SentenceRecipe, add_lower_casing, sentence_recipe
 from bertlab.models.io.stored import StoredModel
 from bertlab.models.pooling import SentenceHead
-from bertlab.tasks.base import OutputKind, own_length
+from bertlab.tasks.base import OutputKind
+from bertlab.tasks.setup import own_length
 from bertlab.training.evaluation import Runner
 from bertlab.training.runtime.precision import Precision
 from bertlab.training.runtime.world import choose_device

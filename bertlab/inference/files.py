@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from bertlab.config.schema import paths_of
 from bertlab.config.settings import InputSettings, LoadSettings
-from bertlab.data.columns import Given
-from bertlab.data.reader import Columns, SplitReader
+from bertlab.data.columns import Columns, Given
+from bertlab.data.reader import SplitReader
 from bertlab.data.sources import Source
 from bertlab.data.texts import read_inputs
 from bertlab.errors import UserError, counted
@@ -44,6 +44,7 @@ def load_for_command(load: Callable[..., T], settings: LoadSettings, **options: 
 
 def predict_file(model: Predictor, source: Source, data: InputSettings, out: Path, keep: Given) -> None:
     task = with_columns(model.task, text=data.text, text_pair=data.text_pair, id=data.id)
+    source = source.laid_out(data.columns, data.sheet)
     reader = SplitReader(source, task.columns, labelled=False, needs_id=bool(data.id))
     task = task.fitted(reader)
     predict = partial(model.results, task=task)
@@ -71,7 +72,8 @@ def transcribe_files(model: Transcriber, files: str | list[str], data: InputSett
 def index_file(
     model: Predictor, source: Source, data: InputSettings, out: Path, dtype: StateType | None
 ) -> None:
-    passages = model.task.passages_in(source, data.text or data.text_pair)
+    source = source.laid_out(data.columns, data.sheet)
+    passages = model.task.passages_in(source, data.text or data.text_pair, data.id)
     added = model.index(tqdm(passages, "index", unit=" passages", leave=False, disable=None), out, dtype)
     cache = model.cache
     assert cache is not None and model.cached_passages is not None
@@ -87,12 +89,17 @@ def read_passages(source: Source, column: Given) -> PassageList:
 
 
 def answer_file(ask: Callable[[str], Any], questions: Source, data: InputSettings, out: Path) -> None:
-    reader = SplitReader(questions, Columns().named(text=data.text, id=data.id), needs_id=bool(data.id))
+    columns = Columns().named(text=data.text, id=data.id)
+    reader = SplitReader(questions.laid_out(data.columns, data.sheet), columns, needs_id=bool(data.id))
     lines = ({"id": own, "question": text, "answers": ask(text)} for own, text in read_queries(reader))
     log.info("Answered %s questions.", f"{write_predictions(lines, out):,}")
 
 
-def embed_file(embedder: Embedder, reader: SplitReader, folder: Path, *, tokens: bool) -> None:
+def embed_file(
+    embedder: Embedder, source: Source, data: InputSettings, folder: Path, *, tokens: bool
+) -> None:
+    columns = Columns().named(text=data.text, text_pair=data.text_pair, id=data.id)
+    reader = SplitReader(source.laid_out(data.columns, data.sheet), columns, labelled=False, needs_id=True)
     for _ in read_inputs(reader):  # Reading is cheap, and a broken last row should not cost hours.
         pass
     examples, ahead = tee(read_inputs(reader))

@@ -25,9 +25,10 @@ from bertlab.interop.load import open_model
 from bertlab.models.decomposed.network import DecomposedNetwork, Segment
 from bertlab.models.io.load import build_network, trained_model
 from bertlab.models.io.stored import StoredModel
-from bertlab.tasks.base import TextTask, stored_input_encoder
+from bertlab.tasks.base import TextTask
 from bertlab.tasks.calibration import Calibration
 from bertlab.tasks.registry import task_of
+from bertlab.tasks.setup import stored_input_encoder
 from bertlab.training.evaluation import Runner
 from bertlab.training.runtime.precision import Precision
 from bertlab.training.runtime.world import choose_device

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from bertlab.data.columns import Columns
 from bertlab.data.features import chunked
-from bertlab.data.reader import Columns, SplitReader
+from bertlab.data.reader import SplitReader
 from bertlab.data.sources import Source
 from bertlab.data.speech.clips import read_clips
 from bertlab.data.speech.utterances import Utterance, Utterances

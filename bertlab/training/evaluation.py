@@ -17,7 +17,7 @@ from tqdm import tqdm
 from bertlab.data.features import chunked
 from bertlab.data.sampler import MicroBatcher, Pass, Rows, load_pass
 from bertlab.models.network import Network, Output
-from bertlab.training.criterion import Scores, Task
+from bertlab.training.criterion import Scores, Trainable
 from bertlab.training.runtime.memory import explaining_out_of_memory
 from bertlab.training.runtime.precision import Precision
 from bertlab.training.runtime.process import leave_signals_to_parent
@@ -78,7 +78,7 @@ class Runner:
 class Evaluator:
     """Scores a split. Every row runs exactly once, in one of the processes."""
 
-    task: Task
+    task: Trainable
     world: World
     precision: Precision
     micro_batch_size: int

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 import bertlab
 from bertlab.cli import main
+from bertlab.config.settings import InputSettings
 from bertlab.data.batch import PackedBatch
-from bertlab.data.reader import SplitReader
 from bertlab.data.sources import open_files
 from bertlab.inference.files import embed_file
 from tests.interop import conftest as interop
@@ -137,9 +137,7 @@ def test_memory_does_not_grow_with_the_input(tiny_bert):
         file = write_lines(Path(f"{count}.jsonl"), [{"text": f"red cat {number}"} for number in range(count)])
         Path(str(count)).mkdir()
         tracemalloc.start()
-        embed_file(
-            embedder, SplitReader(open_files(str(file)), labelled=False), Path(str(count)), tokens=True
-        )
+        embed_file(embedder, open_files(str(file)), InputSettings(), Path(str(count)), tokens=True)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 500_000  # Kept, the further rows' arrays and examples would take 2 MB.

@@ -191,11 +191,12 @@ def test_an_id_names_one_passage_however_the_cache_is_extended(trained):
 
 def test_the_passages_column_is_the_second_text_in_ask_and_index(trained, capsys):
     checkpoint = f"checkpoint={trained('regress', 'distill=labels_only')}"
-    tiny.write_lines(Path("passages.jsonl"), [{"text": "a dog", "summary": "the red cat"}])
-    assert main(["index", checkpoint, "input=passages.jsonl", "out=cache", "data.text_pair=summary"]) == 0
-    for source in (["index=cache"], ["passages=passages.jsonl", "data.text_pair=summary"]):
+    tiny.write_lines(Path("passages.jsonl"), [{"text": "a dog", "summary": "the red cat", "key": "k"}])
+    column = "data.text_pair=summary"
+    assert main(["index", checkpoint, "input=passages.jsonl", "out=cache", column, "data.id=key"]) == 0
+    for source, own in ((["index=cache"], "k"), (["passages=passages.jsonl", column], 0)):
         assert main(["ask", checkpoint, "question=what", *source]) == 0
-        assert capsys.readouterr().out.endswith("[0] the red cat\n")
+        assert capsys.readouterr().out.endswith(f"[{own}] the red cat\n")
 
 
 def test_an_input_keeps_its_id_and_a_whole_table_is_no_input(trained):
