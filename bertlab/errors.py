@@ -30,6 +30,10 @@ class Interrupted(BaseException):
         self.signal_number = signal_number
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

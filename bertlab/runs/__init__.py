@@ -1,1 +1,1 @@
-"""The run folder: atomic writing and reading."""
+"""What a run keeps on disk, and how it is written safely and read without trust."""

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all: written aside, flushed, then renamed."""
+"""Files and folders that appear whole or not at all: written under another name, flushed, then renamed."""
 
 import errno
 import json
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-_ASIDE_NAME = re.compile(r"\..+\.[0-9a-f]{12}\.partial")
+_TEMPORARY_NAME = re.compile(r"\..+\.[0-9a-f]{12}\.partial")
 _RUST_ERROR = re.compile(r"\(os error (\d+)\)")
 
 
@@ -38,16 +38,16 @@ def writing_to(target: Path) -> Iterator[None]:
 def atomic_path(target: Path) -> Iterator[Path]:
     """Yield a path at which to create a file or folder; it replaces `target` if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    aside, replaced = _aside(target), _aside(target)
+    temporary, replaced = _temporary_beside(target), _temporary_beside(target)
     try:
         with writing_to(target):
-            yield aside
-            _flush(aside)
+            yield temporary
+            _flush(temporary)
         if target.is_dir():  # A rename cannot replace a folder that has content.
             target.rename(replaced)
-        aside.replace(target)
+        temporary.replace(target)
     finally:
-        for leftover in filter(os.path.lexists, (aside, replaced)):
+        for leftover in filter(os.path.lexists, (temporary, replaced)):
             remove(leftover)
 
 
@@ -58,8 +58,8 @@ def write_text(target: Path, text: str) -> None:
 def write_lines(target: Path, lines: Iterable[str]) -> None:
     # backslashreplace keeps an undecodable file name from costing a run its results.
     with (
-        atomic_path(target) as aside,
-        aside.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        atomic_path(target) as temporary,
+        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         file.writelines(f"{line}\n" for line in lines)
 
@@ -76,13 +76,13 @@ def remove(path: Path) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Delete what a killed writer left aside. Only for a folder that nothing else is writing to."""
+    """Delete what a killed writer left behind. Only for a folder that nothing else is writing to."""
     for path in list(folder.rglob(".*.partial")):
-        if _ASIDE_NAME.fullmatch(path.name):
+        if _TEMPORARY_NAME.fullmatch(path.name):
             remove(path)
 
 
-def _aside(target: Path) -> Path:
+def _temporary_beside(target: Path) -> Path:
     return target.with_name(f".{target.name}.{uuid.uuid4().hex[:12]}.partial")
 
 

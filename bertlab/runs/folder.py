@@ -1,16 +1,17 @@
-"""Where everything lies in a run folder. Nothing in it records its own path, so it can be moved."""
+"""The folders that commands write. Nothing in a run's folder records its own path, so it can be moved."""
 
 import json
 import os
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from operator import call
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 import yaml
 
@@ -18,17 +19,22 @@ from bertlab.errors import UserError
 from bertlab.runs import atomic
 
 RESULTS_FORMAT = 1
-SPARSE_RESULTS_FORMAT = 2  # For many classes, which have no `predicted_as`.
+SPARSE_RESULTS_FORMAT = 2  # Its classes have no `predicted_as`, their rows of the confusion matrix.
 OUTPUTS = Path("outputs")
 SWEEP_FILE = "sweep.json"  # A folder that has it holds runs, and is none itself.
 PROFILES = {"torch": "trace.json", "python": "profile.txt"}
+# What other layers write into a run's folder, and so what replacing the run deletes.
+_OTHER_CONTENTS = ("wandb", "tensorboard", "sep_layers.csv", "sep_layers.png", *PROFILES.values())
+_LOCK_WAIT_SECONDS = 8  # The loader workers of a killed run outlive it by a few seconds.
 
 
 def read_json(file: Path) -> Any:
     try:
         return json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {file}: {error}") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {file}: it is not valid JSON ({error}).") from error
 
 
 def folder_at(out: str) -> Path:
@@ -41,12 +47,11 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def new(cls, name: str, parent: Path = OUTPUTS) -> "RunFolder":
+    def new(cls, name: str, parent: Path = OUTPUTS) -> Self:
         """Create a folder under a name that no other run has, even one started in the same second."""
         stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"
         parent.mkdir(parents=True, exist_ok=True)
-        attempts = count(2)
-        path = parent / stem
+        path, attempts = parent / stem, count(2)
         while True:
             try:
                 path.mkdir()
@@ -128,20 +133,11 @@ class RunFolder:
 
     def contents(self) -> list[Path]:
         """What is here of a run's files. The results come first, so that clearing withdraws them first."""
-        files = [self.results_file, self.checkpoints, self.model, self.predictions, self.metrics_file]
-        names = [
-            "adapter",
-            "snapshots",
-            "wandb",
-            "tensorboard",
-            "lightning",
-            "candidates",
-            "sep_layers.csv",
-            "sep_layers.png",
-        ]
-        others = [self.path / name for name in (*names, *PROFILES.values())]
+        outputs = [self.checkpoints, self.model, self.adapter, self.predictions, self.metrics_file]
+        series = [self.snapshot(0).parent, self.candidate(0).path.parent, self.lightning_checkpoints]
+        others = [self.path / name for name in _OTHER_CONTENTS]
         records = [self.request_file, self.commits_file, self.log_file, self.config_file]
-        return [path for path in (*files, *others, *records) if path.exists()]
+        return [path for path in (self.results_file, *outputs, *series, *others, *records) if path.exists()]
 
     def clear(self, keep: Collection[Path] = ()) -> None:
         """Delete the run's files, and nothing else in the folder."""
@@ -166,17 +162,11 @@ class RunFolder:
     def command(self) -> str | None:
         """The one that made this run; None for a folder that is no run's."""
         config = self._read_config_file() if self.exists() else {}
-        if "command" in config or "logger" not in config or "defaults" in config:
-            return config.get("command")
-        # The first release did not store it.
-        if "lr" not in config or "mode" in config:
-            return "benchmark" if "mode" in config else "eval"
-        is_masked = (config.get("task") or {}).get("_target_") == "bertlab.tasks.MaskedLM"
-        return "pretrain" if is_masked else "train"
+        return config.get("command") or _implied_command(config)
 
     def _read_config_file(self) -> dict[str, Any]:
         try:
-            config = yaml.load(self.config_file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            config = yaml.load(self.config_file.read_bytes(), yaml.CSafeLoader)
         except (OSError, yaml.YAMLError) as error:
             raise UserError(f"Cannot read {self.config_file}: {error}") from error
         if not isinstance(config, dict):
@@ -188,38 +178,57 @@ class RunFolder:
         atomic.write_text(self.config_file, yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
 
     def read_results(self) -> dict[str, Any]:
-        results = read_json(self.results_file)
-        if not isinstance(results, dict) or "status" not in results:
-            raise UserError(f"{self.results_file} does not hold the results of a bertlab run.")
-        if results.get("format") not in (RESULTS_FORMAT, SPARSE_RESULTS_FORMAT):
-            raise UserError(
-                f"{self.results_file} has format {results.get('format')}, and this version reads "
-                f"up to format {SPARSE_RESULTS_FORMAT}. Upgrade bertlab."
-            )
-        return results
+        return migrate_results(read_json(self.results_file), self.results_file)
 
     def write_results(self, results: Mapping[str, Any]) -> None:
-        atomic.write_json(self.results_file, {"format": RESULTS_FORMAT, **results})
+        classes = [scores for split in results.get("classes", {}).values() for scores in split.values()]
+        version = RESULTS_FORMAT if all("predicted_as" in one for one in classes) else SPARSE_RESULTS_FORMAT
+        atomic.write_json(self.results_file, {"format": version, **results})
 
     def write_predictions(self, split: str, predictions: Iterable[Mapping[str, Any]]) -> None:
         """A large value may be a function, which is called only when its line is written."""
         lines = (json.dumps(prediction, ensure_ascii=False, default=call) for prediction in predictions)
         atomic.write_lines(self.predictions_file(split), lines)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[Any]:
         """Keep other commands out of this folder. The system releases the lock when its holder dies."""
         from filelock import FileLock, Timeout
 
-        lock = FileLock(self.path / ".lock")
         try:
-            lock.acquire(timeout=8)  # The loader workers of a killed run outlive it by a few seconds.
+            return FileLock(self.path / ".lock").acquire(_LOCK_WAIT_SECONDS)
         except Timeout:
             raise UserError(f"Another process is writing to {self.path}. Stop it or wait for it.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+
+
+def migrate_results(results: Any, file: Path) -> dict[str, Any]:
+    """The content of any release's results.json, with what today's has and can be derived from it."""
+    if not isinstance(results, dict) or "status" not in results:
+        raise UserError(f"{file} does not hold the results of a bertlab run.")
+    if results.get("format") not in (RESULTS_FORMAT, SPARSE_RESULTS_FORMAT):
+        raise UserError(
+            f"{file} has format {results.get('format')}, and this version reads up to format "
+            f"{SPARSE_RESULTS_FORMAT}. Upgrade bertlab."
+        )
+    try:
+        for classes in results.get("classes", {}).values():
+            for name, scores in classes.items():
+                if "predicted_as" in scores:  # The first release had only the confusion matrix.
+                    row = Counter(dict(zip(classes, scores["predicted_as"], strict=True))).most_common()
+                    scores.setdefault("mistaken_for", {other: n for other, n in row if n and other != name})
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UserError(f"The classes in {file} are not laid out as bertlab writes them.") from error
+    return results
+
+
+def _implied_command(config: Mapping[str, Any]) -> str | None:
+    """The first release did not store it. A file with `defaults` is a Hydra config of the user's."""
+    if "logger" not in config or "defaults" in config:
+        return None
+    if "mode" in config:
+        return "benchmark"
+    if "lr" not in config:
+        return "eval"
+    return "pretrain" if (config.get("task") or {}).get("_target_") == "bertlab.tasks.MaskedLM" else "train"
 
 
 @contextmanager
@@ -228,9 +237,9 @@ def new_folder(out: str) -> Iterator[Path]:
     target = Path(os.path.realpath(folder_at(out)))  # `resolve` raises RuntimeError for a loop of links.
     _refuse_if_occupied(target)
     if not target.exists():
-        with atomic.atomic_path(target) as aside:
-            aside.mkdir()
-            yield aside
+        with atomic.atomic_path(target) as temporary:
+            temporary.mkdir()
+            yield temporary
             _refuse_if_occupied(target)  # What another process has put there since would be lost.
         return
     # An existing folder may be a mount point or a shell's directory, so it is filled and not replaced.

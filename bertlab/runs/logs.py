@@ -9,11 +9,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-_OWN = logging.getLogger("bertlab")
+_LOGGER = logging.getLogger("bertlab")
 _LIGHTNING = ("pytorch_lightning.utilities.rank_zero", "lightning_fabric.utilities.rank_zero")
 
 
-class _Screen(logging.Handler):
+class _ScreenHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         tqdm.write(prefix + record.getMessage(), file=sys.stderr)  # Keeps a progress bar in one piece.
@@ -31,33 +31,33 @@ def configure_logging() -> None:
     root = logging.getLogger()
     if not root.handlers:  # Lightning then adds no handler of its own.
         root.addHandler(logging.NullHandler())
-    if not _OWN.handlers:
-        _OWN.addHandler(_Screen(logging.INFO))
-    _OWN.setLevel(logging.DEBUG)
+    if not _LOGGER.handlers:
+        _LOGGER.addHandler(_ScreenHandler(logging.INFO))
+    _LOGGER.setLevel(logging.DEBUG)
 
 
 @contextmanager
 def shown_for_a_call() -> Iterator[None]:
     """A command's messages, and no others, for as long as one call of the Python API takes."""
-    own = (_OWN.level, _OWN.propagate, list(_OWN.handlers))
+    saved = (_LOGGER.level, _LOGGER.propagate, list(_LOGGER.handlers))
     lightning = {one: one.level for one in map(logging.getLogger, _LIGHTNING)}
-    if not _OWN.handlers:
-        _OWN.addHandler(_Screen(_OWN.level or logging.INFO))
-    _OWN.setLevel(logging.DEBUG)
-    _OWN.propagate = False
+    if not _LOGGER.handlers:
+        _LOGGER.addHandler(_ScreenHandler(_LOGGER.level or logging.INFO))
+    _LOGGER.setLevel(logging.DEBUG)
+    _LOGGER.propagate = False
     for logger in lightning:
         logger.setLevel(logging.WARNING)
     try:
         yield
     finally:
-        level, _OWN.propagate, _OWN.handlers[:] = own
-        for logger, before in {_OWN: level, **lightning}.items():
+        level, _LOGGER.propagate, _LOGGER.handlers[:] = saved
+        for logger, before in {_LOGGER: level, **lightning}.items():
             logger.setLevel(before)
 
 
 def silence() -> None:
     """For all processes of a run but the first, which would only repeat it."""
-    _OWN.setLevel(logging.ERROR)
+    _LOGGER.setLevel(logging.ERROR)
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def logging_to(file: Path) -> Iterator[None]:
     handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     handler.handleError = lambda record: None  # type: ignore[method-assign]  # A full disk is reported once.
-    top = logging.getLogger() if _OWN.propagate else _OWN
+    top = logging.getLogger() if _LOGGER.propagate else _LOGGER
     top.addHandler(handler)
     try:
         yield

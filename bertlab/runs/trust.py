@@ -31,11 +31,7 @@ def check_stored_task(target: Any, location: str | Path) -> None:
     package = module.partition(".")[0]
     if module in sys.modules or not package.isidentifier() or (found := _origin(package)) is None:
         return  # Nothing new would run.
-    folder = Path(location).resolve()
-    received = folder.parent if folder.is_file() or folder.name == "model" else folder
-    while {"snapshots", "checkpoints", "lightning"} & {received.name, received.parent.name}:
-        received = received.parent
-    received = received if RunFolder(received).exists() else folder
+    received = _received_folder(Path(location).resolve())
     if package in sys.stdlib_module_names or "__main__" in module.split("."):
         fault = "belongs to the standard library or is a program"
     elif any(path.is_relative_to(received) for path in found) and package != "bertlab":
@@ -50,7 +46,16 @@ def check_stored_task(target: Any, location: str | Path) -> None:
     )
 
 
+def _received_folder(path: Path) -> Path:
+    """All that came with a model: its whole run, if it lies in one."""
+    run = path.parent if path.is_file() or path.name == "model" else path
+    while {"snapshots", "checkpoints", "lightning"} & {run.name, run.parent.name}:
+        run = run.parent
+    return run if RunFolder(run).exists() else path
+
+
 def _origin(package: str) -> list[Path] | None:
+    """Where Python would import it from; None if it is not to be found."""
     try:
         return _paths(find_spec(package))  # For a top-level name, this imports nothing.
     except ValueError:  # An imported module without a spec, such as __main__.

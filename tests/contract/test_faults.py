@@ -1,6 +1,5 @@
 """What goes wrong in a run, and what is left afterwards."""
 
-import errno
 import math
 import os
 import resource
@@ -55,7 +54,7 @@ def poison(monkeypatch, what, steps):
 
 @pytest.fixture
 def fp16_on_cpu(monkeypatch):
-    monkeypatch.setattr(Precision, "_is_native", lambda _: True)
+    monkeypatch.setattr(Precision, "is_native", True)
 
 
 @pytest.mark.slow
@@ -104,15 +103,18 @@ def test_persistent_fp16_overflows_stop_the_run(own_task, monkeypatch, capsys, f
     assert all(weight.isfinite().all() for weight in checkpoint(folder)["state_dict"].values())
 
 
-def test_a_full_disk_leaves_the_previous_checkpoint_whole(own_task, monkeypatch, capsys):
-    def save_half(state, file):
-        file.write(b"half a checkpoint")
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize("room", [100, 100_000], ids=["in the header", "in the weights"])
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(own_task, monkeypatch, capsys, room):
+    save = torch.save
+
+    def save_a_part(*arguments):
+        with files_of_at_most(room):
+            save(*arguments)
 
     with monkeypatch.context() as patch:
-        before_each_step(patch, lambda _, step: step == 4 and patch.setattr(torch, "save", save_half))
+        before_each_step(patch, lambda _, step: step == 4 and patch.setattr(torch, "save", save_a_part))
         folder = run("train", "run", *own_task(), "epochs=3", "select=last", status=1)
-    assert "No space left" in capsys.readouterr().err
+    assert "File too large" in capsys.readouterr().err
     assert [path.name for path in folder.checkpoints.iterdir()] == ["last.ckpt"]
     assert checkpoint(folder)["global_step"] == 3
 
@@ -242,6 +244,14 @@ def test_runs_that_start_together_get_their_own_folders(tmp_path):
     assert len(set(folders)) == 24
 
 
+def test_a_folder_that_is_in_use_is_refused(own_task, capsys, monkeypatch):
+    monkeypatch.setattr("bertlab.runs.folder._LOCK_WAIT_SECONDS", 0)
+    Path("run").mkdir()
+    with RunFolder(Path("run")).locked():
+        assert "Another process is writing" in refusal(capsys, "train", *own_task(), "out=run")
+    assert run("train", "run", *own_task(), "max_steps=1").status() == "finished"
+
+
 @pytest.fixture
 def interrupted(own_task, monkeypatch, tmp_path):
     train = write_lines(tmp_path / "train.jsonl", examples("classify", 11))
@@ -294,7 +304,7 @@ class Trap:
 
 def test_a_checkpoint_cannot_run_code(interrupted, capsys):
     torch.save({"format": 1, "state_dict": Trap()}, interrupted.last_checkpoint)
-    assert "Cannot read the checkpoint" in refusal(capsys, "train", "resume=run")
+    assert "could run code" in refusal(capsys, "train", "resume=run")
     assert not Path("sprung").exists()
 
 

@@ -120,7 +120,7 @@ def test_ignore_leaves_out_what_it_names(capsys):
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        ("ernie_config.json", "{", "ernie_config.json is not valid JSON"),
+        ("ernie_config.json", "{", "ernie_config.json: it is not valid JSON"),
         ("ernie_config.json", '{"num_attention_heads": 4}', "hidden_act"),
         ("ernie_config.json", '{"hidden_act": "relu", "num_attention_heads": 5}', "not a multiple"),
         ("ernie_config.json", '{"model_type": "roberta"}', "a roberta model"),

@@ -6,6 +6,7 @@ import os
 import sqlite3
 import sys
 import tarfile
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
@@ -137,6 +138,19 @@ def test_a_run_holds_out_the_same_rows_and_predicts_as_it_did(name):
     assert_same_dev_results(run("eval", "again", f"checkpoint={name}").path, name)
 
 
+@each_release
+def test_results_say_what_each_class_was_mistaken_for():
+    lines = read_lines(Path("classify/predictions/dev.jsonl"))
+    mistakes = Counter(
+        (one["label"], one["prediction"]) for one in lines if one["label"] != one["prediction"]
+    )
+    classes = RunFolder(Path("classify")).read_results()["classes"]["dev"]
+    assert mistakes
+    assert mistakes == {
+        (name, other): count for name, one in classes.items() for other, count in one["mistaken_for"].items()
+    }
+
+
 @each_stored("*_stopped")
 def test_an_interrupted_run_ends_as_it_would_have(name, cpu_with_bf16):
     unbroken, teachers = name.removesuffix("_stopped"), write_times("teachers")
@@ -184,8 +198,8 @@ def test_a_caches_keyword_index_finds_what_it_found(name):
 
 @each_release
 def test_the_rounded_caches_scores_differ_from_the_exact_ones():
-    with pytest.raises(AssertionError, match="score"):
-        assert_same_predictions("answers_int8", "answers_fp32")
+    rounded, exact = (read_lines(Path(f"answers_{one}/predictions.jsonl")) for one in ("int8", "fp32"))
+    assert max(abs(a["score"] - b["score"]) for a, b in zip(rounded, exact, strict=True)) > 2 * TOLERANCE
 
 
 @each_stored("cache_int8", "cache_compressed")

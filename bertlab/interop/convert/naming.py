@@ -1,4 +1,4 @@
-"""What other systems call BERT's tensors. Here the encoder's names have no `bert.` or `ernie.` prefix."""
+"""What other frameworks call BERT's tensors. Here the encoder's names have no `bert.` or `ernie.` prefix."""
 
 import re
 from collections.abc import Mapping
@@ -51,21 +51,22 @@ _NO_WEIGHT = re.compile(
 
 
 class Target(NamedTuple):
+    """What a tensor becomes in transformers."""
+
     name: str
     transposed: bool = False  # Paddle's linear weights are [in, out].
 
 
 @dataclass(frozen=True)
-class Naming:
-    """In the table, `~` stands for the start of a name within a layer."""
+class PaddleNames:
+    """One of Paddle's naming schemes. In the table, `~` stands for the start of a name within a layer."""
 
     layer: str  # What `~` is, around the layer's number.
     table: Mapping[str, Target]
 
     def target(self, name: str) -> Target | None:
-        layer = re.match(
-            re.escape(self.layer).replace("N", r"(\d{1,4})"), name := name.removeprefix("ernie.")
-        )
+        name = name.removeprefix("ernie.")
+        layer = re.match(re.escape(self.layer).replace("N", r"(\d{1,4})"), name)
         if layer is None:
             return None if name.startswith("~") else self.table.get(name)
         found = self.table.get(f"~{name[layer.end() :]}")
@@ -88,19 +89,20 @@ def _paddle_table(column: int, linear: tuple[str, str], norm: tuple[str, str]) -
     return table
 
 
-_USUAL = (".weight", ".bias")
-FLUID = Naming(
+_WEIGHT_AND_BIAS = (".weight", ".bias")
+_FLUID = PaddleNames(
     "encoder_layer_N_",
     _paddle_table(1, (".w_0", ".b_0"), ("_scale", "_bias"))
     | {"mask_lm_out_fc.w_0": Target(DECODER, transposed=True)}
     | {"cls_out_w": Target("classifier.weight", transposed=True), "cls_out_b": Target("classifier.bias")},
 )
-PADDLENLP = Naming(
+_PADDLENLP = PaddleNames(
     "encoder.layers.N.",
-    _paddle_table(2, _USUAL, _USUAL) | {"cls.predictions.decoder_weight": Target(DECODER)},
+    _paddle_table(2, _WEIGHT_AND_BIAS, _WEIGHT_AND_BIAS)
+    | {"cls.predictions.decoder_weight": Target(DECODER)},
 )
-DYNAMIC_GRAPH = Naming("encoder_stack.block.N.", _paddle_table(3, _USUAL, _USUAL))
-PADDLE_NAMINGS = (FLUID, PADDLENLP, DYNAMIC_GRAPH)
+_DYNAMIC_GRAPH = PaddleNames("encoder_stack.block.N.", _paddle_table(3, _WEIGHT_AND_BIAS, _WEIGHT_AND_BIAS))
+PADDLE_SCHEMES = (_FLUID, _PADDLENLP, _DYNAMIC_GRAPH)
 
 
 def pytorch_target(name: str) -> Target:

@@ -6,35 +6,27 @@ from typing import Any
 
 from torch import Tensor
 
-from bertlab.errors import UserError
+from bertlab.errors import UserError, first_line
 from bertlab.interop.convert.sources import is_dense
-from bertlab.interop.convert.verify import account_for, empty_model, stored_shapes
+from bertlab.interop.convert.verify import empty_model, stored_shapes, verify_tensors
 from bertlab.models.decomposed.matching import set_matching
 from bertlab.models.io.load import read_weights
-from bertlab.models.io.stored import StoredModel, first_line
+from bertlab.models.io.stored import StoredModel
 from bertlab.models.lora import digest_of, merged
 from bertlab.models.pooling import pooling_of, write_sentence_files
+from bertlab.runs.checkpoints import MODEL_PREFIX, migrate_checkpoint
 from bertlab.runs.checksums import damage_in_checkpoint
 from bertlab.runs.scores import describe_metrics
 
-_WHOLE_FORMAT, _LORA_FORMAT = 1, 2
-_NETWORK, _CRITERION = "network.model.", "criterion."  # The latter holds a distillation's projections.
-
-
-def is_own(state: Any) -> bool:
-    return isinstance(state, dict) and {"format", "state_dict"} <= state.keys()
+_CRITERION_PREFIX = "criterion."  # A distillation's projections, which are no part of the model.
 
 
 def unpack(path: Path, state: Mapping[str, Any], folder: Path) -> tuple[StoredModel, dict[str, Tensor]]:
     """Write the config and the tokenizer into `folder`, and return the weights that go with them."""
     if damage := damage_in_checkpoint(path):
         raise UserError(f"The checkpoint {path} is damaged ({damage}). Copy it again.")
-    if state["format"] not in (_WHOLE_FORMAT, _LORA_FORMAT):
-        raise UserError(
-            f"{path} has checkpoint format {state['format']!s:.20}, and this version "
-            f"reads up to {_LORA_FORMAT}."
-        )
-    files, entries, kept = state.get("model_files"), state["state_dict"], state.get("kept_weights", {})
+    state = migrate_checkpoint(state, path)
+    files, entries, kept = state.get("model_files"), state["state_dict"], state["kept_weights"]
     if not (
         isinstance(files, dict)
         and "config.json" in files
@@ -53,12 +45,14 @@ def unpack(path: Path, state: Mapping[str, Any], folder: Path) -> tuple[StoredMo
     if stored.decomposition:
         set_matching(model, stored.decomposition.join == "match")
     weights = {
-        name.removeprefix(_NETWORK): one for name, one in entries.items() if not name.startswith(_CRITERION)
+        name.removeprefix(MODEL_PREFIX): one
+        for name, one in entries.items()
+        if not name.startswith(_CRITERION_PREFIX)
     }
-    if state["format"] == _LORA_FORMAT:
-        weights = _merged_into_base(path, state.get("lora"), weights, model)
+    if state["lora"] is not None:
+        weights = _merged_into_base(path, state["lora"], weights, model)
     tensors = {name: one.float() for name, one in weights.items() if name not in model.all_tied_weights_keys}
-    account_for(path, tensors, stored_shapes(model))
+    verify_tensors(path, tensors, stored_shapes(model))
     return stored, {**kept, **tensors}
 
 
@@ -83,7 +77,7 @@ def _merged_into_base(path: Path, about: Any, weights: dict[str, Tensor], model:
         raise UserError(f"The adapters in {path} do not fit {base}: {first_line(error)}") from error
 
 
-def history(state: Mapping[str, Any]) -> dict[str, Any]:
+def training_history(state: Mapping[str, Any]) -> dict[str, Any]:
     """What the checkpoint knows of its training, for the model card."""
     match state:
         case {"inputs": dict(inputs), "progress": {"step": int(step), "validations": list(validations)}}:

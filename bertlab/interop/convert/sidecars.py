@@ -1,27 +1,28 @@
 """The config and the vocabulary that go with a foreign checkpoint's weights."""
 
-import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from bertlab.config.settings import Hints
 from bertlab.errors import UserError
-from bertlab.interop.convert.architecture import PADDLE_EPSILON
+from bertlab.interop.convert.bert import PADDLE_EPSILON
 from bertlab.interop.convert.sources import Checkpoint
 from bertlab.models.io.stored import StoredModel, is_cased, load_tokenizer
 from bertlab.runs import atomic
+from bertlab.runs.folder import read_json
 
 _CONFIG_NAMES = ("ernie_config.json", "bert_config.json", "model_config.json", "config.json")
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
 def read_config(checkpoint: Checkpoint, hints: Hints) -> dict[str, Any]:
-    """The values as their own system wrote them; empty if there is no config."""
+    """The values as their own framework wrote them; empty if there is no config."""
     if not hints.config:
-        file = checkpoint.companion(*_CONFIG_NAMES)
+        file = _find(checkpoint.folders, *_CONFIG_NAMES)
     elif (given := Path(hints.config)).is_file():
         file = given
-    elif not (file := next((given / name for name in _CONFIG_NAMES if (given / name).is_file()), None)):
+    elif not (file := _find([given], *_CONFIG_NAMES)):
         return StoredModel.open(hints.config).config.to_dict()
     values = _read_object(file) if file else {}
     match values.get("init_args"):
@@ -36,14 +37,23 @@ def read_tokenizer(checkpoint: Checkpoint, hints: Hints) -> Any:
         if given.is_dir() and (given / "vocab.txt").is_file() and not (given / "tokenizer.json").is_file():
             given /= "vocab.txt"
         return _wordpiece(given) if given.is_file() else load_tokenizer(hints.tokenizer)
-    if file := checkpoint.companion("vocab.txt"):
+    if file := _find(checkpoint.folders, "vocab.txt"):
         return _wordpiece(file)
-    if file := checkpoint.companion("tokenizer.json"):
+    if file := _find(checkpoint.folders, "tokenizer.json"):
         return load_tokenizer(str(file.parent))
     raise UserError(
         f"{checkpoint.path} has no vocab.txt beside it. Put it there, or give model.tokenizer=FILE, "
         "FOLDER or HUB_ID (such as google-bert/bert-large-uncased)."
     )
+
+
+def sidecar_files(checkpoint: Checkpoint, hints: Hints) -> list[Path]:
+    """All that `read_config` and `read_tokenizer` may read from disk."""
+    given = [Path(name) for name in (hints.config, hints.tokenizer) if name and Path(name).exists()]
+    folders = {*checkpoint.folders, *(path if path.is_dir() else path.parent for path in given)}
+    patterns = ("*config.json", "vocab.txt", "tokenizer.json")
+    found = sorted(file for folder in folders for pattern in patterns for file in folder.glob(pattern))
+    return [file for file in (*found, *given) if file.is_file()]
 
 
 def write_config(file: Path, folder: Path) -> None:
@@ -61,6 +71,10 @@ def write_config(file: Path, folder: Path) -> None:
 
 def write_tokenizer(vocabulary: Path, folder: Path) -> None:
     _wordpiece(vocabulary).save_pretrained(folder)
+
+
+def _find(folders: Iterable[Path], *names: str) -> Path | None:
+    return next(filter(Path.is_file, (folder / name for folder in folders for name in names)), None)
 
 
 def _wordpiece(file: Path) -> Any:
@@ -93,10 +107,6 @@ def _read_vocabulary(file: Path) -> dict[str, int]:
 
 
 def _read_object(file: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(file.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{file} is not valid JSON: {error}.") from None
-    if not isinstance(values, dict):
+    if not isinstance(values := read_json(file), dict):
         raise UserError(f"{file} should hold a JSON object of settings.")
     return values

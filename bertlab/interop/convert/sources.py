@@ -1,6 +1,5 @@
 """Recognising a foreign checkpoint, and reading its tensors under transformers' names."""
 
-import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -12,13 +11,12 @@ import torch
 from torch import Tensor
 
 from bertlab.errors import UserError
-from bertlab.interop.convert.naming import PADDLE_NAMINGS, Target, is_weight, pytorch_target
+from bertlab.interop.convert.naming import PADDLE_SCHEMES, Target, is_weight, pytorch_target
 from bertlab.interop.convert.paddle import read_pdparams, read_variable, variable_files
 from bertlab.interop.convert.verify import named
-from bertlab.models.io.stored import first_line
 from bertlab.runs.folder import RunFolder
 
-System = Literal["Paddle", "NVIDIA", "PyTorch"]
+Framework = Literal["Paddle", "NVIDIA", "PyTorch"]
 
 _SUFFIXES = (".pdparams", ".pt", ".pth", ".ckpt", ".bin")
 # A zip archive, or the magic number with which PyTorch's older format begins.
@@ -60,33 +58,19 @@ class Checkpoint:
     def files(self) -> list[Path]:
         return variable_files(self.path) if self.format == "fluid" else [self.path]
 
-    def companion(self, *names: str) -> Path | None:
-        """The first of these files that lies with the weights."""
-        folders = [self.path, self.path.parent] if self.format == "fluid" else [self.path.parent]
-        return next((f / name for f in folders for name in names if (f / name).is_file()), None)
+    @property
+    def folders(self) -> list[Path]:
+        """Where its config and its vocabulary may lie."""
+        return [self.path, self.path.parent] if self.format == "fluid" else [self.path.parent]
 
 
 @dataclass(frozen=True)
 class Weights:
-    system: System
+    framework: Framework
     tensors: dict[str, Tensor]  # 32-bit, in transformers' names and orientation.
-    original_name: Callable[[str], str]
-    unknown: list[str]
-    left_out: list[str]
-
-
-def read_torch(path: Path) -> Any:
-    with path.open("rb") as file:
-        is_archive = file.read(2) == b"PK"
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
-    except pickle.UnpicklingError as error:
-        raise UserError(
-            f"{path} is damaged, or holds objects other than tensors, whose loading could run code. If you "
-            "trust it, load it yourself and save its state dict alone."
-        ) from error
-    except Exception as error:  # PyTorch has no one type for a damaged file.
-        raise UserError(f"{path} is not a whole PyTorch checkpoint: {first_line(error):.200}") from error
+    original_name: Callable[[str], str]  # The checkpoint's own name for a tensor, for messages.
+    unknown: list[str]  # Tensors that transformers has no name for.
+    left_out: list[str]  # Those that are no weights, or that the user ignores.
 
 
 def pytorch_weights(path: Path, state: Any, ignore: Sequence[str]) -> Weights:
@@ -99,22 +83,22 @@ def pytorch_weights(path: Path, state: Any, ignore: Sequence[str]) -> Weights:
     def target(name: str) -> Target | None:
         return pytorch_target(name) if is_dense(state[name]) else None
 
-    system: System = "NVIDIA" if any(".dense_act." in name for name in state) else "PyTorch"
-    return renamed(path, system, state, lambda name: state[name].float(), target, str, ignore)
+    framework: Framework = "NVIDIA" if any(".dense_act." in name for name in state) else "PyTorch"
+    return rename_tensors(path, framework, state, lambda name: state[name].float(), target, str, ignore)
 
 
 def paddle_weights(checkpoint: Checkpoint, ignore: Sequence[str]) -> Weights:
     path = checkpoint.path
     arrays = read_pdparams(path) if checkpoint.format == "pdparams" else None
     names = [file.name for file in checkpoint.files] if arrays is None else list(arrays)
-    naming = max(PADDLE_NAMINGS, key=lambda one: sum(one.target(name) is not None for name in names))
+    scheme = max(PADDLE_SCHEMES, key=lambda one: sum(one.target(name) is not None for name in names))
 
     def read(name: str) -> Tensor:
         array = read_variable(path / name) if arrays is None else arrays.pop(name)
         with np.errstate(all="ignore"):  # What is not finite is reported later, by name.
             return torch.from_numpy(array.astype(np.float32))
 
-    return renamed(path, "Paddle", names, read, naming.target, naming.original, ignore)
+    return rename_tensors(path, "Paddle", names, read, scheme.target, scheme.original, ignore)
 
 
 def is_dense(value: Any) -> bool:
@@ -127,15 +111,16 @@ def is_dense(value: Any) -> bool:
     )
 
 
-def renamed(
+def rename_tensors(
     path: Path,
-    system: System,
+    framework: Framework,
     names: Collection[str],
     read: Callable[[str], Tensor],
     target_of: Callable[[str], Target | None],
-    usual_name: Callable[[str], str],
+    expected_name: Callable[[str], str],
     ignore: Sequence[str],
 ) -> Weights:
+    """`expected_name` says what the checkpoint would call a tensor that it lacks."""
     for pattern in ignore:
         if not any(fnmatchcase(name, pattern) for name in names):
             raise UserError(f"ignore={pattern} matches no tensor of {path}.")
@@ -150,4 +135,6 @@ def renamed(
             tensor = read(name)
             tensors[target.name] = tensor.T.contiguous() if target.transposed and tensor.ndim == 2 else tensor
             originals[target.name] = name
-    return Weights(system, tensors, lambda name: originals.get(name) or usual_name(name), unknown, left_out)
+    return Weights(
+        framework, tensors, lambda name: originals.get(name) or expected_name(name), unknown, left_out
+    )

@@ -36,23 +36,26 @@ def stored_shapes(model: Any) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items() if name not in tied}
 
 
-def account_for(
+def verify_tensors(
     path: Path,
     tensors: Mapping[str, Tensor],
     shapes: Mapping[str, tuple[int, ...]],
     unknown: Collection[str] = (),
-    name_of: Callable[[str], str] = str,
+    original_name: Callable[[str], str] = str,
 ) -> None:
-    """`unknown` could not even be renamed. `name_of` gives the checkpoint's own name for a tensor."""
+    """Refuse all but a perfect match. `unknown` and `original_name` are those of `Weights`."""
     known = tensors.keys() & shapes.keys()
     misshapen = {name for name in known if tensors[name].shape != shapes[name]}
     faults = {
-        "missing": [name_of(name) for name in shapes.keys() - known],
-        "unknown": [*unknown, *(name_of(name) for name in tensors.keys() - known)],
+        "missing": [original_name(name) for name in shapes.keys() - known],
+        "unknown": [*unknown, *(original_name(name) for name in tensors.keys() - known)],
         "of another shape": [
-            f"{name_of(name)} ({list(tensors[name].shape)} for {list(shapes[name])})" for name in misshapen
+            f"{original_name(name)} ({list(tensors[name].shape)} for {list(shapes[name])})"
+            for name in misshapen
         ],
-        "not finite": [name_of(name) for name in known - misshapen if not tensors[name].isfinite().all()],
+        "not finite": [
+            original_name(name) for name in known - misshapen if not tensors[name].isfinite().all()
+        ],
     }
     if found := [f"\n  {fault}: {named(names)}" for fault, names in faults.items() if names]:
         advice = " To leave tensors out: bertlab convert ignore=[PATTERN,...]" if faults["unknown"] else ""
