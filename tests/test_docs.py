@@ -8,7 +8,9 @@ import shlex
 from pathlib import Path
 
 import pytest
+import transformers
 
+import bertlab
 from benchmarks import figures
 from bertlab.cli import main
 from bertlab.commands import SUMMARIES
@@ -100,7 +102,12 @@ def test_the_page_on_predicting_runs(follow):
     for words in commands("docs/predict.md"):
         follow(*words)
     assert len(Path("labelled/predictions.csv").read_text().splitlines()) == 3
-    assert [one["prediction"] in "ab" for one in run_python("docs/predict.md", classifier)] == [True, True]
+    texts = ["A fine film.", "Two hours too long."]
+    expected = transformers.pipeline("text-classification", str(classifier.model), device="cpu")(texts)
+    answers = run_python("docs/predict.md", classifier)
+    assert [one["prediction"] for one in answers] == [one["label"] for one in expected]
+    scores = [one["scores"][one["prediction"]] for one in answers]
+    assert scores == pytest.approx([one["score"] for one in expected], abs=1e-5)
 
 
 def test_the_page_on_distillation_runs(follow):
@@ -112,7 +119,11 @@ def test_the_page_on_distillation_runs(follow):
     follow(*index)
     follow(*predict)
     (answer,) = run_python("docs/distillation.md", student)
-    assert answer["prediction"] in answer["passage"]
+    passages = ["The Nile flows north.", "The Alps span eight countries."]
+    uncached = bertlab.load(student.path).predict(("Which way does the Nile flow?", one) for one in passages)
+    best = max(uncached, key=lambda one: one["score"])
+    assert (answer["passage"], answer["prediction"]) == (passages[best["id"]], best["prediction"])
+    assert answer["score"] == pytest.approx(best["score"], abs=1e-2)  # The cache is in fp16.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -20,7 +20,7 @@ from tests.serving.conftest import serving
 from tests.test_docs import blocks
 
 DEMO = (ROOT / "examples/demo.sh").read_text("utf-8").partition("set -e\n")[2]
-SMALL = ["max_steps=2", "data.limit=12"]
+SMALL = ["max_steps=2", "data.limit=12", "lr=1e-6"]  # At a higher rate, a tagger learns to find nothing.
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,7 @@ def shape(value):
 def test_a_tutorial_ends_with_the_kind_of_reply_that_it_shows(page):
     reply = follow("".join(blocks(page, "sh")))
     shown = json.loads(blocks(page, "json")[-1])
-    assert shape(reply) in (shape(shown), [])  # After two updates, a tagger may find nothing.
+    assert shape(reply) == shape(shown)
 
 
 def test_the_samples_can_be_written_twice_but_replace_no_changed_file(capsys):

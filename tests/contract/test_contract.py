@@ -4,7 +4,6 @@ import csv
 import json
 import os
 import signal
-from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import ANY
 
@@ -19,11 +18,7 @@ from tests.contract.families import FAMILIES
 from tests.running import assert_same_weights, checkpoint, finish, run, start
 from tests.tiny import read_lines, save_model
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.parametrize("name", FAMILIES),
-    pytest.mark.xdist_group("contract"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("contract")]
 
 # With a rate of 0 the weights stand still, and Adam's first moment is a fixed mix of the gradients of
 # all updates, of which the short last one is half.
@@ -60,6 +55,11 @@ class Suite:
         return self.once(f"{name}_{title}", "eval", f"checkpoint={trained.path}", *overrides)
 
 
+@pytest.fixture(params=FAMILIES)
+def name(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
 def suite(tmp_path_factory, own_task, tiny_bert):
     return Suite(tmp_path_factory.mktemp("contract"), own_task, tiny_bert)
@@ -91,11 +91,17 @@ def two_processes(suite):
     return {title: RunFolder(suite.folder / title) for title in commands}
 
 
+def gradients(folder):
+    return {number: state["exp_avg"] for number, state in checkpoint(folder)["optimizer"]["state"].items()}
+
+
+def largest_difference(first, second):
+    assert first.keys() == second.keys()
+    return max((first[key] - second[key]).abs().max() for key in first if first[key].is_floating_point())
+
+
 def assert_same_gradients(folder, expected):
-    moments = [
-        {n: s["exp_avg"] for n, s in checkpoint(one)["optimizer"]["state"].items()}
-        for one in (folder, expected)
-    ]
+    moments = gradients(folder), gradients(expected)
     assert max(moment.abs().max() for moment in moments[1].values()) > 1e-2
     torch.testing.assert_close(*moments, atol=1e-5, rtol=0)
     assert float(curve(folder)[-1]["train/loss"]) == pytest.approx(
@@ -127,8 +133,11 @@ def curve(folder):
 @pytest.mark.parametrize("micro_batch_size", [1, 2])
 def test_gradients_do_not_depend_on_the_micro_batch_size(suite, name, micro_batch_size):
     split = suite.train(name, f"micro_{micro_batch_size}", *GRADIENTS, f"micro_batch_size={micro_batch_size}")
-    with pytest.raises(AssertionError) if FAMILIES[name].batch_norm else nullcontext():
-        assert_same_gradients(split, suite.train(name, "whole", *GRADIENTS))
+    whole = suite.train(name, "whole", *GRADIENTS)
+    if FAMILIES[name].batch_norm:  # The manual's exception, and proof that the batch is really split.
+        assert largest_difference(gradients(split), gradients(whole)) > 1e-3
+    else:
+        assert_same_gradients(split, whole)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -142,10 +151,11 @@ def test_gradients_do_not_depend_on_the_process_count(suite, two_processes, name
     assert_same_scores(shared, alone, 7)
 
 
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.is_packed])
 def test_gradients_do_not_depend_on_cuda_graphs_flat_buffer(suite, two_processes, name):
-    assert (f"{name}_graphs" in two_processes) == FAMILIES[name].is_packed
-    if FAMILIES[name].is_packed:
-        assert_same_gradients(two_processes[f"{name}_graphs"], suite.train(name, "whole", *GRADIENTS))
+    replayed = two_processes[f"{name}_graphs"]
+    assert replayed.read_results()["environment"]["cuda_graphs"], "it fell back to the plain path"
+    assert_same_gradients(replayed, suite.train(name, "whole", *GRADIENTS))
 
 
 def test_scores_do_not_depend_on_the_batch_size(suite, name):
@@ -203,8 +213,7 @@ def test_the_seed_decides_the_weights(suite, name):
         suite.train(name, title, f"seed={seed}") for title, seed in [("a", 0), ("b", 0), ("c", 1)]
     )
     assert_same_weights(first, again)
-    with pytest.raises(AssertionError):
-        assert_same_weights(first, other)
+    assert largest_difference(*(checkpoint(one)["state_dict"] for one in (first, other))) > 1e-3
 
 
 def test_intervals_count_updates_and_only_validation_leaves_training_mode(suite, name, monkeypatch):
