@@ -119,7 +119,8 @@ def test_the_page_on_distillation_runs(follow):
     follow(*index)
     follow(*predict)
     (answer,) = run_python("docs/distillation.md", student)
-    passages = [*(one["context"] for one in questions), "The Nile flows north.", "The Alps span eight countries."]
+    passages = [one["context"] for one in questions]
+    passages += ["The Nile flows north.", "The Alps span eight countries."]
     uncached = bertlab.load(student.path).predict(("Which way does the Nile flow?", one) for one in passages)
     best = max(uncached, key=lambda one: one["score"])
     assert (answer["passage"], answer["prediction"]) == (passages[best["id"]], best["prediction"])
