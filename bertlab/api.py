@@ -14,7 +14,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from bertlab.compose.overrides import as_value
 from bertlab.compose.request import Request
 from bertlab.config.roles import Role, keys_with
 from bertlab.config.schema import Supplied, as_list, validate
@@ -74,11 +73,14 @@ def _run(name: str, overrides: tuple[str, ...], keys: dict[str, Any]) -> Run:
     folders = tuple(Path(folder).absolute() for folder in as_list(keys.pop("config_dir", None)))
     request = Request(name, command.schema, config_dirs=folders)
     objects: dict[str, Supplied] = {}
-    typed = [*map(str, overrides), *_as_overrides(keys, request.groups, objects)]
+    options, values = _options_and_values(keys, request.groups)
+    keywords = dict(pair for key, value in values.items() for pair in _dotted(key, value, objects))
     with logs.shown_for_a_call():
-        config = command.configure(replace(request, arguments=tuple(typed)))
+        config = command.configure(
+            replace(request, arguments=(*map(str, overrides), *options), keywords=keywords)
+        )
         settings = validate(command.schema, _with_objects(config, objects))
-        with _as_found():
+        with _torch_state_restored():
             from bertlab.training.runtime.world import launch
             from bertlab.workflows import evaluate as evaluating
             from bertlab.workflows import train as training
@@ -93,54 +95,59 @@ def _run(name: str, overrides: tuple[str, ...], keys: dict[str, Any]) -> Run:
                 raise KeyboardInterrupt from None
 
 
-def _as_overrides(
-    keys: Mapping[str, Any], groups: Mapping[str, list[str]], objects: dict[str, Supplied]
-) -> Iterator[str]:
-    """What says the same as the keywords. Objects are left in `objects`, under stand-in names."""
+def _options_and_values(
+    keys: Mapping[str, Any], groups: Mapping[str, list[str]]
+) -> tuple[list[str], dict[str, Any]]:
+    """The keywords that pick a group's option, as `GROUP=OPTION`, and those that set keys."""
+    options, values = [], {}
     for key, value in keys.items():
-        if key == "callbacks" and not isinstance(value, Mapping | str):
-            value = {f"{type(one).__name__}_{number}": one for number, one in enumerate(as_list(value))}
-        elif key == "logger" and not value:  # As Lightning's Trainer takes it.
-            value = "none"
+        if key == "logger" and not value:  # As Lightning's Trainer takes it.
+            options.append("logger=none")
+        elif key in groups and isinstance(value, str):
+            options.append(f"{key}={value}")
+        elif key == "callbacks" and not isinstance(value, Mapping | str):
+            values[key] = {f"{type(one).__name__}_{number}": one for number, one in enumerate(as_list(value))}
         elif isinstance(value, Mapping) and value.get("name") in groups.get(key, ()):
-            yield f"{key}={value['name']}"
-            value = {name: one for name, one in value.items() if name != "name"}
-        yield from _typed(key, value, objects)
+            options.append(f"{key}={value['name']}")
+            values[key] = {name: one for name, one in value.items() if name != "name"}
+        elif value is not None or key not in groups:
+            values[key] = value
+    return options, values
 
 
-def _typed(key: str, value: Any, objects: dict[str, Supplied], prefix: str = "") -> Iterator[str]:
+def _dotted(key: str, value: Any, objects: dict[str, Supplied]) -> Iterator[tuple[str, Any]]:
+    """Each key within `value`, as plain data. Tables become files, and objects names in `objects`."""
     places = count()
 
     def plain(value: Any) -> Any:
         if hasattr(value, "tolist"):  # NumPy's numbers and arrays.
             return value.tolist()
         if isinstance(value, Mapping):
-            return {name: plain(one) for name, one in value.items()}
+            return {str(name): plain(one) for name, one in value.items()}
         if isinstance(value, MutableSequence | tuple) and key != "logger":  # Loggers stand in as one object.
             return [plain(one) for one in value]
         if isinstance(value, _PLAIN):
-            return value
+            return os.fspath(value) if isinstance(value, os.PathLike) else value
         if not key.startswith(_PARTS) or key.endswith(TARGET):
             raise UserError(f"{key} cannot be a {type(value).__name__}.")
         supplied = Supplied.of(value, f"{key}[{next(places)}]")
         objects[supplied] = supplied
         return {OBJECT: str(supplied)}
 
-    is_path = all(isinstance(one, _PLAIN) for one in as_list(value))
-    if key in keys_with(TrainSettings, Role.DATA) and not is_path:
+    if key in keys_with(TrainSettings, Role.DATA) and not all(
+        isinstance(one, _PLAIN) for one in as_list(value)
+    ):
         value = _as_file(key, value)
-    if key == "task.class_weights" and isinstance(value, Mapping):  # Not every class's name can be a key.
-        value = json.dumps({str(name): plain(one) for name, one in value.items()}, ensure_ascii=False)
     if not isinstance(value, Mapping):
         value = plain(value)
     # A mapping of labels goes whole if one has a space or a dot, which would not do in a key.
-    if not isinstance(value, Mapping) or (
+    if isinstance(value, Mapping) and not (
         key.startswith("task.") and re.search(r"\W", "".join(map(str, value)))
     ):
-        yield f"{prefix}{key}={as_value(plain(value))}"
-        return
-    for name, inner in value.items():
-        yield from _typed(f"{key}.{name}", inner, objects, "++" if key.startswith("task") else "")
+        for name, inner in value.items():
+            yield from _dotted(f"{key}.{name}", inner, objects)
+    else:
+        yield key, plain(value)
 
 
 def _with_objects(node: Any, objects: Mapping[str, Supplied]) -> Any:
@@ -179,7 +186,7 @@ def _as_json(value: Any) -> Any:
 
 
 @contextmanager
-def _as_found() -> Iterator[None]:
+def _torch_state_restored() -> Iterator[None]:
     """Training seeds PyTorch's generators, and Lightning's Trainer may set these two flags."""
     import torch
 

@@ -89,6 +89,9 @@ def _run(arguments: list[str]) -> int:
     if options.cfg:
         print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
         return 0
+    from bertlab.sweep.supervision import follow_worker
+
+    follow_worker()
     command.run(validate(command.schema, config))
     return 0
 

@@ -1,8 +1,9 @@
 import logging
 from typing import Any
 
-from bertlab.commands import Command, train
+from bertlab.commands import Command
 from bertlab.compose.request import Request
+from bertlab.compose.training import training_config
 from bertlab.config.schema import is_within
 from bertlab.config.settings import BenchmarkSettings
 from bertlab.errors import UserError
@@ -16,7 +17,7 @@ def configure(request: Request) -> dict[str, Any]:
             raise UserError(f"A benchmark neither validates nor saves, so it has no use for {key}.")
         if key in ("epochs", "max_steps", "time_budget"):  # No error, so that a run's command can be timed.
             log.warning("%s has no effect on a benchmark, whose length is steps=N.", key)
-    return train.configure(request)
+    return training_config(request)
 
 
 def run(settings: BenchmarkSettings) -> None:

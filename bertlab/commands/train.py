@@ -1,23 +1,6 @@
-from typing import Any
-
 from bertlab.commands import Command
-from bertlab.compose.from_run import (
-    new_config,
-    repeated_config,
-    resumed_config,
-    run_to_repeat,
-    started_or_resumed,
-)
-from bertlab.compose.request import Request
+from bertlab.compose.training import training_config
 from bertlab.config.settings import TrainSettings
-
-
-def configure(request: Request) -> dict[str, Any]:
-    if "resume" in request.given and request.given["resume"].value not in (None, "auto"):
-        return resumed_config(request)
-    earlier = run_to_repeat(request)
-    config = repeated_config(request, earlier) if earlier else new_config(request)
-    return started_or_resumed(request, config) if config.get("resume") == "auto" else config
 
 
 def run(settings: TrainSettings) -> None:
@@ -39,5 +22,5 @@ COMMAND = Command(
         "resume=outputs/RUN",
         "task=mnli out=outputs/mnli resume=auto",
     ],
-    configure=configure,
+    configure=training_config,
 )

@@ -1,7 +1,5 @@
-"""What people type, in a form that Hydra's grammar accepts."""
+"""Overrides: what people type, in a form that Hydra's grammar accepts, and values from Python."""
 
-import json
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -19,22 +17,11 @@ from bertlab.errors import UserError
 
 _OVERRIDE = re.compile(r"(?P<prefix>\+\+|\+|~|)(?P<key>[\w./@-]+)(?:=(?P<value>.*))?", re.DOTALL | re.ASCII)
 
-# Other names for what a key means exactly. A task's own length is only the default of `data.max_length`.
-_ALIASES = {
-    "task.max_length": "data.max_length",
-    "trainer.accelerator": "accelerator",
-    "trainer.strategy": "strategy",
-    "trainer.gradient_clip_val": "optim.clip_norm",
-    "trainer.val_check_interval": "validate_every",
-    "trainer.log_every_n_steps": "log_every",
-    "trainer.enable_progress_bar": "progress_bar",
-    "hydra.run.dir": "out",
-    "hydra.sweep.dir": "out",
-}
+_ALIASES = {"task.max_length": "data.max_length"}  # The task's own length is only the default of that key.
 # `prepare` has flat keys, and takes the other commands' names for them too.
 _PREPARE_ALIASES = {
     **{f"data.{key}": key for key in ("max_length", "encoding", "seed", "columns", "sheet")},
-    **{f"task.{key}": key for key in ("max_length", "masking", "mask_rate", "next_sentence")},
+    **{f"task.{key}": key for key in ("masking", "mask_rate", "next_sentence")},
     "data.train": "input",
     "data.text": "text_column",
     "data.dev_share": "test_share",
@@ -46,7 +33,6 @@ _NEVER_SWEPT = ("out", "search.storage", "search.name")  # A comma in these is o
 _COLUMN_KEYS = re.compile(
     r"(data|task\.columns)\.(text|text_pair|label|id|group|columns|sheet)|task\.labels|checkpoint_labels|keep"
 )
-_SPECIAL = re.compile(r"[\\()\[\]{}:=, \t]")  # In a key of a mapping, which cannot be quoted.
 _OPENING = re.compile(r"(\\*)\$\{")  # Of an interpolation. Before it, and only there, a backslash escapes.
 
 
@@ -88,6 +74,22 @@ class Override:
         return _unescaped(self.parsed.value())
 
 
+@dataclass(frozen=True)
+class Assignment(Override):
+    """An override from Python. Its value is never text in Hydra's grammar."""
+
+    assigned: Any
+
+    @classmethod
+    def of(cls, key: str, value: Any, schema: type[Settings]) -> "Assignment":
+        # A task's class checks its own keys, of which its YAML file need list only some.
+        return cls(*_prefix_and_key("++" * key.startswith("task."), key, schema), None, value)
+
+    @property
+    def value(self) -> Any:
+        return self.assigned
+
+
 def read_override(argument: str, schema: type[Settings], *, multirun: bool) -> Override:
     match = _OVERRIDE.fullmatch(argument)
     if match is None or (match["value"] is None and match["prefix"] != "~"):
@@ -95,13 +97,7 @@ def read_override(argument: str, schema: type[Settings], *, multirun: bool) -> O
             f"{argument!r} is not a setting. Write key=value, with no space around the =, and put quotes "
             "around a value that has spaces."
         )
-    prefix, key, value = match["prefix"], match["key"], match["value"]
-    if key in _PREPARE_ALIASES and "text_column" in schema.model_fields:
-        prefix, key = "", _PREPARE_ALIASES[key]
-    elif key in _ALIASES:
-        prefix, key = "", _ALIASES[key]
-    elif key.startswith(_OPEN_NODES) and prefix != "~":
-        prefix = "++"
+    (prefix, key), value = _prefix_and_key(match["prefix"], match["key"], schema), match["value"]
     # What `${` may refer to. A column that is called ${seed} is not the seed.
     groups = ["data", "task"] if _COLUMN_KEYS.fullmatch(key) else [*schema.model_fields, "hydra", "search"]
     reference = re.compile(rf"\s*(\.|(oc\.\w+|now|hydra):|({'|'.join(groups)})\s*[.\[}}])")
@@ -117,19 +113,25 @@ def read_override(argument: str, schema: type[Settings], *, multirun: bool) -> O
     return override
 
 
+def _prefix_and_key(prefix: str, key: str, schema: type[Settings]) -> tuple[str, str]:
+    aliases = _PREPARE_ALIASES if "text_column" in schema.model_fields else _ALIASES
+    if key in aliases:
+        return "", aliases[key]
+    return "++" if key.startswith(_OPEN_NODES) and prefix != "~" else prefix, key
+
+
 def quoted(text: str) -> str:
     """`text` as a value that Hydra takes literally."""
-    return QuotedString(_OPENING.sub(r"\1\1\\${", text), Quote.single).with_quotes()
+    return QuotedString(escaped(text), Quote.single).with_quotes()
 
 
-def as_value(value: Any) -> str:
-    """A Python value as it would be typed."""
+def escaped(value: Any) -> Any:
+    """`value`, with nothing in it that OmegaConf would interpolate."""
     if isinstance(value, list):
-        return f"[{','.join(map(as_value, value))}]"
-    if isinstance(value, Mapping):
-        items = (_SPECIAL.sub(r"\\\g<0>", str(key)) + f":{as_value(one)}" for key, one in value.items())
-        return f"{{{','.join(items)}}}"
-    return quoted(os.fspath(value)) if isinstance(value, str | os.PathLike) else json.dumps(value)
+        return [escaped(item) for item in value]
+    if isinstance(value, dict):
+        return {name: escaped(item) for name, item in value.items()}
+    return _OPENING.sub(r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _unescaped(value: Any) -> Any:
@@ -148,23 +150,23 @@ def _with_only_references(value: str, reference: re.Pattern[str]) -> str:
 
 
 def _as_any(value: str, reference: re.Pattern[str]) -> str:
-    escaped = _with_only_references(value, reference)
-    if _is_valid(escaped):
-        return escaped
-    return quoted(value) if escaped == value else _as_text(value, reference, multirun=False)
+    text = _with_only_references(value, reference)
+    if _is_valid(text):
+        return text
+    return quoted(value) if text == value else _as_text(value, reference, multirun=False)
 
 
 def _as_text(value: str, reference: re.Pattern[str], multirun: bool) -> str:
     """Paths and names stay as typed: `007` is no number, and `a (1).csv` no function call."""
     if _exists(value):
         return quoted(value)
-    escaped = _with_only_references(value, reference)
-    if value.lower() == "null" or (_is_valid(escaped) and escaped.startswith(("'", '"', "${", "choice("))):
-        return escaped
+    text = _with_only_references(value, reference)
+    if value.lower() == "null" or (_is_valid(text) and text.startswith(("'", '"', "${", "choice("))):
+        return text
     if value.startswith("[") and value.endswith("]"):
         items = value[1:-1]
-        has_quotes = _is_valid(escaped) and (not items or any(quote in items for quote in "'\""))
-        return escaped if has_quotes else f"[{','.join(quoted(item.strip()) for item in items.split(','))}]"
+        has_quotes = _is_valid(text) and (not items or any(quote in items for quote in "'\""))
+        return text if has_quotes else f"[{','.join(quoted(item.strip()) for item in items.split(','))}]"
     return (
         ",".join(_as_text(item, reference, False) for item in value.split(",")) if multirun else quoted(value)
     )

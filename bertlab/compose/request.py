@@ -3,10 +3,10 @@
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError, safe_load
 
 from bertlab import resources
-from bertlab.compose.overrides import Override, quoted, read_override
+from bertlab.compose.overrides import Assignment, Override, escaped, quoted, read_override
 from bertlab.config.schema import Settings, flatten
 from bertlab.config.settings import TrainSettings
 from bertlab.errors import UserError, did_you_mean
@@ -35,7 +35,6 @@ _RUN_GLUE_NAMES = {
     "train_file": "train",
     "validation_file": "dev",
 }
-_SWEEP_KEYS = ("hydra", "search")
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException, YAMLError, ValueError)
 
 
@@ -68,10 +67,12 @@ class Request:
     config_path: Path | None = None  # Where the root config is, if not in bertlab's own folder.
     config_name: str | None = None
     multirun: bool = False
+    keywords: Mapping[str, Any] = field(default_factory=dict)  # Values from Python, by dotted keys.
 
     @cached_property
     def overrides(self) -> list[Override]:
         read = [read_override(argument, self.schema, multirun=self.multirun) for argument in self.arguments]
+        read += [Assignment.of(key, value, self.schema) for key, value in self.keywords.items()]
         # The keys of a user's own part are its arguments, which no config of bertlab's can list.
         opened = tuple(f"{group}." for one in read if (group := own_part_of(one)))
         return [
@@ -83,6 +84,10 @@ class Request:
     def given(self) -> dict[str, Override]:
         return {override.key: override for override in self.overrides}
 
+    def value(self, key: str) -> Any:
+        """What the command gives for `key`, or None."""
+        return self.given[key].value if key in self.given else None
+
     @cached_property
     def groups(self) -> dict[str, list[str]]:
         """The options of each config group that this command has."""
@@ -92,6 +97,13 @@ class Request:
                 if file.parent.name in (*self.schema.model_fields, "search"):
                     groups.setdefault(file.parent.name, []).append(file.stem)
         return groups
+
+    def followed_by(self, *overrides: Override | str) -> "Request":
+        return replace(self, arguments=(*self.arguments, *map(str, overrides)))
+
+    def with_bundled_root(self) -> "Request":
+        """Without --config-path and --config-name, which may name a stored config."""
+        return replace(self, config_path=None, config_name=None)
 
     @property
     def flags(self) -> list[str]:
@@ -106,8 +118,14 @@ class Request:
         for override in overrides:
             self._check_name(override)
         is_own_logger = "logger" in map(own_part_of, overrides) and "logger" not in self.given
+        typed = [str(one) for one in overrides if not isinstance(one, Assignment)]
         try:
-            config = self._compose_with_hydra([*["~logger"] * is_own_logger, *map(str, overrides)])
+            config = self._compose_with_hydra(["~logger", *typed] if is_own_logger else typed)
+            for one in overrides:
+                if isinstance(one, Assignment):
+                    if not one.prefix:
+                        self.check_key(one.key, cast(dict, OmegaConf.to_container(config)))
+                    OmegaConf.update(config, one.key, escaped(one.value), force_add=True)
             values: Any = OmegaConf.to_container(config, resolve=True)
         except CONFIG_ERRORS as error:
             raise self._explained(error, overrides) from None
@@ -156,7 +174,9 @@ class Request:
 
     def _check_name(self, override: Override) -> None:
         key, top = override.key, override.top
-        if top in _SWEEP_KEYS:
+        if key in ("hydra.run.dir", "hydra.sweep.dir"):
+            raise UserError(f"bertlab does not read {key}. Use out=FOLDER.")
+        if top in ("hydra", "search"):
             raise UserError(f"{key} is a setting of sweeps. Add -m.")
         if key in self.groups and override.prefix != "~" and override.value is not None:
             if (option := str(override.value)) not in self.groups[key]:

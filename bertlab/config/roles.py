@@ -20,7 +20,6 @@ class Role(Flag):
     MODEL = auto()  # A path or a Hub id.
     SAMPLING = auto()  # Which examples a split has.
     TABLES = auto()  # It applies to tables only.
-    SECRET = auto()  # Never stored or shown.
 
 
 NOT_LEARNT = Role.PLACEMENT | Role.REPORTING | Role.FOLDER

@@ -1,7 +1,8 @@
-"""What all settings are made of: the base class, common types, and messages for values that do not fit."""
+"""The ground of all settings: base class and common types, validation, and nested dicts by dotted keys."""
 
 import os
-from collections.abc import Iterable, Mapping, MutableSequence
+from collections.abc import Collection, Iterable, Mapping, MutableSequence
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, get_args
@@ -21,7 +22,7 @@ from pydantic import (
 from bertlab.errors import UserError
 
 
-def _anchored(location: str) -> str:
+def _absolute(location: str) -> str:
     """Make a local path absolute, so that a saved config holds anywhere. Hub ids stay as they are."""
     if location == "???":
         raise ValueError("this recipe needs a value here")
@@ -31,7 +32,7 @@ def _anchored(location: str) -> str:
     return str(path.absolute()) if path.exists() or is_glob else location
 
 
-Location = Annotated[str, Field(min_length=1), AfterValidator(_anchored)]
+Location = Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
 Files = Location | Annotated[list[Location], Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Share = Annotated[float, Field(gt=0, lt=1)]
@@ -49,7 +50,8 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _is_no_number_in_disguise(cls, value: Any, about: ValidationInfo) -> Any:
+    def _refuse_bool_for_number(cls, value: Any, about: ValidationInfo) -> Any:
+        """Pydantic would take true for 1."""
         kind = cls.model_fields[str(about.field_name)].annotation
         if isinstance(value, bool) and not {bool, Any} & {kind, *get_args(kind)}:
             raise ValueError("is not a switch, so it cannot be true or false")
@@ -80,7 +82,7 @@ class PartSettings(Settings):
         return dict(self.model_extra or {})
 
     @model_validator(mode="after")
-    def _ignores_nothing(self) -> Self:
+    def _refuse_unused_keys(self) -> Self:
         if self.own_part and not {"_target_", "_object_"} & self.own_part.keys():
             raise ValueError(f"has no key {min(self.own_part)}, unless _target_ names a class that takes it")
         return self
@@ -146,9 +148,29 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def put(config: dict[str, Any], key: str, value: Any) -> None:
     *path, last = key.split(".")
     for part in path:
-        config = config.setdefault(part, {})
+        if not isinstance(config.get(part), dict):
+            config[part] = {}
+        config = config[part]
     config[last] = value
+
+
+def merge(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `base` with the values of `overlay`, at any depth."""
+    merged = deepcopy(dict(base))
+    for key, value in overlay.items():
+        are_nodes = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = merge(base[key], value) if are_nodes else deepcopy(value)
+    return merged
 
 
 def is_within(key: str, groups: Iterable[str]) -> bool:
     return any(key == group or key.startswith(f"{group}.") for group in groups)
+
+
+def differences(
+    old: Mapping[str, Any], new: Mapping[str, Any], ignored: Collection[str] = ()
+) -> dict[str, str]:
+    """The dotted keys whose values differ, each with a line for a message. A missing key is null."""
+    old, new = flatten(old), flatten(new)
+    keys = (key for key in old | new if old.get(key) != new.get(key) and not is_within(key, ignored))
+    return {key: f"\n  {key}: {old.get(key)} -> {new.get(key)}" for key in keys}

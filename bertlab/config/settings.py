@@ -1,4 +1,7 @@
-"""The types and ranges of the config keys that several layers read. Defaults and meanings are in `conf/`."""
+"""The types and ranges of the config keys that several layers read. Defaults and meanings are in `conf/`.
+
+A field has a default of its own only for stored configs that lack its key: see `migrate_config`.
+"""
 
 import re
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -15,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from bertlab.config.roles import Added, Role
+from bertlab.config.roles import Role
 from bertlab.config.schema import (
     CountOrShare,
     Files,
@@ -101,18 +104,18 @@ class DataSettings(InputSettings):
     train: Annotated[Files | None, Role.DATA | Role.SAMPLING]
     dev: Annotated[Files | None, Role.DATA]
     test: Annotated[Files | None, Role.DATA]
-    corpus: Annotated[Files | None, Role.DATA | Role.TABLES, Added()] = None
-    queries: Annotated[Files | None, Role.DATA | Role.TABLES, Added()] = None
-    run: Annotated[Files | None, Role.DATA | Role.TABLES, Added()] = None
+    corpus: Annotated[Files | None, Role.DATA | Role.TABLES] = None
+    queries: Annotated[Files | None, Role.DATA | Role.TABLES] = None
+    run: Annotated[Files | None, Role.DATA | Role.TABLES] = None
     label: Annotated[str | Names | None, Role.READING | Role.TABLES]
     skip_broken: Annotated[bool, Role.TABLES]
     limit: Annotated[PositiveInt | None, Role.SAMPLING]
     train_size: Annotated[CountOrShare | None, Role.SAMPLING | Role.TABLES]
     dev_share: Annotated[Share | None, Role.SAMPLING | Role.TABLES]
     holdout: Annotated[Share | None, Role.SAMPLING | Role.TABLES]
-    group: Annotated[str | None, Role.SAMPLING | Role.TABLES, Added()] = None
-    folds: Annotated[Annotated[int, Field(ge=2)] | None, Role.SAMPLING | Role.TABLES, Added()] = None
-    fold: Annotated[NonNegativeInt | None, Role.SAMPLING | Role.TABLES, Added()] = None
+    group: Annotated[str | None, Role.SAMPLING | Role.TABLES] = None
+    folds: Annotated[Annotated[int, Field(ge=2)] | None, Role.SAMPLING | Role.TABLES] = None
+    fold: Annotated[NonNegativeInt | None, Role.SAMPLING | Role.TABLES] = None
     seed: Annotated[Seed, Role.SAMPLING]
     workers: Annotated[NonNegativeInt, Role.PLACEMENT]
 
@@ -143,8 +146,7 @@ class DistillSettings(Settings):
     teacher: Annotated[Location | None, Role.MODEL]
     teachers_dir: Annotated[Location | None, Role.PLACEMENT]
     start: Literal["teacher", "pretrained", "upper"] | None
-    # A new command has auto, which is match. Null, as in the first release's runs, is plain.
-    join: Annotated[Literal["auto", "plain", "match"] | None, Added((None, "plain"))] = None
+    join: Literal["auto", "plain", "match"] | None = None
     epochs: PositiveInt | PositiveFloat | None = None
     lr: NonNegativeFloat | None = None
     joint_lr_scale: PositiveFloat | None = None
@@ -157,12 +159,12 @@ class DistillSettings(Settings):
 
 
 class LoraSettings(Settings):
-    rank: Annotated[PositiveInt | None, Added()] = None
-    alpha: Annotated[PositiveFloat | None, Added()] = None
-    targets: Annotated[str | Annotated[list[str], Field(min_length=1)] | None, Added()] = None
+    rank: PositiveInt | None = None
+    alpha: PositiveFloat | None = None
+    targets: str | Annotated[list[str], Field(min_length=1)] | None = None
 
     @model_validator(mode="after")
-    def _ignores_nothing(self) -> Self:
+    def _needs_rank(self) -> Self:
         if self.rank is None and (self.alpha or self.targets):
             raise ValueError("is off without lora.rank, so give one or leave out lora.alpha and lora.targets")
         return self
@@ -268,7 +270,7 @@ class TrainSettings(RunSettings):
     strategy: Annotated[Literal["ddp", "fsdp"], Role.PLACEMENT]
     gradient_checkpointing: Annotated[bool, Role.PLACEMENT]
     compile: Annotated[bool, Role.PLACEMENT]
-    flash_attention: Annotated[bool | None, Role.PLACEMENT, Added(stored_as=False)]
+    flash_attention: Annotated[bool | None, Role.PLACEMENT]
     cuda_graphs: Annotated[bool | None, Role.PLACEMENT] = None
     freeze_layers: NonNegativeInt | None
     select: Literal["best", "last"]

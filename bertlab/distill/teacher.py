@@ -1,19 +1,22 @@
 """A teacher: trained once and shared, loaded, checked against its student, and scored."""
 
+import glob
 import hashlib
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import isfunction
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from bertlab.config.roles import NOT_LEARNT, Role, keys_with, without_added
-from bertlab.config.schema import flatten, is_within, put
+from bertlab.config.migration import migrate_config
+from bertlab.config.roles import NOT_LEARNT, Role, keys_with
+from bertlab.config.schema import differences, flatten, is_within, put
 from bertlab.config.settings import DistillSettings, LoggerSettings, ModelSettings, TrainSettings
 from bertlab.data.holdout import Split
 from bertlab.distill.agreement import AGREEMENT
@@ -22,9 +25,11 @@ from bertlab.interop.load import open_model, with_converted_weights
 from bertlab.models.io.load import build_network, longest_input, trained_model
 from bertlab.models.io.stored import StoredModel
 from bertlab.models.network import Network
-from bertlab.runs.folder import RunFolder
-from bertlab.runs.trust import OBJECT
+from bertlab.runs import atomic
+from bertlab.runs.folder import RunFolder, read_json
+from bertlab.runs.trust import OBJECT, TARGET
 from bertlab.tasks.base import TextTask, input_encoder
+from bertlab.tasks.registry import create_task
 from bertlab.tasks.splits import Splits
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.runtime.world import World
@@ -34,6 +39,10 @@ log = logging.getLogger(__name__)
 
 Train = Callable[[TrainSettings, World], RunFolder]
 
+# The keys that do not decide a teacher's weights. The content of its files stands for those of the data.
+_IGNORED = (*keys_with(TrainSettings, NOT_LEARNT | Role.READING | Role.DATA), "distill")
+_UNHASHED_IF_NULL = ("data.group", "data.folds", "data.fold", "lora")  # As in the names of stored teachers.
+
 
 def shared_teacher(student: TrainSettings, splits: Splits, folder: Path, world: World, train: Train) -> str:
     """The finished run of this student's teacher, trained now unless another run has done or is doing it."""
@@ -42,15 +51,9 @@ def shared_teacher(student: TrainSettings, splits: Splits, folder: Path, world: 
             "A shared teacher is known by its settings, and a function as optim hides its own. Give a "
             "class or a functools.partial, or distill.teacher=RUN."
         )
-    settings = _teacher_settings(student)
-    code = splits.task.foreign_source()
-    # Format 1 named a teacher after its student's layout too, and not after the code of a user's own task.
-    key, run = _named(settings, splits, folder, code=[])
-    if (code and not student.resume) or not world.on_first(run.exists):
-        settings = settings.but(task=splits.task.without_layout().as_node())
-        key, run = _named(settings, splits, folder, code)
+    settings, run = _find_teacher(student, splits, folder, world)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / f".{key}.lock")
+    lock = FileLock(folder / f".{run.path.name.rpartition('_')[2]}.lock")
     if not world.on_first(lambda: _try_lock(lock)):
         log.info("Waiting for another run, which is training the teacher in %s", run.path)
         while not world.on_first(lambda: _try_lock(lock)):
@@ -62,6 +65,8 @@ def shared_teacher(student: TrainSettings, splits: Splits, folder: Path, world: 
         else:
             log.info("No distill.teacher is given, so one is fine-tuned first.")
             is_begun = world.on_first(run.exists)
+            if is_begun:  # Resuming rewrites config.yaml, which is the first release's only record of it.
+                world.on_first(lambda: atomic.write_json(run.request_file, _requested_config(run)))
             train(settings.but(out=str(run.path), resume=str(run.path) if is_begun else None), world)
             world.exchange(None)  # The first process has now written the results.
     finally:
@@ -69,20 +74,53 @@ def shared_teacher(student: TrainSettings, splits: Splits, folder: Path, world: 
     return str(run.path)
 
 
-def _named(settings: TrainSettings, splits: Splits, folder: Path, code: list[str]) -> tuple[str, RunFolder]:
-    idle = keys_with(TrainSettings, NOT_LEARNT | Role.READING | Role.DATA)
+def _find_teacher(
+    student: TrainSettings, splits: Splits, folder: Path, world: World
+) -> tuple[TrainSettings, RunFolder]:
+    """The settings and the folder of a stored teacher that serves this student, or else of a new one."""
+    own = _teacher_settings(student)
+    new = own.but(task=splits.task.without_layout().as_node())
+    stem = folder / f"{new.task['name']}_{Path(new.model.label).name}"
+    files = [splits.digests(), _weights_stamp(new)]
+    inputs = [*files, *splits.task.foreign_source()]
+    # The first release left the code of a user's own task out of the checksum, and kept the student's layout.
+    accepted = [inputs, files] if student.resume else [inputs]
+    stored = world.on_first(lambda: dict(_teachers_of(stem, new.task[TARGET], accepted)))
+    # Mixed precision stands in for 32 bits, so a teacher that was trained in those will do.
+    precisions = [own.precision, "32-true"] if own.precision.endswith("-mixed") else [own.precision]
+    for precision, settings, run in product(precisions, [own, new], stored):
+        wanted = settings.but(precision=precision)
+        if not differences(stored[run], wanted.model_dump(mode="json"), _IGNORED):
+            return wanted, run
+    return new, RunFolder(Path(f"{stem}_{_checksum(new.model_dump(mode='json'), inputs)}"))
+
+
+def _teachers_of(
+    stem: Path, family: str, accepted: Sequence[Any]
+) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
+    """The stored teachers that began with any of the `accepted` inputs, with their configs as of today."""
+    for file in sorted(stem.parent.glob(f"{glob.escape(stem.name)}_*/config.yaml")):
+        config = _requested_config(run := RunFolder(file.parent))
+        has_inputs = any(run.path.name.endswith(_checksum(config, inputs)) for inputs in accepted)
+        if has_inputs and config["task"][TARGET] == family:  # No other code is imported.
+            yield run, migrate_config(config) | {"task": create_task(config["task"]).as_node()}
+
+
+def _requested_config(run: RunFolder) -> dict[str, Any]:
+    return read_json(run.request_file) if run.request_file.is_file() else run.read_config()
+
+
+def _checksum(config: Mapping[str, Any], inputs: Sequence[Any]) -> str:
+    """The end of a teacher's name, and its only record of the data, weights and code that it began with.
+
+    It is checked with the teacher's own config, so a key that is added later does not disturb it.
+    """
     learnt: dict[str, Any] = {}
-    for key, value in without_added(TrainSettings, flatten(settings.model_dump(mode="json"))).items():
-        if not is_within(key, (*idle, "distill", "task")):
+    for key, value in flatten(config).items():
+        if not is_within(key, (*_IGNORED, "task", *(_UNHASHED_IF_NULL if value is None else ()))):
             put(learnt, key, value)
-    described = [
-        learnt | {"task": settings.task},
-        splits.digests(),
-        _weights_stamp(settings),
-        *code,
-    ]
-    key = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:12]
-    return key, RunFolder(folder / f"{settings.task['name']}_{Path(settings.model.label).name}_{key}")
+    described = json.dumps([learnt | {"task": config["task"]}, *inputs], sort_keys=True)
+    return hashlib.sha256(described.encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True)
@@ -154,7 +192,9 @@ class Teacher:
         recorded = results["environment"]["data"].get(split.name), results["examples"].get(split.name)
         same_examples = recorded == (split.digest, split.rows.example_count)
         tasks = self.task, self.task.without_layout()
-        same_task = recipe.max_length == max_length and recipe.task in [one.as_node() for one in tasks]
+        same_task = recipe.max_length == max_length and any(
+            not differences(recipe.task, task.as_node()) for task in tasks
+        )
         return results["metrics"][split.name] if same_examples and same_task else None
 
 

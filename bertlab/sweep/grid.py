@@ -4,18 +4,17 @@ import logging
 import os
 import re
 import subprocess
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import count, product
 from typing import Any, Self
 
 from bertlab.compose.overrides import Override
 from bertlab.errors import UserError, counted
-from bertlab.sweep.folder import SweepFolder, digest
-from bertlab.sweep.job import Job
-from bertlab.sweep.liveness import StopSignal
-from bertlab.sweep.outcome import Failure, Outcome
-from bertlab.sweep.template import Template, identity, label
+from bertlab.sweep.folder import SweepFolder, digest, job_settings
+from bertlab.sweep.job import Failure, Job, Outcome
+from bertlab.sweep.supervision import StopSignal
+from bertlab.sweep.template import Point, Template, label
 
 log = logging.getLogger(__name__)
 
@@ -35,26 +34,19 @@ class Grid:
         if not points:
             raise UserError(f"{' '.join(map(str, swept))} leaves no job to run.")
         configs = [template.config_at(point) for point in points]
-        keys = [digest([template.request.command, identity(config)]) for config in configs]
-        for index, key in enumerate(keys):
-            if keys.index(key) != index:
+        settings = [job_settings(config) for config in configs]
+        for index, one in enumerate(settings):
+            if settings.index(one) != index:
                 raise UserError(f"Two jobs would have the same settings: {label(points[index])}.")
 
         folder = SweepFolder.at(out, "sweep")
-        with folder.state("grid") as state:
-            # A folder belongs to its settings, so a repeat can add values and never mistakes a job.
-            names = state.setdefault("jobs", {})
-            keys = [
-                _known_as(key, template, config, names) for key, config in zip(keys, configs, strict=True)
-            ]
-            for key, point in zip(keys, points, strict=True):
-                stem = re.sub(r"[^\w.=-]+", "_", f"{len(names)} {label(point)}".strip(), flags=re.ASCII)
-                names.setdefault(key, stem[:_LONGEST_NAME])
-        if others := len(names) - len(keys):
+        with folder.state("grid", configs) as state:
+            names = _job_names(state, settings, points)
+        if others := len(state["jobs"]) + len(state.get("digests", ())) - len(names):
             log.warning("%s also keeps %s with other settings.", out, counted(others, "job"))
         jobs = [
-            template.job(folder, names[key], point, config, group=folder.path.name)
-            for key, point, config in zip(keys, points, configs, strict=True)
+            template.job(folder, name, point, config, group=folder.path.name)
+            for name, point, config in zip(names, points, configs, strict=True)
         ]
         if overwrite:
             if folder.has_running_jobs():
@@ -76,8 +68,8 @@ class Grid:
             if not stop.is_requested:
                 subprocess.run(job.command(), check=False)
             return
-        with self.folder.claim(job.name, stop) as claim:
-            job.run(claim, stop)
+        with self.folder.claim(job.name, stop):
+            job.run(stop)
 
     def outcome(self) -> Outcome:
         failures = [Failure.of(job.folder) for job in self.jobs if job.folder.status() != "finished"]
@@ -85,8 +77,21 @@ class Grid:
         return Outcome(f"{finished} of {len(self.jobs)} jobs finished.", finished, failures, bool(failures))
 
 
-def _known_as(key: str, template: Template, config: Mapping[str, Any], known: Container[str]) -> str:
-    """A job that was begun in the default W&B project stays that job once WANDB_PROJECT names another."""
-    earlier = digest([template.request.command, identity(config) | {"logger.project": "bertlab"}])
-    is_from_variable = config["logger"]["project"] == os.environ.get("WANDB_PROJECT", "bertlab")
-    return earlier if is_from_variable and key not in known and earlier in known else key
+def _job_names(
+    state: dict[str, Any], settings: Sequence[dict[str, Any]], points: Sequence[Point]
+) -> list[str]:
+    """A name belongs to its settings, so a repeat can add values and never mistakes a job."""
+
+    def key_of(one: Mapping[str, Any]) -> str:
+        return digest({key: value for key, value in one.items() if value is not None})
+
+    jobs = state.setdefault("jobs", {})
+    names = {key_of(job_settings(stored)): name for name, stored in jobs.items()}
+    taken = {name.partition("_")[0] for name in (*jobs, *state.get("digests", {}).values())}
+    numbers = (number for number in map(str, count()) if number not in taken)
+    for one, point in zip(settings, points, strict=True):
+        if key_of(one) not in names:
+            stem = re.sub(r"[^\w.=-]+", "_", f"{next(numbers)} {label(point)}".strip(), flags=re.ASCII)
+            names[key_of(one)] = name = stem[:_LONGEST_NAME]
+            jobs[name] = one
+    return [names[key_of(one)] for one in settings]

@@ -1,30 +1,47 @@
 """One job: a run in a process of its own, with its own memory, W&B run and DDP launch."""
 
-import ctypes
 import logging
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, Self
 
 from bertlab.compose.overrides import quoted
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
-from bertlab.sweep.credentials import STORAGE_VARIABLE
 from bertlab.sweep.folder import SweepFolder
-from bertlab.sweep.liveness import POLL_SECONDS, StopSignal
+from bertlab.sweep.settings import STORAGE_VARIABLE
+from bertlab.sweep.supervision import POLL_SECONDS, WORKER_VARIABLE, StopSignal
 
 log = logging.getLogger(__name__)
 
-_PR_SET_PDEATHSIG = 1
 _WITHHELD = (STORAGE_VARIABLE, "WANDB_RUN_ID")  # A password, and an id that would merge all jobs into one.
+
+
+class Failure(NamedTuple):
+    job: str
+    cause: str
+    is_mistake: bool  # In the command or its input.
+
+    @classmethod
+    def of(cls, run: RunFolder) -> Self:
+        results = run.read_results() if run.status() else {"status": "unfinished"}
+        return cls(run.path.name, results.get("error") or results["status"], results.get("exit_status") == 2)
+
+
+class Outcome(NamedTuple):
+    """How the jobs of a sweep have ended."""
+
+    summary: str
+    finished: int
+    failures: list[Failure]
+    has_work_left: bool
 
 
 @dataclass(frozen=True)
@@ -50,12 +67,12 @@ class Job:
             return [*self.program, *self.resume_arguments, f"resume={location}"]
         return [*self.program, *self.arguments, f"out={location}"]
 
-    def run(self, claim: IO[str], stop: StopSignal, is_hopeless: Callable[[], bool] = lambda: False) -> None:
-        """Start or continue the job. Unless the sweep is stopping, results.json then says how it ended."""
+    def run(self, stop: StopSignal, should_prune: Callable[[], bool] = lambda: False) -> None:
+        """Start or continue the claimed job. Unless the sweep stops, results.json then says how it ended."""
         run = self.folder
         if stop.is_requested or run.status() in ("finished", "pruned"):
             return
-        if run.exists() and is_hopeless():
+        if run.exists() and should_prune():
             self._prune()
             return
         log.info("[%s] %s", self.name, "Continuing" if run.exists() else "Starting")
@@ -64,8 +81,8 @@ class Job:
         # A file, not a pipe: a job that outlives the sweep must still be able to print and save.
         with self.log_file.open("ab") as sink, self.log_file.open("rb") as source:
             output = _Output(source, self.name)
-            with _process(self.command(), sink, claim) as process:
-                self._supervise(process, output, stop, is_hopeless)
+            with _process(self.command(), sink, self.sweep.process_lock(self.name)) as process:
+                self._supervise(process, output, stop, should_prune)
             output.relay()
         status = run.status()
         if run.prune_request.exists() and status != "finished":
@@ -76,7 +93,7 @@ class Job:
         atomic.remove(run.prune_request)
 
     def _supervise(
-        self, process: subprocess.Popen, output: "_Output", stop: StopSignal, is_hopeless: Callable[[], bool]
+        self, process: subprocess.Popen, output: "_Output", stop: StopSignal, should_prune: Callable[[], bool]
     ) -> None:
         is_stopping, forwarded = False, 0
         while process.poll() is None:
@@ -86,7 +103,7 @@ class Job:
             elif not is_stopping and stop.is_requested:
                 process.terminate()
                 is_stopping = True
-            elif is_hopeless() and not is_stopping:
+            elif should_prune() and not is_stopping:
                 self.folder.prune_request.touch()
                 process.terminate()
                 is_stopping = True
@@ -134,16 +151,15 @@ class _Output:
 
 
 @contextmanager
-def _process(command: Sequence[str], sink: IO[bytes], claim: IO[str]) -> Iterator[subprocess.Popen]:
+def _process(command: Sequence[str], sink: IO[bytes], lock: Path) -> Iterator[subprocess.Popen]:
+    environment = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     process = subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         stdout=sink,
         stderr=sink,
-        env={name: value for name, value in os.environ.items() if name not in _WITHHELD},
-        pass_fds=[claim.fileno()],  # An orphan keeps its claim while it saves its checkpoint.
+        env=environment | {WORKER_VARIABLE: f"{os.getpid()}:{lock}"},
         start_new_session=True,  # Ctrl-C reaches it once, through the sweep.
-        preexec_fn=_stop_with_parent(),
     )
     try:
         yield process
@@ -152,11 +168,3 @@ def _process(command: Sequence[str], sink: IO[bytes], claim: IO[str]) -> Iterato
         if process.wait() != 0:  # Its DDP peers would wait for it, and hold their devices.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
-
-
-def _stop_with_parent() -> Callable[[], None] | None:
-    """Has Linux send SIGTERM to the child when its parent dies, even by SIGKILL."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))

@@ -1,12 +1,11 @@
 """The sweep's own Hydra config, and its launcher."""
 
-import logging
 import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
@@ -19,30 +18,16 @@ from bertlab.compose.overrides import Override, quoted
 from bertlab.compose.request import CONFIG_ERRORS, Request, own_hydra
 from bertlab.errors import UserError, did_you_mean
 from bertlab.runs.logs import configure_logging
-from bertlab.sweep.credentials import without_credentials
-from bertlab.sweep.folder import SweepFolder
-from bertlab.sweep.liveness import POLL_SECONDS, Dropped, StopSignal
-from bertlab.sweep.outcome import Outcome
+from bertlab.sweep.settings import without_credentials
+from bertlab.sweep.supervision import POLL_SECONDS, Stopped, StopSignal
 from hydra_plugins.bertlab_sweeper import BertlabSweeper
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from bertlab.sweep.grid import Grid
+    from bertlab.sweep.search import Search
 
 _LAUNCHER_KEYS = ("hydra/launcher", "hydra.launcher.", "hydra.job.env_set.", "hydra.job.name")
 _EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
-
-
-class Plan(Protocol):
-    """A grid or a search. Launchers pickle it, some of them to disk."""
-
-    @property
-    def folder(self) -> SweepFolder: ...
-
-    @property
-    def tasks(self) -> int: ...
-
-    def work(self, number: int, stop: StopSignal) -> None: ...
-
-    def outcome(self) -> Outcome: ...
 
 
 class Launching:
@@ -74,17 +59,17 @@ class Launching:
     def search_config(self, overrides: Iterable[Override]) -> dict[str, Any]:
         return self._compose(overrides, "search")
 
-    def launch(self, plan: Plan, stop: StopSignal) -> list[str]:
+    def launch(self, sweep: "Grid | Search", stop: StopSignal) -> list[str]:
         """Run all tasks, and return what went wrong outside the jobs themselves."""
-        own = [f"hydra.sweep.dir={quoted(str(plan.folder.path))}", f"hydra.sweeper.tasks={plan.tasks}"]
+        own = [f"hydra.sweep.dir={quoted(str(sweep.folder.path))}", f"hydra.sweeper.tasks={sweep.tasks}"]
         overrides = [self._search_path, *map(str, self._overrides), *own]
         try:
-            returns = self._hydra.multirun("sweep", _Task(plan, stop), overrides)
+            returns = self._hydra.multirun("sweep", _Task(sweep, stop), overrides)
             errors = [one._return_value for one in returns if one.status == JobStatus.FAILED]
         except Exception as error:
             errors = [error]
             # A launcher gives up at the first task that it loses, but the other jobs go on.
-            while plan.folder.has_running_jobs() and not stop.is_requested:
+            while sweep.folder.has_running_jobs() and not stop.is_requested:
                 time.sleep(POLL_SECONDS)
         return [without_credentials(f"{type(error).__name__}: {error}") for error in errors]
 
@@ -122,10 +107,10 @@ def make_importable() -> None:
 class _Task:
     """What the launcher calls: in the sweep's process, in another, or on another machine."""
 
-    plan: Plan
+    sweep: "Grid | Search"  # Launchers pickle it, some of them to disk.
     stop: StopSignal
 
     def __call__(self, config: DictConfig) -> None:
         configure_logging()
-        with self.stop.noting_signals(), suppress(Dropped):
-            self.plan.work(config.number, self.stop)
+        with self.stop.noting_signals(), suppress(Stopped):
+            self.sweep.work(config.number, self.stop)

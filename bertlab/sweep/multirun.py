@@ -5,22 +5,24 @@ import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bertlab.compose.overrides import Override
 from bertlab.compose.request import Request
-from bertlab.config.roles import Role, keys_with
 from bertlab.config.schema import validate
 from bertlab.config.settings import RunSettings
 from bertlab.errors import UserError
+from bertlab.runs.folder import folder_at
 from bertlab.sweep import template
-from bertlab.sweep.credentials import STORAGE_VARIABLE, without_credentials
 from bertlab.sweep.folder import SweepFolder
 from bertlab.sweep.grid import Grid
-from bertlab.sweep.launching import Launching, Plan, make_importable
-from bertlab.sweep.liveness import StopSignal
-from bertlab.sweep.settings import SearchSettings
+from bertlab.sweep.launching import Launching, make_importable
+from bertlab.sweep.settings import STORAGE_VARIABLE, SearchSettings, without_credentials
+from bertlab.sweep.supervision import StopSignal
 from bertlab.sweep.template import Configure, Template
+
+if TYPE_CHECKING:
+    from bertlab.sweep.search import Search
 
 log = logging.getLogger(__name__)
 
@@ -33,28 +35,30 @@ def multirun(request: Request, configure: Configure) -> int:
     try:
         _check(request)
         launching = Launching(request, _under(request, "hydra"))
-        plan = _plan(request, configure, launching)
+        sweep = _plan(request, configure, launching)
     except UserError as error:  # Messages quote what was typed.
         raise UserError(without_credentials(str(error))) from None
 
     if os.environ.get("WANDB_RUN_ID"):
         log.warning("WANDB_RUN_ID names one run, so each job of the sweep gets an id of its own.")
-    with StopSignal.held(plan.folder.locks) as stop:
-        errors = launching.launch(plan, stop) if plan.tasks else []
+    with StopSignal.held(sweep.folder.locks) as stop:
+        errors = launching.launch(sweep, stop) if sweep.tasks else []
     if stop.signals:
-        log.info("The sweep was interrupted. %s", _how_to_continue(request, plan.folder))
+        log.info("The sweep was interrupted. %s", _how_to_continue(request, sweep.folder))
         return 128 + stop.signals[0]
 
     for cause in errors:
         log.error("A worker of the sweep failed. %s", cause)
-    _report(plan.folder)
-    outcome = plan.outcome()
+    _report(sweep.folder)
+    outcome = sweep.outcome()
     print(outcome.summary, flush=True)
     for failure in outcome.failures:
         log.error("[%s] %s", failure.job, failure.cause)
     if outcome.has_work_left:
-        log.info("%s", _how_to_continue(request, plan.folder))
-    return outcome.exit_status or int(bool(errors))
+        log.info("%s", _how_to_continue(request, sweep.folder))
+    if outcome.failures and not outcome.finished and all(one.is_mistake for one in outcome.failures):
+        return 2
+    return 1 if errors or outcome.failures or outcome.has_work_left or not outcome.finished else 0
 
 
 def _check(request: Request) -> None:
@@ -63,7 +67,7 @@ def _check(request: Request) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         raise UserError("Each process would run a sweep of its own. Start -m once, and add devices=N.")
     # A sweep always starts or continues what is in its folder, which is all that resume=auto asks for.
-    if "resume" in request.given and (request.given["resume"].value != "auto" or "out" not in request.given):
+    if "resume" in request.given and (request.value("resume") != "auto" or "out" not in request.given):
         raise UserError("To continue a sweep, repeat its command with out=ITS_FOLDER in place of resume=.")
     for override in request.overrides:
         if override is not request.given[override.key]:
@@ -72,19 +76,16 @@ def _check(request: Request) -> None:
             raise UserError(f"{override.key} is a setting of the whole sweep, so it takes one value.")
 
 
-def _plan(request: Request, configure: Configure, launching: Launching) -> Plan:
+def _plan(request: Request, configure: Configure, launching: Launching) -> "Grid | Search":
     swept = [one for one in request.given.values() if one.is_sweep]
     fixed = tuple(
         typed
         for typed, one in zip(request.arguments, request.overrides, strict=True)
         if one.top not in _OF_THE_SWEEP and not one.is_sweep
     )
-    jobs = Template(replace(request, arguments=fixed, multirun=False), configure, template.PROGRAM)
-    out, overwrite = (
-        request.given[key].value if key in request.given else None for key in ("out", "overwrite")
-    )
-    if out and not overwrite:
-        jobs = jobs.continuing(Path(str(out)).expanduser())
+    out, overwrite = request.value("out"), request.value("overwrite")
+    defaults = SweepFolder(folder_at(str(out))).read_state().get("defaults", {}) if out else {}
+    jobs = Template(replace(request, arguments=fixed, multirun=False), configure, template.PROGRAM, defaults)
     if not isinstance(overwrite, bool | None):
         raise UserError(f"overwrite={overwrite}: should be true or false")
     if overwrite and "resume" in request.given:
@@ -120,9 +121,8 @@ def _report(folder: SweepFolder) -> None:
 
 def _how_to_continue(request: Request, folder: SweepFolder) -> str:
     arguments, condition = [], ""
-    secrets = [f"search.{key}" for key in keys_with(SearchSettings, Role.SECRET)]
     for argument, override in zip(request.arguments, request.overrides, strict=True):
-        if override.key in secrets and without_credentials(argument) != argument:
+        if override.key == "search.storage" and without_credentials(argument) != argument:
             condition = f"the storage URL in ${STORAGE_VARIABLE} and "
         elif override.key not in ("out", "overwrite"):
             arguments.append(argument)

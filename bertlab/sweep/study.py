@@ -2,31 +2,34 @@
 
 A trial that was cut short is failed and queued again. The repeat carries the number of the first
 attempt as its `origin`, so that the two share one folder and one place in the budget.
+
+Heartbeats are user attributes. Optuna has its own only for SQL, and those end at the first lost connection.
 """
 
+import os
 import time
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import optuna
 from optuna.exceptions import ExperimentalWarning, UpdateFinishedTrialError
-from optuna.storages import BaseStorage, JournalStorage, RDBStorage
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage, RetryHeartbeatStaleTrialCallback
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
 from bertlab.errors import UserError
-from bertlab.sweep.credentials import without_credentials
+from bertlab.sweep.settings import STORAGE_VARIABLE, without_credentials
 
 _REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
 
 
-def open_storage(url: str | None, default: Path) -> BaseStorage:
+def open_storage(default: Path) -> BaseStorage:
+    """At the URL in the environment, or else in the file `default`."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", category=ExperimentalWarning)
-    if url is None:
+    if not (url := os.environ.get(STORAGE_VARIABLE)):
         return JournalStorage(JournalFileBackend(str(default)))
     if "://" not in url:
         raise UserError("search.storage is not a URL such as redis://HOST or postgresql+psycopg://HOST/DB.")
@@ -91,17 +94,12 @@ class SharedStudy:
             return None
         return trial
 
-    def hand_back(self, trial: optuna.Trial | FrozenTrial) -> None:
+    def retry(self, trial: optuna.Trial | FrozenTrial) -> None:
         # A trial ends only once, so of several workers that try this, one gets to queue it.
         with suppress(UpdateFinishedTrialError, ValueError):
-            params = trial.params | trial.user_attrs.get("params", {})
-            self.study.tell(trial.number, state=TrialState.FAIL)
-            self.study.enqueue_trial(params, user_attrs={"origin": origin(trial), "params": params})
-
-    def hand_back_orphans(self, is_alive: Callable[[FrozenTrial], bool]) -> None:
-        for trial in self.trials(TrialState.RUNNING):
-            if not is_alive(trial):
-                self.hand_back(trial)
+            failed = self.study.tell(trial.number, state=TrialState.FAIL)
+            failed.user_attrs = {"origin": origin(failed)}  # Without its last worker's place and heartbeat.
+            RetryHeartbeatStaleTrialCallback()(self.study, failed)
 
     def _origins(self) -> set[int]:
         return {origin(trial) for trial in self.trials() if "surplus" not in trial.user_attrs}

@@ -9,10 +9,9 @@ from typing import Any
 
 from bertlab.compose.overrides import Override, quoted
 from bertlab.compose.request import Request
-from bertlab.config.roles import Role, keys_with, without_added
+from bertlab.config.roles import Role, keys_with
 from bertlab.config.schema import flatten, is_within, validate
 from bertlab.config.settings import TrainSettings
-from bertlab.runs.folder import RunFolder
 from bertlab.runs.trust import named_code
 from bertlab.sweep.folder import SweepFolder
 from bertlab.sweep.job import Job
@@ -21,6 +20,8 @@ Point = tuple[Override, ...]  # One value for each swept key.
 Configure = Callable[[Request], dict[str, Any]]
 
 PROGRAM = (sys.executable, "-m", "bertlab")
+# These may differ when a job is resumed, and between the workers of one search.
+PLACEMENT = keys_with(TrainSettings, Role.PLACEMENT | Role.REPORTING)
 
 
 @dataclass(frozen=True)
@@ -28,30 +29,20 @@ class Template:
     request: Request  # Of a single run, with the overrides that no job varies.
     configure: Configure
     program: tuple[str, ...]
-    predates_join: bool = False  # Whether the sweep was begun when every join was plain.
+    defaults: Mapping[str, str]  # What the sweep began with, for keys whose default has become auto since.
 
     @property
     def trains(self) -> bool:
         return "resume" in self.request.schema.model_fields
 
     def with_fixed(self, *overrides: Override) -> "Template":
-        return replace(self, request=self._request_with(overrides))
-
-    def continuing(self, folder: Path) -> "Template":
-        """The jobs that are still to run must be of the same kind as those that are there."""
-        runs = (RunFolder(file.parent) for file in sorted(folder.glob("*/config.yaml"))[:1])
-        return replace(
-            self, predates_join=any("join" not in run.read_config().get("distill", ["join"]) for run in runs)
-        )
+        return replace(self, request=self.request.followed_by(*overrides))
 
     def request_at(self, point: Point) -> Request:
-        request = self._request_with(point)
-        if self.predates_join and self.configure(request)["distill"]["join"] == "auto":
-            return self._request_with((*point, Override("", "distill.join", "plain")))
-        return request
-
-    def _request_with(self, point: Point) -> Request:
-        return replace(self.request, arguments=(*self.request.arguments, *map(str, point)))
+        request = self.request.followed_by(*point)
+        config = flatten(self.configure(request)) if self.defaults else {}
+        kept = (key for key in self.defaults if config.get(key) == "auto" and key not in request.given)
+        return request.followed_by(*(f"{key}={self.defaults[key]}" for key in kept))
 
     def config_at(self, point: Point) -> dict[str, Any]:
         """The checked config of that job, as its run folder will hold it."""
@@ -62,9 +53,12 @@ class Template:
         added = tuple(Override("++", f"logger.{key}", quoted(value)) for key, value in logger.items())
         request = self.request_at((*point, *added))
         # A resumed run brings its own settings, among them the size that `auto` once chose.
-        moved = [str(one) for one in request.overrides if is_placement(one.key) and one.text != "auto"]
+        moved = [
+            str(one)
+            for one in request.overrides
+            if is_within(one.key, (*PLACEMENT, "trust_code")) and one.text != "auto"
+        ]
         # Code that a stored config names is imported only if the command names it too.
-        moved += [str(one) for one in request.overrides if is_within(one.key, ("trainer", "trust_code"))]
         named = named_code(
             {group: config.get(group) or {} for group in ("task", "callbacks", "optim", "logger")}
         )
@@ -79,19 +73,6 @@ class Template:
             resume_arguments=tuple(moved) if self.trains else None,
             config={**config, "logger": config["logger"] | logger},
         )
-
-
-def identity(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What tells one job from another. Unset keys are left out, so that a new option changes nothing."""
-    flat, idle = without_added(TrainSettings, flatten(config)), keys_with(TrainSettings, Role.FOLDER)
-    return {key: value for key, value in flat.items() if value is not None and not is_within(key, idle)}
-
-
-def is_placement(key: str) -> bool:
-    """Such a key may differ between the workers of one search."""
-    # Stored searches have `trainer.*` in their names.
-    free = keys_with(TrainSettings, Role.PLACEMENT | Role.REPORTING)
-    return is_within(key, free) and not key.startswith("trainer.")
 
 
 def label(point: Point) -> str:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 
 import optuna
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
@@ -18,12 +19,11 @@ from optuna.trial import FrozenTrial, TrialState
 from bertlab.errors import RunError, UserError
 from bertlab.runs.folder import RunFolder
 from bertlab.sweep.folder import SweepFolder, digest
-from bertlab.sweep.job import Job
-from bertlab.sweep.liveness import Dropped, StopSignal
-from bertlab.sweep.outcome import Failure
+from bertlab.sweep.job import Failure, Job
 from bertlab.sweep.settings import SearchSettings
 from bertlab.sweep.space import Space
 from bertlab.sweep.study import SharedStudy, beat, silence_of
+from bertlab.sweep.supervision import Stopped, StopSignal
 from bertlab.sweep.template import Template, label
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,8 @@ class Worker:
         self.shared.study.pruner = MedianPruner(n_startup_trials=self.settings.random_trials)
         failed_before = len(self.shared.failed)
         while not self.stop.is_requested and not self.shared.is_over:
-            self.shared.hand_back_orphans(self._is_alive)
+            for orphan in filterfalse(self._is_alive, self.shared.trials(TrialState.RUNNING)):
+                self.shared.retry(orphan)
             failures = len(self.shared.failed) - failed_before
             if failures >= _FAILURES_TO_GIVE_UP and not self.shared.trials(TrialState.COMPLETE):
                 raise RunError(f"{failures} trials failed and none finished, so the search stops.")
@@ -57,8 +58,8 @@ class Worker:
                 continue
             try:
                 self._run(trial)
-            except Dropped:
-                self.shared.hand_back(trial)
+            except Stopped:
+                self.shared.retry(trial)
             except UpdateFinishedTrialError:
                 name = self.shared.job_name(trial)
                 log.warning("[%s] This worker fell silent, and the trial was queued again.", name)
@@ -80,7 +81,7 @@ class Worker:
 
     def _run(self, trial: optuna.Trial) -> None:
         study, name = self.shared.study, self.shared.job_name(trial)
-        with self.folder.claim(name, self.stop) as claim:
+        with self.folder.claim(name, self.stop):
             trial.set_user_attr("place", self._place)
             study.sampler = self._sampler(self.shared.index(trial))
             self.space.suggest(trial)
@@ -98,7 +99,7 @@ class Worker:
                 self._fail(trial, Failure(name, str(error), is_mistake=True))
                 return
             watch = self._watcher(trial, job)
-            job.run(claim, self.stop, watch)
+            job.run(self.stop, watch)
             watch()  # The last validation may have come after the last look.
             self._tell(trial, job.folder)
 
@@ -141,7 +142,7 @@ class Worker:
             log.info("[%s] Pruned: it is behind the median of the finished trials.", run.path.name)
             self.shared.study.tell(trial, state=TrialState.PRUNED)
         elif self.stop.is_requested:
-            raise Dropped
+            raise Stopped
         else:
             self._fail(trial, Failure.of(run))
 

@@ -84,11 +84,16 @@ def test_a_hydra_application_passes_its_own_config_and_keeps_its_hydra(keys):
     assert RunFolder(trained.path).read_config()["optim"]["betas"] == [0.8, 0.9]
 
 
-def test_a_mapping_may_have_labels_with_spaces_and_dots(keys):
+def test_a_keywords_value_arrives_as_it_is_and_an_override_can_refer_to_it(keys):
     aliases = {"very good (5)": ["yes"], "2.5": ["maybe"], "no": ["nay"]}
     keys["task"] = {"name": "classify", "labels": list(aliases), "aliases": aliases}
-    trained = bertlab.train(data={"train": ROWS}, logger=None, **keys)
-    assert RunFolder(trained.path).read_config()["task"]["aliases"] == aliases
+    keys["task"]["class_weights"] = {"very good (5)": 2}
+    rows = [{"${lr}": row["text"], "label": row["label"]} for row in ROWS]
+    data = {"train": rows, "text": "${lr}"}
+    trained = bertlab.train("max_steps=${batch_size}", data=data, logger=None, **keys)
+    config = RunFolder(trained.path).read_config()
+    assert (config["task"]["aliases"], config["task"]["class_weights"]) == (aliases, {"very good (5)": 2})
+    assert (config["data"]["text"], config["max_steps"]) == ("${lr}", 5)
 
 
 def test_config_dir_brings_the_users_own_groups(keys, monkeypatch):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from bertlab.sweep.credentials import STORAGE_VARIABLE
+from bertlab.sweep.settings import STORAGE_VARIABLE
 from tests.running import free_port
 from tests.sweep.sweeping import PASSWORD, TIMEOUT, Sweeps
 from tests.sweep.wandb_files import NO_PROBES

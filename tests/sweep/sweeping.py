@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import optuna
+from filelock import FileLock
 
 from bertlab.cli import main
 from bertlab.runs.folder import RunFolder
 from bertlab.sweep import direction, template
 from bertlab.sweep.folder import SweepFolder
-from bertlab.sweep.liveness import locked
 from bertlab.sweep.study import open_storage
 from tests.running import start, wait_for
 from tests.sweep import stand_in
@@ -57,7 +57,7 @@ def statuses(out="sweep"):
 
 
 def load_study():
-    return optuna.load_study(study_name=None, storage=open_storage(None, Path("sweep/study.journal")))
+    return optuna.load_study(study_name=None, storage=open_storage(Path("sweep/study.journal")))
 
 
 def starts(field="job"):
@@ -66,7 +66,7 @@ def starts(field="job"):
 
 def wait_for_end(job, out="sweep"):
     """The job of a killed sweep takes a moment to save its state."""
-    with locked(SweepFolder(Path(out)).locks / f"{job}.job"):
+    with FileLock(SweepFolder(Path(out)).process_lock(job), timeout=TIMEOUT):
         pass
 
 

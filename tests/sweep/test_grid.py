@@ -40,6 +40,19 @@ def test_a_repeat_runs_only_new_settings_unless_it_overwrites(sweeps):
 
 
 @pytest.mark.slow
+def test_a_job_from_before_a_key_existed_is_the_job_with_that_keys_old_value(sweeps):
+    sweeps.run("lr=0.5")
+    state = json.loads((file := Path("sweep/sweep.json")).read_text())
+    del state["jobs"]["0"]["schedule.from_start"]
+    file.write_text(json.dumps(state))
+
+    sweeps.run("lr=0.5", "schedule.from_start=true,false")
+    assert starts() == ["0", "1_schedule.from_start=True"]
+    file.write_text(json.dumps(state | {"format": 99}))
+    assert "format 99" in sweeps.run("lr=0.5", status=2)
+
+
+@pytest.mark.slow
 def test_failed_jobs_are_recorded_and_the_rest_go_on(sweeps):
     output = sweeps.run(f"seed={REFUSED},{KILLED},{CRASHES},1", status=1)
 

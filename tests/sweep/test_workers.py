@@ -3,11 +3,12 @@
 import signal
 from pathlib import Path
 
+import optuna
 import pytest
 from optuna.exceptions import StorageInternalError
 
 from bertlab.sweep import study, worker
-from bertlab.sweep.credentials import STORAGE_VARIABLE, without_credentials
+from bertlab.sweep.settings import STORAGE_VARIABLE, without_credentials
 from tests.running import finish, free_port
 from tests.sweep.stand_in import WAITS
 from tests.sweep.sweeping import PASSWORD, TIMEOUT, jobs, release, starts, statuses, wait_for_end
@@ -103,6 +104,17 @@ def test_an_sql_url_holds_the_study(sweeps):
     assert "Best: trial_000" in sweeps.run(*search, "search.name=shared", out="there")
     assert starts() == ["trial_000"]
     assert "Choose another search.name" in sweeps.run(*search, "search.name=shared", "seed=7", status=2)
+
+
+def test_a_new_machine_joins_a_study_from_before_the_default_precision_was_auto(sweeps):
+    search = ["lr=interval(0.0,1.0)", "search.storage=sqlite:///study.db"]
+    sweeps.run(*search, "precision=32", "search.trials=1", out="here")
+    optuna.load_study(study_name=None, storage="sqlite:///study.db").set_user_attr("format", 1)
+
+    output = sweeps.run(*search, "search.trials=2", out="there")
+    assert starts() == ["trial_000", "trial_001"]
+    assert jobs("there")["trial_001"].read_config()["precision"] == "32"
+    assert "precision=32" in output.partition("Repeat it with:")[2]
 
 
 def test_a_password_reaches_no_file_message_or_job(sweeps, redis_url):

@@ -1,0 +1,31 @@
+"""Configs that earlier releases stored, brought up to date so that they compare with today's as they are."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bertlab.config.schema import Settings, flatten, merge
+from bertlab.config.settings import BenchmarkSettings, EvalSettings, TrainSettings
+
+
+def migrate_config(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """With the keys that have been added since. `stored` may have dotted keys, which stay so.
+
+    Such a key takes the default of its field, which is what runs did before there was a key. The default
+    in `conf/` is for new runs, and may be another.
+    """
+    schema = BenchmarkSettings if "mode" in stored else TrainSettings if "lr" in stored else EvalSettings
+    config, flat = merge(_field_defaults(schema), stored), flatten(stored)
+    distils = any(value is not None for key, value in flat.items() if key.startswith("distill."))
+    if distils and "distill.join" not in flat:  # The first release had no other join.
+        config["distill"]["join"] = "plain"
+    return config
+
+
+def _field_defaults(schema: type[Settings]) -> dict[str, Any]:
+    defaults = {}
+    for name, field in schema.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            defaults[name] = _field_defaults(field.annotation)
+        elif not field.is_required():
+            defaults[name] = field.get_default()
+    return defaults
