@@ -17,7 +17,7 @@ from bertlab.commands import SUMMARIES
 from bertlab.config.schema import flatten
 from bertlab.runs.folder import RunFolder
 from bertlab.sweep import direction
-from bertlab.sweep.launching import Launching
+from bertlab.sweep.launcher import Launcher
 from docs import make_reference
 from tests import tiny
 from tests.running import ROOT
@@ -60,7 +60,7 @@ def test_a_documented_sweep_is_planned(words, monkeypatch):
     def launch(*_):
         raise Planned
 
-    monkeypatch.setattr(Launching, "launch", launch)
+    monkeypatch.setattr(Launcher, "launch", launch)
     monkeypatch.setattr(direction, "is_maximized", lambda task: True)  # It would start a process.
     monkeypatch.setattr(os, "environ", os.environ.copy())  # A sweep sets variables for its workers.
     with pytest.raises(Planned):

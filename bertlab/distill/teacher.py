@@ -28,8 +28,9 @@ from bertlab.models.network import Network
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder, read_json
 from bertlab.runs.trust import OBJECT, TARGET
-from bertlab.tasks.base import TextTask, input_encoder
+from bertlab.tasks.base import TextTask
 from bertlab.tasks.registry import create_task
+from bertlab.tasks.setup import input_encoder
 from bertlab.tasks.splits import Splits
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.runtime.world import World

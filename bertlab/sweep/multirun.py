@@ -16,7 +16,7 @@ from bertlab.runs.folder import folder_at
 from bertlab.sweep import template
 from bertlab.sweep.folder import SweepFolder
 from bertlab.sweep.grid import Grid
-from bertlab.sweep.launching import Launching, make_importable
+from bertlab.sweep.launcher import Launcher, make_importable
 from bertlab.sweep.settings import STORAGE_VARIABLE, SearchSettings, without_credentials
 from bertlab.sweep.supervision import StopSignal
 from bertlab.sweep.template import Configure, Template
@@ -34,15 +34,15 @@ def multirun(request: Request, configure: Configure) -> int:
     make_importable()
     try:
         _check(request)
-        launching = Launching(request, _under(request, "hydra"))
-        sweep = _plan(request, configure, launching)
+        launcher = Launcher(request, _under(request, "hydra"))
+        sweep = _plan(request, configure, launcher)
     except UserError as error:  # Messages quote what was typed.
         raise UserError(without_credentials(str(error))) from None
 
     if os.environ.get("WANDB_RUN_ID"):
         log.warning("WANDB_RUN_ID names one run, so each job of the sweep gets an id of its own.")
     with StopSignal.held(sweep.folder.locks) as stop:
-        errors = launching.launch(sweep, stop) if sweep.tasks else []
+        errors = launcher.launch(sweep, stop) if sweep.tasks else []
     if stop.signals:
         log.info("The sweep was interrupted. %s", _how_to_continue(request, sweep.folder))
         return 128 + stop.signals[0]
@@ -76,7 +76,7 @@ def _check(request: Request) -> None:
             raise UserError(f"{override.key} is a setting of the whole sweep, so it takes one value.")
 
 
-def _plan(request: Request, configure: Configure, launching: Launching) -> "Grid | Search":
+def _plan(request: Request, configure: Configure, launcher: Launcher) -> "Grid | Search":
     swept = [one for one in request.given.values() if one.is_sweep]
     fixed = tuple(
         typed
@@ -93,7 +93,7 @@ def _plan(request: Request, configure: Configure, launching: Launching) -> "Grid
 
     search = _under(request, "search")
     is_search = bool(search) or any(one.is_interval for one in swept)
-    if launching.processes_per_task > 1 and (is_search or not launching.is_slurm):
+    if launcher.processes_per_task > 1 and (is_search or not launcher.is_slurm):
         raise UserError("Only a grid on SLURM can give a job several tasks. Use one task, and devices=N.")
     if not is_search:
         return Grid.plan(jobs, swept, out, bool(overwrite))
@@ -102,8 +102,8 @@ def _plan(request: Request, configure: Configure, launching: Launching) -> "Grid
     from bertlab.sweep.search import Search  # Optuna is slow to import, and grids do without it.
     from bertlab.sweep.space import Space
 
-    settings = validate(SearchSettings, launching.search_config(search), prefix="search.")
-    if settings.workers > 1 and launching.is_serial:
+    settings = validate(SearchSettings, launcher.search_config(search), prefix="search.")
+    if settings.workers > 1 and launcher.is_serial:
         raise UserError(f"search.workers={settings.workers} needs a launcher. Add hydra/launcher=joblib.")
     return Search.plan(jobs, Space.of(request, swept, settings.space, settings.start), out, settings)
 

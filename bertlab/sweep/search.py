@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import optuna
 from optuna.storages import BaseStorage
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from bertlab.compose.overrides import Override
@@ -146,7 +147,7 @@ def _create_study(
     defaults: Mapping[str, str],
     settings: Mapping[str, Any],
 ) -> None:
-    goal = "maximize" if direction.is_maximized(task) else "minimize"
+    goal = StudyDirection.MAXIMIZE if direction.is_maximized(task) else StudyDirection.MINIMIZE
     study = optuna.create_study(study_name=name, storage=storage, direction=goal, load_if_exists=True)
     study.set_user_attr("format", SWEEP_FORMAT)
     study.set_user_attr("defaults", defaults)

@@ -231,7 +231,6 @@ def test_the_feature_cache_gives_the_tokens_of_its_texts():
 
 
 @each_stored("grid", "search")
-@pytest.mark.xfail(reason="stored sweeps have no migration for the default precision yet")
 def test_a_finished_sweep_runs_nothing_again(name, cpu_with_bf16):
     jobs, teachers = write_times(name), write_times("teachers")
     repeat(name, out=name)
@@ -240,7 +239,6 @@ def test_a_finished_sweep_runs_nothing_again(name, cpu_with_bf16):
 
 
 @pytest.mark.parametrize("release", [FIRST_RELEASE])
-@pytest.mark.xfail(reason="stored sweeps have no migration for the default precision yet")
 def test_a_grid_goes_on_with_the_method_and_the_teacher_that_it_began_with():
     jobs, teachers = write_times("grid"), write_times("teachers")
     command = [one for one in read_json("commands.json")["grid"] if "sep_layers" not in one]
@@ -252,10 +250,10 @@ def test_a_grid_goes_on_with_the_method_and_the_teacher_that_it_began_with():
 
 
 @pytest.mark.parametrize("release", [FIRST_RELEASE])
-@pytest.mark.xfail(reason="stored sweeps have no migration for the default precision yet")
 def test_a_search_goes_on_after_its_trials():
     trials = write_times("search")
-    repeat("search", "search.trials=3", "search.prune=false", out="search")
+    command = [one for one in read_json("commands.json")["search"] if "search.trials" not in one]
+    assert main([*command, "search.trials=3", "search.prune=false", f"out={HERE}/search"]) == 0
     assert write_times("search").items() > trials.items()
     assert sorted(write_times("search")) == ["trial_000", "trial_001", "trial_002"]
 

@@ -30,7 +30,7 @@ _LAUNCHER_KEYS = ("hydra/launcher", "hydra.launcher.", "hydra.job.env_set.", "hy
 _EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
 
 
-class Launching:
+class Launcher:
     def __init__(self, request: Request, overrides: Sequence[Override]) -> None:
         with own_hydra(resources.CONF):
             # Kept apart from the global instance, which composing a job's config needs for itself.
@@ -42,19 +42,19 @@ class Launching:
         for override in overrides:
             if not override.key.startswith(_LAUNCHER_KEYS):
                 raise UserError(f"{override.key} has no effect on a sweep. Use out=, or hydra/launcher=.")
-        self._launcher = self._compose(overrides, "hydra.launcher")
+        self._config = self._compose(overrides, "hydra.launcher")
 
     @property
     def is_serial(self) -> bool:
-        return self._launcher["_target_"].endswith(".BasicLauncher")
+        return self._config["_target_"].endswith(".BasicLauncher")
 
     @property
     def is_slurm(self) -> bool:
-        return self._launcher["_target_"].endswith(".SlurmLauncher")
+        return self._config["_target_"].endswith(".SlurmLauncher")
 
     @property
     def processes_per_task(self) -> int:
-        return (self._launcher.get("nodes") or 1) * (self._launcher.get("tasks_per_node") or 1)
+        return (self._config.get("nodes") or 1) * (self._config.get("tasks_per_node") or 1)
 
     def search_config(self, overrides: Iterable[Override]) -> dict[str, Any]:
         return self._compose(overrides, "search")
