@@ -12,6 +12,7 @@ from bertlab.config.settings import TrainSettings
 from bertlab.distill.search import search_sep_layers
 from bertlab.distill.student import set_up_student
 from bertlab.errors import UserError
+from bertlab.models.io.stored import write_checksums
 from bertlab.reports.model_card import write_training_card
 from bertlab.reports.recording import Recording, finished_run, recording
 from bertlab.runs.folder import RunFolder
@@ -129,6 +130,7 @@ def _score(setup: TrainingSetup, evaluator: Evaluator, known: Scores | None, rec
     record.add_scores(selecting.name, scores)
     if scores.calibration is not None:  # Only on the first process, which alone scores.
         scores.calibration.write(record.run.model)
+        write_checksums(record.run.model)
         task: Any = evaluator.task
         evaluator = replace(evaluator, task=task.calibrated(scores.calibration))
     for split in others:

@@ -15,6 +15,7 @@ class ModelHub(HubStandin):
     def __init__(self, cache):
         super().__init__(cache)
         self.revisions = {}  # (repository, revision) -> commit, and the content of each file.
+        self.failing = {}  # A file's name -> the status that it gets.
         self._server.RequestHandlerClass = _Handler
 
     def connect(self, monkeypatch):
@@ -48,6 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
         commit, files = found
         if action in (None, "revision"):
             return 200, json.dumps({"id": repo, "sha": commit}).encode(), {}
+        if name in self.server.hub.failing:
+            return self.server.hub.failing[name], b"{}", {"Retry-After": 0}
         if name not in files:
             return 404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
         return 200, files[name], {"X-Repo-Commit": commit, "ETag": hashlib.sha256(files[name]).hexdigest()}

@@ -81,6 +81,10 @@ class Family:
     def complete_sizes(self) -> None:
         """After the user has changed the config's sizes: set what follows from them, or refuse them."""
 
+    def keys_for_other_runtimes(self) -> dict[str, Any]:
+        """What a saved config needs beside transformers' own keys."""
+        return {}
+
     @property
     def first_position(self) -> int:
         return 0

@@ -128,6 +128,11 @@ class ModernBert(Family):
         if self.config.hidden_size // self.config.num_attention_heads % 2:
             raise UserError("Rotary positions need model.hidden_size / model.num_attention_heads to be even.")
 
+    def keys_for_other_runtimes(self) -> dict[str, Any]:
+        """text-embeddings-inference knows only the names from before transformers 5."""
+        names = {"full_attention": "global_rope_theta", _LOCAL: "local_rope_theta"}
+        return {names[kind]: one["rope_theta"] for kind, one in self.config.rope_parameters.items()}
+
     def attention_planner(self, grouping: Grouping | None) -> AttentionPlanner:
         return _RotaryPlanner(self.config.num_attention_heads, grouping, self.config.sliding_window)
 

@@ -3,8 +3,10 @@
 import json
 import logging
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal, NamedTuple, Self
@@ -13,15 +15,25 @@ from torch import Tensor
 
 from bertlab.config.schema import Settings, validate
 from bertlab.errors import UserError
-from bertlab.models.architectures.registry import OWN_HEAD, HeadKind
+from bertlab.models.architectures.registry import OWN_HEAD, HeadKind, family_of
 from bertlab.models.decomposed.network import Decomposition
 from bertlab.models.pooling import pooling_of, write_sentence_files
 from bertlab.runs import atomic
+from bertlab.runs.checksums import checksum_of
 from bertlab.runs.folder import SWEEP_FILE, RunFolder
 
 log = logging.getLogger(__name__)
 
 MODEL_FORMAT, MATCHING_MODEL_FORMAT = 1, 2  # Only a model with join=match needs the second.
+CHECKSUMS = "checksums.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+_SPECIAL_TOKENS = {
+    "cls_token": ("<s>", "[CLS]"),
+    "sep_token": ("</s>", "[SEP]"),
+    "pad_token": ("<pad>", "[PAD]"),
+    "unk_token": ("<unk>", "[UNK]"),
+    "mask_token": ("<mask>", "[MASK]"),
+}
 # A cased vocabulary has capitals in about a quarter of its tokens; an uncased one in a few markers.
 _CASED_SHARE = 0.05
 
@@ -54,12 +66,18 @@ class Repository(NamedTuple):
         return cls(name, resolve_revision(name, revision or None, local_files_only=not ask_hub))
 
     def file(self, name: str) -> Path | None:
+        """None only if there is no such file. A model's other files change what its weights mean."""
         from transformers.utils import cached_file
 
         try:
             found = cached_file(self.name, name, revision=self.revision)
-        except OSError:
-            return None
+        except OSError as error:
+            if _says_absent(error):
+                return None
+            raise UserError(
+                f"The Hub does not say whether {self.name} has a {name} ({first_line(error)}). Try again "
+                "later, or set HF_HUB_OFFLINE=1 if all of the model's files are cached."
+            ) from error
         return Path(found) if found else None
 
     def read_json(self, name: str, default: Any) -> Any:
@@ -73,6 +91,17 @@ class Repository(NamedTuple):
         if not isinstance(content, type(default)):
             raise UserError(f"{file} should hold a JSON {'list' if default == [] else 'object'}.")
         return content
+
+
+def _says_absent(error: BaseException) -> bool:
+    """transformers raises OSError for a missing file and, with a cause, for an outage or a rate limit."""
+    from huggingface_hub import is_offline_mode
+
+    if error.__cause__ is None or is_offline_mode():
+        return True
+    while error.__cause__ is not None and not hasattr(error, "response"):
+        error = error.__cause__
+    return getattr(getattr(error, "response", None), "status_code", None) == 404
 
 
 def last_used_commit(location: str) -> str | None:
@@ -105,10 +134,14 @@ class StoredModel:
         from bertlab.models.jasper.model import JasperConfig
 
         location = _model_folder(location)
-        repository = Repository.at(location)
+        repository, adapter = Repository.at(location), {}
+        _verify_checksums(Path(location))
         try:
             values, _ = PreTrainedConfig.get_config_dict(repository.name, revision=repository.revision)
         except (OSError, ValueError) as error:
+            with suppress(UserError):
+                adapter = repository.read_json(_ADAPTER_CONFIG, {})
+            _refuse_adapter(location, adapter)
             local = "it has no valid config.json" if Path(location).is_dir() else "there is no such folder"
             raise UserError(
                 f"Cannot load the model {location}: {local}, "
@@ -120,6 +153,7 @@ class StoredModel:
         if values.get("model_type") == JasperConfig.model_type:
             return cls(location, JasperConfig.from_dict(values), recipe, repository)
         if values.get("model_type") not in CONFIG_MAPPING:
+            _refuse_adapter(location, repository.read_json(_ADAPTER_CONFIG, {}))
             raise UserError(
                 f"{location} has no config.json with a model_type that transformers knows "
                 f"(it has {values.get('model_type')!r})."
@@ -162,7 +196,35 @@ class StoredModel:
 
 
 def load_tokenizer(location: str) -> Any:
+    """From a model's files, or from the one file that the `tokenizers` library saves."""
+    path = Path(location)
+    if path.is_file() or (path.is_dir() and [one.name for one in path.glob("*.json")] == ["tokenizer.json"]):
+        return _bare_tokenizer(path if path.is_file() else path / "tokenizer.json")
     return _tokenizer(location, Repository.at(_model_folder(location)), None)
+
+
+def _bare_tokenizer(file: Path) -> Any:
+    """That file does not say which special token has which role, so they are known by their usual names."""
+    from tokenizers import Tokenizer, processors
+    from transformers import PreTrainedTokenizerFast
+
+    try:
+        backend = Tokenizer.from_file(str(file))
+    except Exception as error:  # The library raises no narrower type.
+        raise UserError(f"{file} is not a tokenizer.json ({first_line(error)}).") from None
+    roles = {
+        role: name
+        for role, names in _SPECIAL_TOKENS.items()
+        for name in names
+        if backend.token_to_id(name) is not None
+    }
+    if missing := [" or ".join(names) for role, names in _SPECIAL_TOKENS.items() if role not in roles]:
+        raise UserError(f"{file} has no token {missing[0]}. Train it with that among its special_tokens.")
+    if not backend.num_special_tokens_to_add(is_pair=False):
+        sep, cls = ((roles[role], backend.token_to_id(roles[role])) for role in ("sep_token", "cls_token"))
+        backend.post_processor = processors.BertProcessing(sep, cls)
+    inputs = ["input_ids", "token_type_ids", "attention_mask"]
+    return PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=inputs, **roles)
 
 
 def is_cased(vocabulary: Collection[str]) -> bool:
@@ -216,6 +278,51 @@ def save_model(
     with atomic.atomic_path(folder) as aside:
         _write_description(aside, model, tokenizer, recipe, dtype)
         write_weights(aside, weights, variant_of(model.config, recipe))
+        write_checksums(aside)
+
+
+def write_checksums(folder: Path) -> None:
+    """Call again after adding a file that changes the model's answers."""
+    files = (one for one in sorted(folder.rglob("*")) if one.suffix in (".json", ".safetensors"))
+    sums = {
+        file.relative_to(folder).as_posix(): {"bytes": file.stat().st_size, "crc32": checksum_of(file)}
+        for file in files
+        if file.name != CHECKSUMS
+    }
+    atomic.write_json(folder / CHECKSUMS, sums)
+
+
+def _verify_checksums(folder: Path) -> None:
+    """Damage on a disk keeps a file's size, or leaves it unreadable. One of another size has been edited."""
+    if not (folder / CHECKSUMS).is_file():
+        return
+    sums = Repository(str(folder)).read_json(CHECKSUMS, {})
+    for file in folder.rglob("*.*"):
+        written, now = sums.get(file.relative_to(folder).as_posix()), file.stat()
+        is_comparable = isinstance(written, dict) and written.get("bytes") == now.st_size
+        if is_comparable and written.get("crc32") != _checksum(file.resolve(), now.st_ctime_ns):
+            raise UserError(
+                f"{file} is not as it was saved, so it may be damaged. Put a copy in its place or, if you "
+                f"changed it on purpose, delete {folder / CHECKSUMS}."
+            )
+
+
+@cache
+def _checksum(file: Path, _changed_at: int) -> int:
+    """A command opens its model several times."""
+    return checksum_of(file)
+
+
+def _refuse_adapter(location: str, adapter: Mapping[str, Any]) -> None:
+    if not adapter:
+        return
+    base, run = adapter.get("base_model_name_or_path"), RunFolder(Path(location).absolute().parent)
+    advice = (
+        f"Use {run.model}, into which it is merged."
+        if run.exists() and run.model.is_dir()
+        else "Merge it into that with peft's merge_and_unload(), and save the result with its tokenizer."
+    )
+    raise UserError(f"{location} is a peft adapter for the base model {base}, not a whole model. {advice}")
 
 
 def model_files(model: Any, tokenizer: Any, recipe: Recipe) -> dict[str, str]:
@@ -243,8 +350,16 @@ def _write_description(folder: Path, model: Any, tokenizer: Any, recipe: Recipe,
         values["bertlab"]["format"] = MATCHING_MODEL_FORMAT
     if variant := variant_of(config, recipe):
         values["model_type"] = f"bertlab-{variant}"
+    if family := family_of(config):
+        values |= family.keys_for_other_runtimes()
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+    if config.problem_type == "regression":
+        # sentence-transformers' CrossEncoder would add a sigmoid, and read as much as the tokenizer allows.
+        values["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
+        values.pop("sbert_ce_default_activation_function", None)
+        file = folder / "tokenizer_config.json"
+        atomic.write_json(file, json.loads(file.read_bytes()) | {"model_max_length": recipe.max_length})
     if pooling_of(config):
         write_sentence_files(folder, config, recipe.max_length)
     atomic.write_json(folder / "config.json", values)
