@@ -62,7 +62,7 @@ def run(settings: AskSettings) -> None:
         with output_file(chosen, "ask", "answers.jsonl") as file:
             answer_file(ask, questions, data, file)
     else:
-        print(*map(_answer_line, ask(str(settings.question))), sep="\n")
+        print(*map(_answer_line, ask(question=str(settings.question))), sep="\n")
 
 
 def _answer_line(answer: dict[str, Any]) -> str:
