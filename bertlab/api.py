@@ -134,20 +134,19 @@ def _dotted(key: str, value: Any, objects: dict[str, Supplied]) -> Iterator[tupl
         objects[supplied] = supplied
         return {OBJECT: str(supplied)}
 
-    if key in keys_with(TrainSettings, Role.DATA) and not all(
-        isinstance(one, _PLAIN) for one in as_list(value)
-    ):
+    is_path = all(isinstance(one, _PLAIN) for one in as_list(value))
+    if key in keys_with(TrainSettings, Role.DATA) and not is_path:
         value = _as_file(key, value)
     if not isinstance(value, Mapping):
         value = plain(value)
     # A mapping of labels goes whole if one has a space or a dot, which would not do in a key.
-    if isinstance(value, Mapping) and not (
+    if not isinstance(value, Mapping) or (
         key.startswith("task.") and re.search(r"\W", "".join(map(str, value)))
     ):
-        for name, inner in value.items():
-            yield from _dotted(f"{key}.{name}", inner, objects)
-    else:
         yield key, plain(value)
+        return
+    for name, inner in value.items():
+        yield from _dotted(f"{key}.{name}", inner, objects)
 
 
 def _with_objects(node: Any, objects: Mapping[str, Supplied]) -> Any:

@@ -20,9 +20,9 @@ PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """<!-- Written by `make docs`, from the settings classes and the comments in conf/. -->
 # Reference of config keys
 
-This page lists the keys of every command. You set a key on the command line, as in `bertlab train lr=3e-5`,
-and [Configuration](config.md) explains the syntax. A key whose default is `null` may be left out, unless it
-names the command's input. `bertlab COMMAND --help` prints the same keys.
+[Configuration](config.md) explains the syntax, and `bertlab COMMAND --help` prints the same keys. An empty
+default is `null`: the key may be left out, unless it names the command's input.
+A switch is `true` or `false`.
 """
 FAMILIES = ("classify", "multilabel", "regress", "tag", "qa", "choice", "rank", "embedding", "mlm", "asr")
 # For each group, options that have all of its keys between them.
@@ -39,8 +39,8 @@ SHARED = {
     "run": ("Run keys", "train"),
     "common/inference": ("Inference keys", "predict"),
 }
-_TYPES = {"string": "text", "boolean": "true, false", "array": "list", "object": "mapping"}
-_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
+_TYPES = {"string": "text", "boolean": "switch", "array": "list", "object": "mapping"}
+_HEADER = "\n| Key | Values | Default | Meaning |\n|---|---|---|---|"
 
 
 def types_of(schema: type[BaseModel], prefix: str = "") -> dict[str, str]:
@@ -70,20 +70,32 @@ def _in_words(field: Mapping[str, Any]) -> Iterator[str]:
         )
     else:
         kind = field.get("type", "object")
-        bounds = [
-            f"{sign} {field[name]:g}" for name, sign in _BOUNDS.items() if field.get(name, 2**63) < 2**62
-        ]
-        yield f"{_TYPES.get(kind, kind)} {' and '.join(bounds)}".strip()
+        yield _TYPES.get(kind, kind) + _range_of(field)
+
+
+def _range_of(field: Mapping[str, Any]) -> str:
+    low, opening = (field["minimum"], "[") if "minimum" in field else (field.get("exclusiveMinimum"), "(")
+    high, closing = (field["maximum"], "]") if "maximum" in field else (field.get("exclusiveMaximum"), ")")
+    if low is None:
+        return ""
+    if high is None or high > 2**62:  # A seed's limit is of no interest.
+        return f" {'≥' if opening == '[' else '>'}{low:g}"
+    return f" {opening}{low:g},{high:g}{closing}"
+
+
+def row(key: str, kind: str, default: str, meaning: str) -> str:
+    return f"| `{key}` | {kind} | {default} | {meaning.replace('<doc>', '`<doc>`')} |"
+
+
+def shown(value: Any) -> str:
+    return "" if value is None else f"`{as_typed(value)}`"
 
 
 def table(
     title: str, meanings: Mapping[str, str], types: Mapping[str, str], values: Mapping[str, Any]
 ) -> str:
-    rows = (
-        f"| `{key}` | {types[key]} | `{as_typed(values.get(key, {}))}` | {text.replace('<doc>', '`<doc>`')} |"
-        for key, text in meanings.items()
-    )
-    return "\n".join([title, "", "| Key | Values | Default | Meaning |", "|---|---|---|---|", *rows, ""])
+    rows = (row(key, types[key], shown(values.get(key, {})), text) for key, text in meanings.items())
+    return "\n".join([title, _HEADER, *rows, ""])
 
 
 def request_for(command: str, *overrides: str) -> Request:
@@ -97,44 +109,38 @@ def names(keys: Iterable[str]) -> str:
 def also_taken(command: str) -> str:
     included = included_configs(command)[1:]
     if "train" in included:
-        return " It also takes the keys of `train`."
-    titles = [title.lower() for name, (title, _) in SHARED.items() if name in included]
-    links = " and the ".join(f"[{title}](#{title.replace(' ', '-')})" for title in titles)
-    return f" It also takes the {links}." if links else ""
+        return " Also takes the keys of `train`."
+    shared = [title.split()[0].lower() for name, (title, _) in SHARED.items() if name in included]
+    links = " and ".join(f"[{name}](#{name}-keys)" for name in shared)
+    return f" Also takes the {links} keys." if links else ""
 
 
 def shared_sections() -> Iterator[str]:
     for name, (title, command) in SHARED.items():
-        request = request_for(command)
-        users = names(one for one in SUMMARIES if name in included_configs(one))
-        meanings = comments_in(CONF / f"{name}.yaml")
-        yield table(
-            f"## {title}\n\nOf {users}.", meanings, types_of(request.schema), flatten(request.compose())
-        )
+        request, meanings = request_for(command), comments_in(CONF / f"{name}.yaml")
+        yield table(f"## {title}", meanings, types_of(request.schema), flatten(request.compose()))
 
 
-def sections_of_tasks() -> Iterator[str]:
-    """A key that several families have with one meaning stands once, with each family's default."""
-    nodes = {family: request_for("train", f"task={family}").compose()["task"] for family in FAMILIES}
-    types = {family: types_of(type(create_task(node)), "task.") for family, node in nodes.items()}
-    families: dict[tuple[str, str], list[str]] = {}
-    for family, node in nodes.items():
-        for key_and_meaning in group_meanings("task", node).items():
-            families.setdefault(key_and_meaning, []).append(family)
+def with_families(default: tuple[str, list[str]]) -> str:
+    value, families = default
+    return f"{'/'.join(families)} {value}".strip()
 
-    rows = ["### task", "", "| Key | Values | Default | Meaning |", "|---|---|---|---|"]
-    for (key, text), sharing in families.items():
-        if len(sharing) > 1:
-            by_default: dict[str, list[str]] = {}
-            for family in sharing:
-                by_default.setdefault(as_typed(flatten(nodes[family], "task.")[key]), []).append(family)
-            defaults = "; ".join(f"`{value}` for {', '.join(some)}" for value, some in by_default.items())
-            rows.append(f"| `{key}` | {types[sharing[0]][key]} | {defaults} | {text} |")
-    yield "\n".join([*rows, ""])
-    for family, node in nodes.items():
-        own = {key: text for (key, text), sharing in families.items() if sharing == [family]}
-        if own:
-            yield table(f"### task={family}", own, types[family], flatten(node, "task."))
+
+def section_of_tasks() -> str:
+    """A key stands once for all the families in which it has one meaning."""
+    kinds: dict[tuple[str, str], str] = {}
+    defaults: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for family in FAMILIES:
+        node = request_for("train", f"task={family}").compose()["task"]
+        types, values = types_of(type(create_task(node)), "task."), flatten(node, "task.")
+        for key, text in group_meanings("task", node).items():
+            kinds.setdefault((key, text), types[key])
+            defaults.setdefault((key, text), {}).setdefault(shown(values[key]), []).append(family)
+    rows = (
+        row(key, kind, "; ".join(map(with_families, defaults[key, text].items())), text)
+        for (key, text), kind in kinds.items()
+    )
+    return "\n".join(["### task\n\nThe default names the families that have the key.", _HEADER, *rows, ""])
 
 
 def sections_of_training() -> Iterator[str]:
@@ -144,10 +150,10 @@ def sections_of_training() -> Iterator[str]:
     yield table(title, comments_in(CONF / "train.yaml"), types, flatten(train.compose()))
     for group, options in GROUPS.items():
         node = ChainMap(*(request_for("train", f"{group}={one}").compose()[group] for one in options))
-        title = f"### {group}\n\nThe options of this group are {names(train.groups[group])}."
+        title = f"### {group}\n\nOptions: {names(train.groups[group])}."
         yield table(title, group_meanings(group, node), types, flatten(node, f"{group}."))
-    yield from sections_of_tasks()
-    title = "### search\n\nThese keys apply to a Bayesian [sweep](sweeps.md)."
+    yield section_of_tasks()
+    title = "### search\n\nFor a Bayesian [sweep](sweeps.md)."
     yield table(
         title, comments_in(CONF / "sweep.yaml"), types_of(SearchSettings, "search."), search_defaults()
     )
@@ -155,7 +161,7 @@ def sections_of_training() -> Iterator[str]:
 
 def section_of(command: str) -> str:
     request, own = request_for(command), comments_in(CONF / f"{command}.yaml")
-    title = f"## {command}\n\nUse `bertlab {command}` to {SUMMARIES[command]}.{also_taken(command)}"
+    title = f"## {command}\n\nTo {SUMMARIES[command]}.{also_taken(command)}"
     return table(title, own, types_of(request.schema), flatten(request.compose()))
 
 
