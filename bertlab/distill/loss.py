@@ -13,12 +13,12 @@ from bertlab.distill.rows import StudentBatch
 from bertlab.models.architectures.registry import family_of
 from bertlab.models.decomposed.matching import MATCHING_MODULE
 from bertlab.models.network import Network, Output
-from bertlab.training.criterion import Criterion, Task
+from bertlab.training.criterion import Criterion, Trainable
 
 _LAYER_NUMBER = re.compile(r"(?<=\.layer\.)\d+|(?<=\blayers\.)\d+")
 
 
-class TeachableTask(Task, Protocol):
+class TeachableTask(Trainable, Protocol):
     def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Any, temperature: float) -> Tensor: ...
 
 

@@ -22,8 +22,8 @@ from bertlab.reports.separation import write_separation
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
 from bertlab.tasks import TextTask
-from bertlab.tasks.base import stored_input_encoder
 from bertlab.tasks.registry import create_task
+from bertlab.tasks.setup import stored_input_encoder
 from bertlab.tasks.splits import Splits
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.runtime.precision import Precision
@@ -109,7 +109,7 @@ def _speedups(
     settings = validate(TrainSettings, first.read_config())
     task = create_task(settings.task | {"_target_": family})  # Not whatever that file names.
     assert isinstance(task, TextTask)
-    splits = Splits.for_training(task, settings)
+    splits = Splits(task, settings.data, settings.distill.unlabelled)
     world = World(precision.device)
     size = world.pass_size(settings.batch_size, settings.micro_batch_size)
     evaluator, timed = Evaluator(task, world, precision, size), {}

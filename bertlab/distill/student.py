@@ -22,7 +22,8 @@ from bertlab.models.decomposed.network import DecomposedNetwork, Decomposition
 from bertlab.models.io.initialise import StartingPoint
 from bertlab.models.network import Network
 from bertlab.runs.folder import OUTPUTS
-from bertlab.tasks.base import Task, TextTask, decomposition_for, input_encoder
+from bertlab.tasks.base import Task, TextTask
+from bertlab.tasks.setup import decomposition_for, input_encoder, training_setup
 from bertlab.tasks.splits import Splits, leak_warnings
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.runtime.precision import Precision
@@ -46,7 +47,7 @@ def set_up_student(
     """`train` makes the teacher's run, if one is needed."""
     if not isinstance(task, TextTask):
         raise UserError(f"distill.* applies to text tasks with labels, and task={task.name} is none.")
-    splits = Splits.for_training(task, settings)
+    splits = Splits(task, settings.data, settings.distill.unlabelled)
     if not splits.has_labels:
         splits.task = _as_taught(splits.task, settings.distill.teacher)
     start = StartingPoint.of(with_converted_weights(settings.model))
@@ -54,7 +55,7 @@ def set_up_student(
     encoder = input_encoder(task, start.tokenizer, start.config, settings.data.max_length)
     settings = settings.but(task=task.as_node(), data=settings.data.but(max_length=encoder.max_length))
     student = Student.plan(settings, task, start, encoder)
-    setup = task.problem(settings, splits, start, student.layout)
+    setup = training_setup(settings, splits, start, student.layout)
 
     further = []
     if settings.distill.unlabelled and splits.has_labels:

@@ -84,9 +84,6 @@ class Task(Settings, ABC):
     def synthetic_file(self, model: ModelSettings, max_length: int | None, count: int, folder: Path) -> Path:
         """Write a data file of `count` random examples, each as long as the model and the task allow."""
 
-    def write_synthetic(self, settings: TrainSettings, count: int, folder: Path) -> Path:  # To go.
-        return self.synthetic_file(settings.model, settings.data.max_length, count, folder)
-
     def counts(self, batch: Any) -> Mapping[str, int]:
         return {"label": len(batch)}
 
@@ -288,9 +285,6 @@ class TextTask(Task):
     def synthetic_file(self, model: ModelSettings, max_length: int | None, count: int, folder: Path) -> Path:
         return write_synthetic_texts(self, model, max_length, count, folder / "synthetic.jsonl")
 
-    def problem(self, settings: TrainSettings, splits: Splits, start: StartingPoint, layout: Any) -> Any:
-        return training_setup(settings, splits, start, layout)  # To go.
-
 
 def with_outputs(
     rows: Features, outputs: Sequence[np.ndarray]
@@ -325,7 +319,3 @@ def without_label(key: RankingKey, label: str | None) -> RankingKey:
 
 def _sum_of_row_means(values: Tensor) -> Tensor:
     return values.reshape(len(values), -1).mean(1).sum()
-
-
-# To go, once their importers take them from bertlab.tasks.setup.
-from bertlab.tasks.setup import decomposition_for, input_encoder, own_length, stored_input_encoder  # noqa: E402, F401

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from bertlab import resources
-from bertlab.config.settings import DataSettings, TrainSettings
+from bertlab.config.settings import DataSettings
 from bertlab.data.columns import Columns
 from bertlab.data.features import Encoded, Features, cached_features, chunked
 from bertlab.data.holdout import Split, overlap, part_of_train, with_groups
@@ -121,10 +121,6 @@ class Splits(SplitLoader):
         self._train: Split | None = None
         if data.dir and task.source is None:
             raise UserError(f"task={task.name} reads single files: give data.train=FILE instead of data.dir.")
-
-    @classmethod
-    def for_training(cls, task: "TextTask", settings: TrainSettings) -> Self:  # To go.
-        return cls(task, settings.data, settings.distill.unlabelled)
 
     def fit_task(self, split: str) -> "TextTask":
         """Settle what the task takes from the data, such as its labels."""

@@ -56,9 +56,6 @@ class Trainable(Protocol):
         """Predictions and metrics, from `per_row` of every row of a split, in order."""
 
 
-Task = Trainable  # Until its importers have the new name.
-
-
 class KnownLoss(NamedTuple):
     """One pass's share of a loss that was worked out over the whole update."""
 

@@ -152,7 +152,11 @@ def _with_synthetic_data(task: Task, settings: BenchmarkSettings) -> Iterator[Be
         raise UserError(f"synthetic=true makes its own data. Leave out data.{given[0]}.")
     whole_batches = max(2, min(settings.steps, _MOST_SYNTHETIC_EXAMPLES // settings.batch_size))
     with TemporaryDirectory() as folder:
-        file = str(task.write_synthetic(settings, whole_batches * settings.batch_size, Path(folder)))
+        file = str(
+            task.synthetic_file(
+                settings.model, settings.data.max_length, whole_batches * settings.batch_size, Path(folder)
+            )
+        )
         yield settings.but(data=data.but(train=file, dev=file))
 
 
