@@ -20,7 +20,7 @@ from tests.serving.conftest import serving
 from tests.test_docs import blocks
 
 DEMO = (ROOT / "examples/demo.sh").read_text("utf-8").partition("set -e\n")[2]
-SMALL = ["max_steps=2", "data.limit=12", "lr=1e-6"]  # At a higher rate, a tagger learns to find nothing.
+SMALL = ["max_steps=2", "data.limit=12"]
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +61,8 @@ def shape(value):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/tutorials/*.md")), ids=lambda page: page.stem)
 def test_a_tutorial_ends_with_the_kind_of_reply_that_it_shows(page):
-    reply = follow("".join(blocks(page, "sh")))
+    # In two updates at its own rate, the tagger would only learn to find nothing.
+    reply = follow("".join(blocks(page, "sh")).replace("lr=3e-4", "lr=0"))
     shown = json.loads(blocks(page, "json")[-1])
     assert shape(reply) == shape(shown)
 
