@@ -12,6 +12,7 @@ from bertlab.compose.request import Request, own_part_of
 from bertlab.config.migration import migrate_config
 from bertlab.config.roles import NOT_LEARNT, Role, keys_with
 from bertlab.config.schema import differences, flatten, is_within, merge, put, validate
+from bertlab.config.secrets import without_secrets
 from bertlab.config.settings import TrainSettings
 from bertlab.errors import UserError
 from bertlab.runs.folder import RunFolder, folder_at, read_json
@@ -88,7 +89,8 @@ def started_or_resumed(request: Request, config: dict[str, Any]) -> dict[str, An
         config["precision"] = requested["precision"]
     for key, value in _check_same_run(request, run, requested, config).items():
         put(stored, key, value)
-    del stored["logger"], stored["trainer"]  # Their keys vary, so the command's replace them whole.
+    # Their keys vary and may be secret, so the command's replace them whole.
+    del stored["logger"], stored["trainer"], stored["callbacks"]
     return inherited(request, run, config, stored) | {"out": None, "resume": str(run.path)}
 
 
@@ -159,7 +161,9 @@ def _check_same_run(
     request: Request, run: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Refuses changes that would make it another run, and returns the new values of the others."""
-    old, new = (flatten(validate(request.schema, one).model_dump(mode="json")) for one in (old, new))
+    old, new = (
+        flatten(without_secrets(validate(request.schema, one).model_dump(mode="json"))) for one in (old, new)
+    )
     may_change = [*keys_with(TrainSettings, NOT_LEARNT | Role.DATA)]
     if run.last_checkpoint.is_file():  # It has the weights, and a hash of the tokenizer and the teacher.
         may_change += [key for key in keys_with(TrainSettings, Role.MODEL) if _is_gone(old[key])]

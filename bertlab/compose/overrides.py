@@ -17,7 +17,10 @@ from bertlab.errors import UserError
 
 _OVERRIDE = re.compile(r"(?P<prefix>\+\+|\+|~|)(?P<key>[\w./@-]+)(?:=(?P<value>.*))?", re.DOTALL | re.ASCII)
 
-_ALIASES = {"task.max_length": "data.max_length"}  # The task's own length is only the default of that key.
+_ALIASES = {
+    "task.max_length": "data.max_length",  # The task's own length is only the default of that key.
+    **dict.fromkeys(["hydra.run.dir", "hydra.sweep.dir"], "out"),  # As any Hydra application calls it.
+}
 # `prepare` has flat keys, and takes the other commands' names for them too.
 _PREPARE_ALIASES = {
     **{f"data.{key}": key for key in ("max_length", "encoding", "seed", "columns", "sheet")},

@@ -174,8 +174,6 @@ class Request:
 
     def _check_name(self, override: Override) -> None:
         key, top = override.key, override.top
-        if key in ("hydra.run.dir", "hydra.sweep.dir"):
-            raise UserError(f"bertlab does not read {key}. Use out=FOLDER.")
         if top in ("hydra", "search"):
             raise UserError(f"{key} is a setting of sweeps. Add -m.")
         if key in self.groups and override.prefix != "~" and override.value is not None:

@@ -202,6 +202,7 @@ class LoggerSettings(PartSettings):
     entity: str | None = None
     group: str | None = None
     run_name: str | None = None
+    texts: bool | None = None
     dir: Location | None = None
 
     @model_validator(mode="after")

@@ -9,6 +9,7 @@ from copy import deepcopy
 from typing import Any
 
 from bertlab.config.schema import validate
+from bertlab.config.secrets import without_secrets
 from bertlab.config.settings import LoggerSettings, TrainSettings
 from bertlab.distill.teacher import Train
 from bertlab.errors import UserError
@@ -138,6 +139,6 @@ def _adopt(chosen: RunFolder, run: RunFolder, settings: TrainSettings) -> None:
     for path in (chosen.model, chosen.predictions, chosen.metrics_file):
         with atomic.atomic_path(run.path / path.name) as aside:
             (shutil.copytree if path.is_dir() else shutil.copy)(path, aside)
-    config = chosen.read_config() | {"logger": settings.logger.model_dump(mode="json")}
+    config = chosen.read_config() | without_secrets({"logger": settings.logger.model_dump(mode="json")})
     config["distill"] |= {"sep_layers": "auto", "keep": settings.distill.keep}
     run.write_config(config, "train")

@@ -12,6 +12,7 @@ import torch
 
 from bertlab.config.roles import Role, keys_with
 from bertlab.config.schema import flatten, paths_of
+from bertlab.config.secrets import without_secrets
 from bertlab.config.settings import RunSettings, TrainSettings
 from bertlab.data.holdout import overlap_warnings
 from bertlab.data.tokenizer import unknown_token_warnings
@@ -265,7 +266,7 @@ def _check_expendable(run: RunFolder, settings: RunSettings) -> None:
 
 def _saved_config(settings: RunSettings) -> dict[str, Any]:
     """Without what ties it to this folder, so that it repeats the run elsewhere."""
-    config = settings.model_dump(mode="json")
+    config = without_secrets(settings.model_dump(mode="json"))
     return (
         config
         | {"out": None, "overwrite": False, "trust_code": False}

@@ -19,6 +19,7 @@ from filelock import FileLock
 from bertlab.config.migration import migrate_config
 from bertlab.config.roles import Role, keys_with
 from bertlab.config.schema import flatten, is_within
+from bertlab.config.secrets import without_secrets
 from bertlab.config.settings import TrainSettings
 from bertlab.errors import UserError
 from bertlab.runs import atomic
@@ -102,7 +103,9 @@ def job_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """What tells one job from another, by dotted keys, whichever release wrote `config`."""
     ignored = (*_OF_THE_FOLDER, "logger", "experiment")  # An experiment's keys stand in the config.
     return {
-        key: value for key, value in flatten(migrate_config(config)).items() if not is_within(key, ignored)
+        key: value
+        for key, value in flatten(without_secrets(migrate_config(config))).items()
+        if not is_within(key, ignored)
     }
 
 

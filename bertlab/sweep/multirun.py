@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from bertlab.compose.overrides import Override
 from bertlab.compose.request import Request
 from bertlab.config.schema import validate
+from bertlab.config.secrets import masked
 from bertlab.config.settings import RunSettings
 from bertlab.errors import UserError
 from bertlab.runs.folder import folder_at
@@ -125,7 +126,7 @@ def _how_to_continue(request: Request, folder: SweepFolder) -> str:
         if override.key == "search.storage" and without_credentials(argument) != argument:
             condition = f"the storage URL in ${STORAGE_VARIABLE} and "
         elif override.key not in ("out", "overwrite"):
-            arguments.append(argument)
+            arguments.append(masked(argument))
     command = ["bertlab", request.command, "-m", *request.flags, *arguments, f"out={folder.path}"]
     return f"Continue with {condition}this command:\n  {shlex.join(command)}"
 

@@ -11,6 +11,7 @@ from bertlab.compose.overrides import Override, quoted
 from bertlab.compose.request import Request
 from bertlab.config.roles import Role, keys_with
 from bertlab.config.schema import flatten, is_within, validate
+from bertlab.config.secrets import masked, without_secrets
 from bertlab.config.settings import TrainSettings
 from bertlab.runs.trust import named_code
 from bertlab.sweep.folder import SweepFolder
@@ -56,7 +57,7 @@ class Template:
         moved = [
             str(one)
             for one in request.overrides
-            if is_within(one.key, (*PLACEMENT, "trust_code")) and one.text != "auto"
+            if is_within(one.key, (*PLACEMENT, "trust_code", "callbacks")) and one.text != "auto"
         ]
         # Code that a stored config names is imported only if the command names it too.
         named = named_code(
@@ -71,12 +72,12 @@ class Template:
             program=(*self.program, request.command, *request.flags),
             arguments=request.arguments,
             resume_arguments=tuple(moved) if self.trains else None,
-            config={**config, "logger": config["logger"] | logger},
+            config=without_secrets({**config, "logger": config["logger"] | logger}),
         )
 
 
 def label(point: Point) -> str:
-    return " ".join(f"{one.key}={_short(one.value)}" for one in point)
+    return " ".join(masked(f"{one.key}={_short(one.value)}") for one in point)
 
 
 def _short(value: Any) -> str:

@@ -13,7 +13,7 @@ from typing import Any, Self
 from pytorch_lightning.loggers import Logger, TensorBoardLogger
 
 from bertlab.config.schema import as_list, flatten
-from bertlab.config.settings import LoggerSettings
+from bertlab.config.settings import LoggerSettings, model_label
 from bertlab.errors import UserError
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
@@ -89,6 +89,7 @@ class Loggers:
         command: str,
         own: Sequence[Logger] = (),
     ) -> Self:
+        config = _naming_the_model(config)
         members: list[Logger] = [MetricsFile(run.metrics_file), *own]
         for logger in own:
             logger.log_hyperparams(_hyperparameters(config))
@@ -148,6 +149,14 @@ def checked_loggers(settings: LoggerSettings) -> list[Logger]:
                 f"W&B refuses logger.project or WANDB_RUN_ID. {error}. A team's name goes in logger.entity."
             ) from None
     return []
+
+
+def _naming_the_model(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A preset's name would stand for whatever weights replaced its own."""
+    if not (model := config.get("model")):
+        return config
+    name = model_label(model["name"], model["base"], model["pretrained"] or model["config"])
+    return config if name == model["name"] else {**config, "model": model | {"name": name, "base": None}}
 
 
 def _hyperparameters(config: Mapping[str, Any]) -> dict[str, Any]:

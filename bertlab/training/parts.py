@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 from pytorch_lightning import callbacks, plugins
 
 from bertlab.config.schema import Supplied
+from bertlab.config.secrets import WITHHELD, masked
 from bertlab.config.settings import TrainSettings
 from bertlab.errors import UserError, did_you_mean
 from bertlab.runs.trust import OBJECT, TARGET
@@ -35,6 +36,8 @@ def build(node: Any, key: str) -> Any:
     """`node`, with each part in it made from its other keys. `_partial_: true` leaves one uncalled."""
     if isinstance(node, list):
         return [build(one, key) for one in node]
+    if isinstance(node, str) and WITHHELD in node:
+        raise UserError(f"{key} holds a secret, so it was not stored. Give it again, as {key}=...")
     if not isinstance(node, Mapping):
         return node
     if OBJECT in node:
@@ -54,7 +57,7 @@ def build(node: Any, key: str) -> Any:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"Cannot make {key} from {node[TARGET]}: {error}") from error
+        raise UserError(f"Cannot make {key} from {node[TARGET]}: {masked(str(error))}") from None
 
 
 def has_own_callbacks(settings: TrainSettings) -> bool:

@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from pytorch_lightning.loggers import WandbLogger
 
 from bertlab.config.schema import flatten
+from bertlab.config.secrets import masked
 from bertlab.config.settings import LoggerSettings
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
@@ -24,7 +26,7 @@ _WAIT_SECONDS = {"init_timeout": 30, "finish_timeout": 60}
 
 class RunWandbLogger(WandbLogger):
     def __init__(self, run: RunFolder, settings: LoggerSettings, config: Mapping[str, Any], job: str) -> None:
-        self._prune_request = run.prune_request
+        self._prune_request, self._sends_texts = run.prune_request, bool(settings.texts)
         # W&B lets an argument win over its own variables, so bertlab's defaults have to give way here.
         variable = os.environ.get
         folder = Path(settings.dir or variable("WANDB_DIR") or run.path).expanduser()
@@ -66,7 +68,7 @@ class RunWandbLogger(WandbLogger):
         if results["status"] == "interrupted" and self._prune_request.exists():
             headline["status"] = "pruned"
         with self._surviving("finish"):
-            if tables := _tables(results):
+            if tables := _tables(results, self._sends_texts):
                 run.log({"step": results["steps"], **tables})
             run.summary.update({**scores, **headline, **(results.get("throughput") or {})})
             run.finish(exit_code=0 if headline["status"] in ("finished", "pruned") else 1)
@@ -81,8 +83,8 @@ class RunWandbLogger(WandbLogger):
             _abandon_wandb()
 
 
-def _tables(results: Mapping[str, Any]) -> dict[str, Any]:
-    """For each split: the scores by class and by confidence, and the most confident mistakes."""
+def _tables(results: Mapping[str, Any], with_texts: bool) -> dict[str, Any]:
+    """For each split: the scores by class and by confidence, and perhaps the most confident mistakes."""
     import wandb
 
     records = {}
@@ -93,7 +95,7 @@ def _tables(results: Mapping[str, Any]) -> dict[str, Any]:
         ]
     for split, coverage in results.get("coverage", {}).items():
         records[f"{split}/coverage"] = coverage
-    for split, mistakes in results.get("mistakes", {}).items():
+    for split, mistakes in results.get("mistakes", {}).items() if with_texts else ():
         records[f"{split}/mistakes"] = [  # W&B wants one type in a column, and ids may have several.
             {key: value if key == "confidence" else spelled(value) for key, value in line.items()}
             for line in mistakes
@@ -118,10 +120,12 @@ def _run_id(run: RunFolder) -> str:
 def _start_wandb(mode: str, options: Mapping[str, Any]) -> Any:
     import wandb
 
-    waits: Any = {
+    chosen: Any = {
         key: float(os.environ.get(f"WANDB_{key.upper()}", wait)) for key, wait in _WAIT_SECONDS.items()
     }
-    quiet = wandb.Settings(silent=True, console="off", finish_timeout_raises=True, **waits)
+    if any(masked(argument) != argument for argument in sys.argv):
+        chosen["x_disable_meta"] = True  # That record has the command line.
+    quiet = wandb.Settings(silent=True, console="off", finish_timeout_raises=True, **chosen)
     # Offline too, `resume` is recorded, so that a sync adds each part to the one before.
     run = wandb.init(mode=mode, resume="allow", reinit="create_new", settings=quiet, **options)  # type: ignore[arg-type]
     # W&B's own step counter drops rows that go back, as those after a resume from a checkpoint do.

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from bertlab.config.secrets import without_secrets
 from bertlab.config.settings import TrainSettings
 from bertlab.distill.search import search_sep_layers
 from bertlab.distill.student import set_up_student
@@ -80,7 +81,9 @@ def _train_and_score(setup: TrainingSetup, record: Recording, precision: Precisi
 
     def write_card(folder: Path, step: int, scores: Mapping[str, Any]) -> None:
         if world.is_first and folder.is_dir():
-            write_training_card(folder, settings.model_dump(mode="json"), record.results, step, scores)
+            write_training_card(
+                folder, without_secrets(settings.model_dump(mode="json")), record.results, step, scores
+            )
 
     def write_snapshot(folder: Path, weights: Mapping[str, Tensor]) -> None:
         setup.write_model(folder, weights)

@@ -124,7 +124,6 @@ def test_a_dollar_sign_stays_text_in_all_that_follows_a_run(tiny_bert):
         ("train lr=1e-5,2e-5", "Add -m"),
         ("train trainer.max_epochs=2", "Use epochs"),
         ("train trainer.gradient_clip_val=2", "Use optim.clip_norm"),
-        ("train hydra.run.dir=x", "Use out="),
         ("train -m lr=1,2 --cfg job", "Leave out -m"),
         ("train mrpc", "key=value"),
         ("train resume=nowhere", "not a run folder"),

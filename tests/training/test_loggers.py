@@ -6,6 +6,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import wandb
+from pytorch_lightning import Callback
+from pytorch_lightning.loggers import CSVLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from bertlab.cli import main
@@ -15,6 +17,7 @@ from bertlab.runs.folder import RunFolder
 from bertlab.training import wandb_logger
 from bertlab.training.callbacks import Snapshots
 from bertlab.training.loggers import Loggers
+from tests.contract.test_contract import signal_in_step
 from tests.running import refusal, run
 from tests.sweep.wandb_files import NO_PROBES, offline_runs
 from tests.sweep.wandb_server import wandb_server
@@ -77,7 +80,7 @@ def losses(logged):
 
 
 def test_wandb_holds_the_flat_config_the_curve_and_the_summary(own_task):
-    folder = run("train", "first", *own_task(), *WANDB, "logger.group=mine")
+    folder = run("train", "first", *own_task(), *WANDB, "logger.group=mine", "logger.texts=true")
 
     (logged,), results = offline_runs("first"), folder.read_results()
     assert (logged.name, logged.group, logged.job_type, logged.exit_code) == ("first", "mine", "train", 0)
@@ -98,6 +101,63 @@ def test_wandb_holds_the_flat_config_the_curve_and_the_summary(own_task):
     assert list(classes["class"]) == list(results["classes"]["dev"])
     assert list(coverage["examples"]) == [row["examples"] for row in results["coverage"]["dev"]]
     assert list(mistakes["text"]) == [line["text"] for line in results["mistakes"]["dev"]] != []
+
+
+def files_with(content, folder="."):
+    return [
+        file for file in Path(folder).rglob("*") if file.is_file() and content.encode() in file.read_bytes()
+    ]
+
+
+def test_wandb_gets_no_text_unless_asked_and_the_name_of_the_model_that_ran(own_task, tiny_bert):
+    results = run("train", "run", *own_task(), *WANDB).read_results()
+    longest = max((line["text_pair"] for line in results["mistakes"]["dev"]), key=len)
+    assert files_with(longest, "run") and not files_with(longest, "run/wandb")
+    (logged,) = offline_runs("run")
+    assert logged.config["model.name"] == str(tiny_bert)
+
+
+class Tracker(CSVLogger):
+    given = []
+
+    def __init__(self, api_token, address):
+        super().__init__("tracked")
+        self.given.append((api_token, address))
+
+
+class Notifier(Callback):
+    def __init__(self, password):
+        assert password == "sesame-3"
+
+
+def test_secrets_reach_their_parts_and_no_file_and_a_resume_asks_for_them(own_task, monkeypatch, capsys):
+    address = "https://me:sesame-2@127.0.0.1/runs"
+    secrets = [
+        "++logger.api_token=sesame-1",
+        f"++logger.address='{address}'",
+        "++callbacks.mail.password=sesame-3",
+    ]
+    parts = [f"++logger._target_={__name__}.Tracker", f"++callbacks.mail._target_={__name__}.Notifier"]
+    for name, resuming in [
+        ("one", ["resume=one", *parts]),
+        ("two", [*own_task(), *parts, "out=two", "resume=auto"]),
+    ]:
+        with monkeypatch.context() as patch:
+            signal_in_step(patch, 1)
+            assert main(["train", *own_task(), *parts, *secrets, f"out={name}"]) == 143
+        if name == "one":
+            assert "Give it again, as logger." in refusal(capsys, "train", "resume=one", "trust_code=true")
+        assert main(["train", *resuming, *secrets]) == 0
+    assert set(Tracker.given) == {("sesame-1", address)}
+    assert not files_with("sesame") and "sesame" not in capsys.readouterr().err
+
+
+def test_wandb_is_not_sent_a_command_line_with_a_secret(own_task, monkeypatch):
+    keys = [f"++callbacks.mail._target_={__name__}.Notifier", "++callbacks.mail.password=sesame-3"]
+    monkeypatch.setattr(sys, "argv", ["train.py", *keys])
+    monkeypatch.delenv("WANDB_X_DISABLE_META", raising=False)
+    run("train", "run", *own_task(), *WANDB, *keys)
+    assert offline_runs("run") and not files_with("sesame")
 
 
 def test_a_failed_run_is_closed_and_the_next_is_its_own(own_task, after_step_2):
