@@ -93,6 +93,25 @@ def test_a_lone_file_needs_its_config_and_vocabulary_named(capsys):
     )
 
 
+def test_a_tokenizer_json_can_stand_for_the_vocabulary():
+    model, words = foreign.original(hidden_act="gelu_pytorch_tanh")
+    file = write_nvidia(Path("nvidia"), foreign.nvidia_state(model), words)
+    file.with_name("vocab.txt").unlink()
+    wordpiece().backend_tokenizer.save("own.json")
+    assert_same_outputs(convert(file, "model.tokenizer=own.json"), model)
+
+
+def test_a_flipped_bit_in_a_converted_model_is_named(capsys):
+    model, words = foreign.ernie()
+    convert(write_paddle(Path("ernie"), "fluid", paddle_arrays(model, "fluid"), words))
+    weights = bytearray(Path("converted/model.safetensors").read_bytes())
+    weights[-5] ^= 1
+    Path("converted/model.safetensors").write_bytes(weights)
+    Path("lines.txt").write_text("a red cat")
+    message = refusal(capsys, "embed", "checkpoint=converted", "input=lines.txt", "out=vectors")
+    assert "model.safetensors is not as it was saved" in message
+
+
 def test_every_faulty_tensor_is_named_and_nothing_is_written(capsys):
     model, words = foreign.ernie()
     arrays = paddle_arrays(model, "fluid")

@@ -14,7 +14,7 @@ from bertlab.interop.convert.jasper import is_jasper, to_jasper
 from bertlab.interop.convert.own_checkpoint import training_history, unpack
 from bertlab.interop.convert.sidecars import read_config, read_tokenizer
 from bertlab.interop.convert.sources import Checkpoint, Weights, paddle_weights, pytorch_weights
-from bertlab.models.io.stored import Variant, write_weights
+from bertlab.models.io.stored import Variant, write_checksums, write_weights
 from bertlab.runs.checkpoints import is_checkpoint, read_torch_file
 from bertlab.runs.folder import read_json
 
@@ -46,7 +46,7 @@ def convert(checkpoint: Checkpoint, folder: Path, hints: Hints, ignore: Sequence
             f"{path} is bertlab's own, and complete. Drop ignore, model.config and model.tokenizer."
         )
     stored, tensors = unpack(path, state, folder)
-    _write_weights(folder, tensors, stored.variant)
+    _finish(folder, tensors, stored.variant)
     return Conversion("bertlab", read_json(folder / "config.json"), len(tensors), [], training_history(state))
 
 
@@ -61,10 +61,12 @@ def _convert_bert(checkpoint: Checkpoint, weights: Weights, folder: Path, hints:
 
 def _write_foreign(folder: Path, config: Any, tensors: Mapping[str, Tensor], source: Weights) -> Conversion:
     config.save_pretrained(folder)
-    _write_weights(folder, tensors)
+    _finish(folder, tensors)
     return Conversion(source.framework, read_json(folder / "config.json"), len(tensors), source.left_out, {})
 
 
-def _write_weights(folder: Path, tensors: Mapping[str, Tensor], variant: Variant | None = None) -> None:
+def _finish(folder: Path, tensors: Mapping[str, Tensor], variant: Variant | None = None) -> None:
+    """Add the weights to the config and the tokenizer, and the checksums of them all."""
     # Copies, because the views of an optimizer's flat buffer share their memory.
     write_weights(folder, {name: tensor.detach().clone() for name, tensor in tensors.items()}, variant)
+    write_checksums(folder)

@@ -36,7 +36,8 @@ def read_tokenizer(checkpoint: Checkpoint, hints: Hints) -> Any:
         given = Path(hints.tokenizer)
         if given.is_dir() and (given / "vocab.txt").is_file() and not (given / "tokenizer.json").is_file():
             given /= "vocab.txt"
-        return _wordpiece(given) if given.is_file() else load_tokenizer(hints.tokenizer)
+        is_vocabulary = given.is_file() and given.suffix != ".json"
+        return _wordpiece(given) if is_vocabulary else load_tokenizer(hints.tokenizer)
     if file := _find(checkpoint.folders, "vocab.txt"):
         return _wordpiece(file)
     if file := _find(checkpoint.folders, "tokenizer.json"):
