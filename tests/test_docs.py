@@ -1,5 +1,6 @@
 """What the manual shows must be what the program takes."""
 
+import csv
 import json
 import os
 import random
@@ -101,7 +102,8 @@ def test_the_page_on_predicting_runs(follow):
     classifier = follow("train", "task=classify", "data.train=reviews.csv")
     for words in commands("docs/predict.md"):
         follow(*words)
-    assert len(Path("labelled/predictions.csv").read_text().splitlines()) == 3
+    with Path("labelled.csv").open(encoding="utf-8-sig") as file:
+        assert [row["review"] for row in csv.DictReader(file)] == ["a red cat", "the dog"]
     texts = ["A fine film.", "Two hours too long."]
     expected = transformers.pipeline("text-classification", str(classifier.model), device="cpu")(texts)
     answers = run_python("docs/predict.md", classifier)
