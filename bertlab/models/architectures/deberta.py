@@ -72,8 +72,10 @@ class DebertaLayer(PackedLayer):
             own = slice(rows[-1] - first, rows[0] - first + 1)
             chosen = to_device(rows - rows[-1], distances.device)[distances + width - 1][:, None]
             chosen = chosen.expand(*queries.shape[:3], -1)  # [sequences, heads, queries, keys]
-            by_query = (queries @ as_keys[..., own]).gather(3, chosen)
-            return by_query + (keys @ as_queries[..., own]).gather(3, chosen.mT).mT
+            # One product for each head, where `@` would copy the distances' vectors for every sequence.
+            by_query = torch.einsum("shqd,hdr->shqr", queries, as_keys[..., own])
+            by_key = torch.einsum("shkd,hdr->shkr", keys, as_queries[..., own])
+            return by_query.gather(3, chosen) + by_key.gather(3, chosen.mT).mT
 
         return ScoreBias(bias, scale)
 
