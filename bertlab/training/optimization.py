@@ -138,7 +138,8 @@ def prepare_step(
 
     A fused optimizer does both by itself, on the device. For others the host waits.
     """
-    excess = ((norm + 1e-6) / limit).clamp(min=1) if limit else None
+    # Never NaN, which would reach the rows of a `TableGradient` that must stay zero.
+    excess = ((norm + 1e-6) / limit).clamp(min=1).nan_to_num(1.0) if limit else None
     is_fused = optimizer.defaults.get("fused") and norm.device.type != "mps"  # Apple's kernel may do neither.
     divides = is_fused and norm.dtype == torch.float32
     if excess is not None and not divides:

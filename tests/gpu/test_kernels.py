@@ -49,8 +49,11 @@ def assert_as_exact_as_the_plain_path(head, device, dtype, *fast_paths):
     exact, plain, tuned = (
         build_network(deepcopy(model), tokenizer, head, packed=packed) for packed in (False, False, True)
     )
-    for switch in fast_paths:
-        getattr(tuned, f"enable_{switch}")(*[dtype][: switch == "cuda_graphs"])
+    tuned.uses_flash_attention = "flash_attention" in fast_paths
+    if "compilation" in fast_paths:
+        tuned.enable_compilation()
+    if "cuda_graphs" in fast_paths:
+        tuned.enable_cuda_graphs(dtype)
     runs = [(exact, torch.float32), (plain, dtype), (tuned, dtype)]
     results = [logits_and_gradient(network, random_batch(head, device), kind) for network, kind in runs]
     for expected, theirs, ours in zip(*results, strict=True):
@@ -104,7 +107,7 @@ def assert_replays_equal_direct_passes(device, head, join, passes, is_compiled=F
     dtype = half_on(device)
     direct, replayed = (build_network(deepcopy(model), tokenizer, head, layout).train() for _ in range(2))
     for network in (direct, replayed):
-        network.enable_flash_attention()
+        network.uses_flash_attention = True
     replayed.enable_cuda_graphs(dtype)
     if is_compiled:  # Both must run one compiled graph, since another would draw other dropout.
         direct.enable_cuda_graphs(dtype)

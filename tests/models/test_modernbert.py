@@ -52,7 +52,7 @@ def assert_equals_own_forward(model, tokenizer, head, lengths, flash=False):
     plain, packed = (build_network(deepcopy(model), tokenizer, head, packed=one) for one in (False, True))
     assert not isinstance(packed, PlainNetwork)
     if flash:
-        packed.enable_flash_attention()
+        packed.uses_flash_attention = True
         assert packed.uses_flash_attention
     results = []
     for network in (packed, plain):

@@ -83,7 +83,7 @@ def test_a_pass_reads_no_value(head, join):
     """Fake tensors have none, so reading one raises an error."""
     model, tokenizer = stock_model(head, CPU)
     network = build_network(model, tokenizer, head, join and layout(2).but(join=join)).train()
-    network.enable_flash_attention()
+    network.uses_flash_attention = True
     plan = random_batch(head, CPU).plan(network.planner)
     network.to("meta").model.tie_weights()
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -107,7 +107,7 @@ def test_all_layers_and_token_counts_share_one_compiled_graph_without_breaks(mon
     torch.compiler.reset()
     model, tokenizer = stock("bert", "span")
     network = build_network(model, tokenizer, "span").train().to("meta")
-    network.enable_flash_attention()
+    network.uses_flash_attention = True
     network.enable_compilation()
     for count in (3, 9, 20):
         network(pack(tokenizer, pairs(count)).to(torch.device("meta")))

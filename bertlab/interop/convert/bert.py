@@ -19,7 +19,6 @@ from bertlab.interop.convert.verify import empty_model, named, stored_shapes, ve
 log = logging.getLogger(__name__)
 
 PADDLE_EPSILON = 1e-5  # Its layer norm's default, which ERNIE's code uses whatever the config says.
-_PUBLISHED_HEADS = {768: 12, 1024: 16}  # BERT base and large. No tensor's shape shows the number of heads.
 _POOLED_HEADS = ("ForPreTraining", "ForSequenceClassification", "ForMultipleChoice")
 _ENCODER = ("embeddings.", "encoder.", "pooler.")
 # For each size, a tensor and the axis that has it.
@@ -120,13 +119,10 @@ def _read_settings(path: Path, weights: Weights, foreign_config: Mapping[str, An
             )
         values["layer_norm_eps"] = PADDLE_EPSILON
     if "num_attention_heads" not in values:
-        if (heads := _PUBLISHED_HEADS.get(tensors[WORDS].shape[1])) is None:
-            raise UserError(
-                f"{path} has no bert_config.json beside it, and its shapes do not show the number of "
-                "attention heads. Give model.config=FILE or model.num_attention_heads=N."
-            )
-        log.warning("%s has no config. Assuming %d attention heads, as in the published BERT.", path, heads)
-        values["num_attention_heads"] = heads
+        raise UserError(
+            f"{path} has no bert_config.json beside it, and its shapes do not show the number of attention "
+            "heads. Put that there, or give model.num_attention_heads=N: 12 in BERT base, and 16 in large."
+        )
 
     where = f"The config of {path}: "
     settings = validate(_BertSettings, values, prefix=where)

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, Self
 from torch import Tensor
 
 from bertlab.config.schema import Settings, validate
-from bertlab.errors import UserError
+from bertlab.errors import UserError, first_line
 from bertlab.models.architectures.registry import OWN_HEAD, HeadKind, family_of
 from bertlab.models.decomposed.network import Decomposition
 from bertlab.models.pooling import pooling_of, write_sentence_files
@@ -221,8 +221,8 @@ def _bare_tokenizer(file: Path) -> Any:
     if missing := [" or ".join(names) for role, names in _SPECIAL_TOKENS.items() if role not in roles]:
         raise UserError(f"{file} has no token {missing[0]}. Train it with that among its special_tokens.")
     if not backend.num_special_tokens_to_add(is_pair=False):
-        sep, cls = ((roles[role], backend.token_to_id(roles[role])) for role in ("sep_token", "cls_token"))
-        backend.post_processor = processors.BertProcessing(sep, cls)
+        sep, cls, ids = roles["sep_token"], roles["cls_token"], backend.get_vocab()
+        backend.post_processor = processors.BertProcessing((sep, ids[sep]), (cls, ids[cls]))
     inputs = ["input_ids", "token_type_ids", "attention_mask"]
     return PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=inputs, **roles)
 
@@ -363,10 +363,6 @@ def _write_description(folder: Path, model: Any, tokenizer: Any, recipe: Recipe,
     if pooling_of(config):
         write_sentence_files(folder, config, recipe.max_length)
     atomic.write_json(folder / "config.json", values)
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def variant_of(config: Any, recipe: Recipe | None) -> Variant | None:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from bertlab.data.batch import Bundle
+from bertlab.errors import first_line
 
 _MOST_RECORDINGS = 128
 # A graph keeps its memory, beside what the passes that are not replayed need. Passes so large gain nothing.
@@ -97,7 +98,7 @@ class Replayer:
         return recording
 
     def _give_up(self, error: RuntimeError) -> None:
-        self.failure = str(error).strip().partition("\n")[0] or type(error).__name__
+        self.failure = first_line(error) or type(error).__name__
         self._recordings.clear()
         if self.flat_gradient.is_cuda:  # The generator's state would still count as being captured.
             generator = torch.cuda.default_generators[self.flat_gradient.device.index]

@@ -48,9 +48,6 @@ class PackedNetwork(Network):
     def enable_gradient_checkpointing(self) -> None:
         self._recompute = True
 
-    def enable_flash_attention(self) -> None:
-        self.uses_flash_attention = self.suits_flash_attention
-
     def enable_compilation(self) -> None:
         """One graph serves all whole layers, for any number of tokens."""
         self._compiled = torch.compile(_through)
