@@ -9,7 +9,7 @@ from typing import Any
 
 from bertlab.compose.overrides import Override
 from bertlab.compose.request import Request, own_part_of
-from bertlab.config.migration import migrate_config
+from bertlab.config.migration import CHANGED_DEFAULTS, migrate_config
 from bertlab.config.roles import NOT_LEARNT, Role, keys_with
 from bertlab.config.schema import differences, flatten, is_within, merge, put, validate
 from bertlab.config.secrets import without_secrets
@@ -85,8 +85,9 @@ def started_or_resumed(request: Request, config: dict[str, Any]) -> dict[str, An
     run = _run_to_resume(request, config["out"])
     # The run's config has since been filled in from the data, so requests are compared with each other.
     requested, stored = migrate_config(read_json(run.request_file)), stored_config(run)
-    if config["precision"] == "auto":  # A run goes on in the precision that it has.
-        config["precision"] = requested["precision"]
+    for key, default in CHANGED_DEFAULTS.items():
+        if flatten(config).get(key) == default and (default == "auto" or key not in request.given):
+            put(config, key, flatten(requested).get(key))
     for key, value in _check_same_run(request, run, requested, config).items():
         put(stored, key, value)
     # Their keys vary and may be secret, so the command's replace them whole.

@@ -29,6 +29,7 @@ from bertlab.config.schema import (
     Settings,
     Share,
 )
+from bertlab.errors import UserError
 
 T = TypeVar("T")
 
@@ -49,6 +50,7 @@ def _checked_duration(text: str) -> str:
     return text
 
 
+_USUAL_HOLDOUT = 0.1
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -116,6 +118,7 @@ class DataSettings(InputSettings):
     group: Annotated[str | None, Role.SAMPLING | Role.TABLES] = None
     folds: Annotated[Annotated[int, Field(ge=2)] | None, Role.SAMPLING | Role.TABLES] = None
     fold: Annotated[NonNegativeInt | None, Role.SAMPLING | Role.TABLES] = None
+    overlap: Annotated[Literal["avoid", "allow"], Role.SAMPLING] = "allow"
     seed: Annotated[Seed, Role.SAMPLING]
     workers: Annotated[NonNegativeInt, Role.PLACEMENT]
 
@@ -156,6 +159,19 @@ class DistillSettings(Settings):
     @property
     def requested(self) -> bool:
         return any(value is not None for _, value in self)
+
+    def check_weights(self) -> None:
+        """Not a validator, as a search checks the corners of its space, which no trial need hit."""
+        has_teacher = self.alpha != 0 or self.beta != 0
+        if not has_teacher and self.gamma == 0:
+            raise UserError("distill.alpha, beta and gamma are all 0, which leaves nothing to learn from.")
+        if not has_teacher and (self.unlabelled or self.sep_layers == "auto"):
+            key = "unlabelled" if self.unlabelled else "sep_layers=auto"
+            raise UserError(f"distill.{key} needs a teacher, and distill.alpha and beta are 0.")
+        if self.alpha == 0 and self.temperature is not None:
+            raise UserError(
+                "distill.temperature softens the term of distill.alpha, which is 0. Leave out one."
+            )
 
 
 class LoraSettings(Settings):
@@ -274,7 +290,7 @@ class TrainSettings(RunSettings):
     flash_attention: Annotated[bool | None, Role.PLACEMENT]
     cuda_graphs: Annotated[bool | None, Role.PLACEMENT] = None
     freeze_layers: NonNegativeInt | None
-    select: Literal["best", "last"]
+    select: Literal["auto", "best", "last"]
     validate_every: CountOrShare | None
     patience: PositiveInt | None
     log_every: Annotated[PositiveInt, Role.REPORTING]
@@ -286,6 +302,15 @@ class TrainSettings(RunSettings):
     @property
     def budget_seconds(self) -> float | None:
         return float(self.time_budget[:-1]) * _SECONDS[self.time_budget[-1]] if self.time_budget else None
+
+    def with_selection(self) -> Self:
+        """A fold is only scored. Its last weights are taken, unless a holdout chooses or is needed to."""
+        data = self.data
+        if data.folds and not data.holdout and data.overlap == "avoid":
+            if not (self.select == "best" or self.patience or self.distill.sep_layers == "auto"):
+                return self.but(select="last")
+            data = data.but(holdout=_USUAL_HOLDOUT)
+        return self.but(data=data, select="best" if self.select == "auto" else self.select)
 
     def with_students_schedule(self) -> Self:
         """In a distillation, `lr` and `epochs` are the teacher's wherever the student has its own."""

@@ -1,7 +1,7 @@
 """A split, the parts that are held out of train, and what they share with it."""
 
 import hashlib
-import logging
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -10,19 +10,19 @@ import numpy as np
 
 from bertlab.config.settings import DataSettings
 from bertlab.data.columns import Header
-from bertlab.data.features import Features
 from bertlab.data.reader import SplitReader
 from bertlab.data.rows import BrokenRow, Row, as_id
 from bertlab.data.tokenizer import TokenKinds
 from bertlab.errors import UserError, counted
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 
 NO_GROUP = 0
+NO_HASHES = np.zeros(0, np.int64)
 _TEXTS, _GROUPS = "texts_also_in_train", "rows_with_a_group_in_train"
 _USUAL_DEV_SHARE = 0.1
+_NO_FOLD = -1
+_LAST_OF_CLASS = 2.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Split:
     name: str
     rows: Any  # With `example_count`, `keys`, `select(examples)` and `describe()`.
     digest: str  # Of the files' content, and of how the examples were drawn from them.
+    texts: np.ndarray  # Each example's `text_hash`.
     notes: Mapping[str, int] = field(default_factory=dict)  # What reading skipped or repaired.
     held_out_as: str | None = None  # For a part of train: a hash of which examples, before any limit.
     token_kinds: TokenKinds | None = None  # For rows of text, which have a `histogram()`.
@@ -53,9 +54,8 @@ class Split:
     def subset(self, chosen: np.ndarray, name: str) -> "Split":
         digest = hashlib.sha256(self.digest.encode() + chosen.tobytes()).hexdigest()
         notes = self.notes if name == self.name else {}  # They count once, under train.
-        return Split(
-            name, self.rows.select(np.flatnonzero(chosen)), digest, notes, token_kinds=self.token_kinds
-        )
+        rows = self.rows.select(np.flatnonzero(chosen))
+        return Split(name, rows, digest, self.texts[chosen], notes, token_kinds=self.token_kinds)
 
     def first(self, count: int | None) -> "Split":
         if count is None or count >= self.example_count:
@@ -64,70 +64,135 @@ class Split:
         return replace(first, held_out_as=self.held_out_as, folds_as=self.folds_as)
 
 
-def part_of_train(rest: Split, name: str, data: DataSettings, *, has_dev: bool, by_passage: bool) -> Split:
-    """Train loses dev, if there is no file for it, then the holdout; `train_size` draws from the rest.
+def text_hash(*texts: str) -> int:
+    """The same whatever the case and the spacing. No tokenizer has a say, so all models share a split."""
+    joined = "\0".join("".join(text.split()) for text in texts)
+    plain = unicodedata.normalize("NFKC", joined).casefold().encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(plain, digest_size=7).digest())
 
-    The rows' keys are passages, which stay together, or else classes, which keep their shares. `data.limit`
-    cuts each part afterwards, so that it cannot move an example from one to another.
+
+@dataclass(frozen=True)
+class Partition:
+    """How parts are held out of train.
+
+    Each part is first drawn without a look at the texts, which is all that `data.overlap=allow` does. It is
+    drawn again, in whole units, only if it shares a text with the rest or has one that is `seen`.
     """
-    if has_dev and data.dev_share and name == "train":
-        log.warning("data.dev_share has no effect, as there is a dev split. See data.holdout.")
-    if data.folds:
-        fold_of = _folds(rest, data.folds, data, by_passage)
-        if name == "dev":
-            part = rest.subset(fold_of == data.fold, name)
-            shared = hashlib.sha256(f"{rest.digest} {data.limit}".encode() + fold_of.tobytes()).hexdigest()
-            return replace(part, held_out_as=part.digest, folds_as=shared).first(data.limit)
-        rest = rest.subset(fold_of != data.fold, "train")
-    dev_share = None if has_dev or data.folds else data.dev_share or _USUAL_DEV_SHARE
-    for held_name, share in {"dev": dev_share, "holdout": data.holdout}.items():
-        if share is not None:
-            held = _held_out(rest, held_name, share, data, by_passage)
-            if name == held_name:
-                part = rest.subset(held, name)
-                return replace(part, held_out_as=part.digest).first(data.limit)
-            rest = rest.subset(~held, "train")
-    rest = rest.first(data.limit)
-    if (size := data.train_size) is not None:
-        count = size if isinstance(size, int) else max(1, round(size * rest.example_count))
-        if count > rest.example_count:
-            raise UserError(f"data.train_size={size}, but train has {rest.example_count} examples.")
-        chosen = stratified(_classes(rest, by_passage), count, np.random.default_rng(data.seed))
-        rest = rest.subset(chosen, "train")
-    return rest
 
+    data: DataSettings
+    by_passage: bool  # The rows' keys are passages, which stay together, or else classes, which keep shares.
+    seen: np.ndarray  # The hashes of the texts that the model or its teacher has already been trained on.
 
-def _held_out(split: Split, name: str, share: float, data: DataSettings, by_passage: bool) -> np.ndarray:
-    total, rng = split.example_count, np.random.default_rng(data.seed)
-    if total < 2:
-        raise UserError(f"One example is too few to hold a {name} split out of train.")
-    if not data.group:
+    def part(self, rest: Split, name: str, *, has_dev: bool) -> Split:
+        """Train loses dev, if there is no file for it, then the holdout; `train_size` draws from the rest.
+
+        `data.limit` cuts each part afterwards, so that it cannot move an example from one to another.
+        """
+        data = self.data
+        if data.folds:
+            fold_of = self._folds(rest, data.folds)
+            if name == "dev":
+                part = rest.subset(fold_of == data.fold, name)
+                shared = hashlib.sha256(f"{rest.digest} {data.limit}".encode() + fold_of.tobytes())
+                return replace(part, held_out_as=part.digest, folds_as=shared.hexdigest()).first(data.limit)
+            rest = self._without(rest, fold_of == data.fold)
+        dev_share = None if has_dev or data.folds else data.dev_share or _USUAL_DEV_SHARE
+        for held_name, share in {"dev": dev_share, "holdout": data.holdout}.items():
+            if share is not None:
+                held = self._held_out(rest, held_name, share)
+                if name == held_name:
+                    part = rest.subset(held, name)
+                    return replace(part, held_out_as=part.digest).first(data.limit)
+                rest = self._without(rest, held)
+        rest = rest.first(data.limit)
+        if (size := data.train_size) is not None:
+            count = size if isinstance(size, int) else max(1, round(size * rest.example_count))
+            if count > rest.example_count:
+                raise UserError(f"data.train_size={size}, but train has {rest.example_count} examples.")
+            rest = rest.subset(stratified(self._classes(rest), count, self._rng()), "train")
+        return rest
+
+    def _held_out(self, split: Split, name: str, share: float) -> np.ndarray:
+        total, classes = split.example_count, self._classes(split)
+        if total < 2:
+            raise UserError(f"One example is too few to hold a {name} split out of train.")
         count = min(max(1, round(share * total)), total - 1)
-        return (grouped if by_passage else stratified)(split.rows.keys, count, rng)
-    groups = _groups(split)
-    if len(np.unique(groups)) < 2:
-        raise UserError(
-            f"Train has one group of data.group={data.group}, so none is left for a {name} split."
-        )
-    return parts_by_group(groups, _classes(split, by_passage), [1 - share, share], rng) == 1
+        if not self.data.group:
+            held = (grouped if self.by_passage else stratified)(split.rows.keys, count, self._rng())
+        elif len(np.unique(groups := _groups(split))) < 2:
+            raise UserError(
+                f"Train has one group of data.group={self.data.group}, so none is left for a {name} split."
+            )
+        else:
+            held = parts_by_group(groups, classes, [1 - share, share], self._rng()) == 1
+        if self.data.overlap == "allow":
+            return held
+        # The questions on a lone passage have been divided all the same.
+        units = self._units(split, total - count, by_passage=self.by_passage and np.ptp(split.rows.keys) > 0)
+        is_free = ~np.isin(units, units[np.isin(split.texts, self.seen)])
+        if is_free[held].all() and not np.isin(units[held], units[~held]).any():
+            return held
+        _check_room(units, is_free, count, 1, f"a {name} split")
+        return whole_units(units, classes, is_free, count, self._rng())
 
+    def _folds(self, split: Split, folds: int) -> np.ndarray:
+        total, classes = split.example_count, self._classes(split)
+        if self.data.group or self.by_passage:
+            groups, unit = (_groups(split), "group") if self.data.group else (split.rows.keys, "passage")
+            if (count := len(np.unique(groups))) < folds:
+                raise UserError(
+                    f"data.folds={folds}, but train has {counted(count, unit)}, and each stays in one fold."
+                )
+            fold_of = parts_by_group(groups, classes, [1 / folds] * folds, self._rng())
+        elif total < folds:
+            raise UserError(f"data.folds={folds}, but train has {counted(total, 'example')}.")
+        else:
+            fold_of = stratified_folds(classes, folds, self._rng())
+        if self.data.overlap == "allow":
+            return fold_of
+        units = self._units(split, total // folds, by_passage=self.by_passage)
+        is_free = ~np.isin(units, units[np.isin(split.texts, self.seen)])
+        are_whole = len(np.unique(units * folds + fold_of)) == len(np.unique(units))
+        if are_whole and is_free[fold_of == self.data.fold].all():
+            return fold_of
+        _check_room(units, is_free, total, folds, f"{folds} folds")
+        fold_of[~is_free] = _NO_FOLD
+        fold_of[is_free] = parts_by_group(units[is_free], classes[is_free], [1 / folds] * folds, self._rng())
+        return fold_of
 
-def _folds(split: Split, folds: int, data: DataSettings, by_passage: bool) -> np.ndarray:
-    classes, rng = _classes(split, by_passage), np.random.default_rng(data.seed)
-    if not (data.group or by_passage):
-        if split.example_count < folds:
-            raise UserError(f"data.folds={folds}, but train has {counted(split.example_count, 'example')}.")
-        return stratified_folds(classes, folds, rng)
-    groups, unit = (_groups(split), "group") if data.group else (split.rows.keys, "passage")
-    if (count := len(np.unique(groups))) < folds:
-        raise UserError(
-            f"data.folds={folds}, but train has {counted(count, unit)}, and each stays in one fold."
-        )
-    return parts_by_group(groups, classes, [1 / folds] * folds, rng)
+    def _units(self, split: Split, largest: int, *, by_passage: bool) -> np.ndarray:
+        """Numbers the sets of examples that stay together: equal texts, and a group's or a passage's."""
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
 
+        texts = np.unique(split.texts, return_inverse=True)[1]
+        if not (self.data.group or by_passage):
+            return texts
+        groups = np.unique(_groups(split) if self.data.group else split.rows.keys, return_inverse=True)[1]
+        count = split.example_count
+        links = coo_array((np.ones(count), (groups, count + texts)), shape=(2 * count, 2 * count))
+        units = connected_components(links, directed=False)[1][groups].astype(np.int64)
+        # A text that everyone writes, such as "Thanks", would chain all groups. `_without` sees to it then.
+        return units if np.bincount(units).max() <= max(largest, np.bincount(groups).max()) else groups
 
-def _classes(split: Split, by_passage: bool) -> np.ndarray:
-    return np.zeros(split.example_count) if by_passage else split.rows.keys
+    def _without(self, split: Split, held: np.ndarray) -> Split:
+        """What is left for training."""
+        is_repeat = ~held & np.isin(split.texts, split.texts[held]) & (self.data.overlap == "avoid")
+        if (held | is_repeat).all():
+            raise UserError(
+                "Every text of train also stands in the held-out groups. To score on repeated texts, add "
+                "data.overlap=allow."
+            )
+        rest = split.subset(~held & ~is_repeat, "train")
+        note = "repeats_of_held_out_texts_left_out"
+        count = rest.notes.get(note, 0) + int(is_repeat.sum())
+        return replace(rest, notes={**rest.notes, note: count}) if count else rest
+
+    def _classes(self, split: Split) -> np.ndarray:
+        return np.zeros(split.example_count) if self.by_passage else split.rows.keys
+
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.data.seed)
 
 
 def _groups(split: Split) -> np.ndarray:
@@ -136,20 +201,56 @@ def _groups(split: Split) -> np.ndarray:
     return np.where(groups == NO_GROUP, -np.arange(len(groups)), groups)
 
 
+def _check_room(units: np.ndarray, is_free: np.ndarray, wanted: int, parts: int, purpose: str) -> None:
+    """For so many held-out `parts`, with `wanted` examples in all. Half of those will do."""
+    if (count := len(np.unique(units))) < max(2, parts):
+        raise UserError(
+            f"Train has {counted(count, 'distinct text')}, too few for {purpose}. To score on repeated "
+            "texts, add data.overlap=allow."
+        )
+    if 2 * is_free.sum() < wanted or len(np.unique(units[is_free])) < parts:
+        raise UserError(
+            f"The starting model or the teacher was trained on {(~is_free).sum():,} of these {len(units):,} "
+            f"examples, which leaves too few for {purpose}, whose score they would flatter. Train that run "
+            "with this one's data.* keys, such as data.holdout, or add new examples. To score on them all "
+            "the same, add data.overlap=allow."
+        )
+
+
 def stratified(classes: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Choose `count` examples, from each class in proportion to its size.
 
     A class's last example is chosen only when no other is left, so a rare class stays in the rest.
     """
-    order = rng.permutation(len(classes))
+    order, _ = _in_proportion(classes, rng.permutation(len(classes)))
+    chosen = np.zeros(len(classes), dtype=bool)
+    chosen[order[:count]] = True
+    return chosen
+
+
+def _in_proportion(classes: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`order` with its classes interleaved, so that any prefix is proportional; and which end their class."""
     order = order[np.argsort(classes[order], kind="stable")]
     _, starts, sizes = np.unique(classes[order], return_index=True, return_counts=True)
     rank, size = np.arange(len(order)) - np.repeat(starts, sizes), np.repeat(sizes, sizes)
-    # Spreading every class evenly over [0, 1] makes any prefix proportional.
-    position = np.where(rank == size - 1, 2.0, (rank + 0.5) / size)
-    chosen = np.zeros(len(classes), dtype=bool)
-    chosen[order[np.argsort(position, kind="stable")[:count]]] = True
-    return chosen
+    position = np.where(rank == size - 1, _LAST_OF_CLASS, (rank + 0.5) / size)  # Each class spans [0, 1].
+    by_position = np.argsort(position, kind="stable")
+    return order[by_position], position[by_position] == _LAST_OF_CLASS
+
+
+def whole_units(
+    units: np.ndarray, classes: np.ndarray, is_free: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """As `stratified`, but whole free units: as many as fit into `count` examples, or else the smallest."""
+    names, first, sizes = np.unique(units, return_index=True, return_counts=True)
+    is_free, order = is_free[first], rng.permutation(len(names))
+    order, is_last = _in_proportion(classes[first], order[np.argsort(~is_free[order], kind="stable")])
+    taken = []
+    for unit in order[is_free[order] & ~is_last]:
+        if sizes[unit] <= count:
+            taken.append(unit)
+            count -= sizes[unit]
+    return np.isin(units, names[taken or [min(order[is_free[order]], key=sizes.__getitem__)]])
 
 
 def grouped(groups: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -232,20 +333,19 @@ def _hash(row: Row, column: str) -> int:
     return 1 + int.from_bytes(hashlib.blake2b(group.encode(), digest_size=7).digest())
 
 
-def overlap(rows: Features, train: Features, *, has_groups: bool) -> dict[str, int]:
-    """Counts of examples. Texts are compared as the model sees them, by their tokens."""
-    shared = {_TEXTS: np.isin(rows.text_hashes(), train.text_hashes())}
-    if has_groups:
-        shared[_GROUPS] = np.isin(rows.groups, train.groups) & (rows.groups != NO_GROUP)
-    return {name: int(found.sum()) for name, found in shared.items() if found.any()}
+def with_overlap(split: Split, texts: np.ndarray, groups: np.ndarray) -> Split:
+    """It counts its examples that have one of train's `texts` or `groups`."""
+    shared = {_TEXTS: np.isin(split.texts, texts)}
+    if len(groups):
+        shared[_GROUPS] = np.isin(split.rows.groups, groups[groups != NO_GROUP])
+    return replace(split, overlap={name: int(found.sum()) for name, found in shared.items() if found.any()})
 
 
 def overlap_warnings(inputs: Mapping[str, Any], split: str, examples: int) -> list[str]:
-    # Groups only steer how bertlab itself divides train.
-    other_way = ", or keep them on one side with data.group=COLUMN" if inputs.get("held_out_as") else ""
+    remedy = "Leave out data.overlap=allow" if inputs.get("held_out_as") else "Remove the repeats"
     endings = {
-        _TEXTS: "have a text that also stands in train, so the score may be too good for new texts. Remove "
-        f"the repeats{other_way}.",
+        _TEXTS: "have a text that also stands in train, so the score may be too good for new texts. "
+        f"{remedy}.",
         _GROUPS: "belong to a group (data.group) that train has too, so the score may be too good for new "
         "groups. Separate the files by group, or let dev be held out of train.",
     }

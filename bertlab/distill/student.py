@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from bertlab.config.settings import DistillSettings, TrainSettings
@@ -20,11 +21,12 @@ from bertlab.errors import UserError
 from bertlab.interop.load import open_model, with_converted_weights
 from bertlab.models.decomposed.network import DecomposedNetwork, Decomposition
 from bertlab.models.io.initialise import StartingPoint
+from bertlab.models.io.stored import StoredModel
 from bertlab.models.network import Network
 from bertlab.runs.folder import OUTPUTS
 from bertlab.tasks.base import Task, TextTask
-from bertlab.tasks.setup import decomposition_for, input_encoder, training_setup
-from bertlab.tasks.splits import Splits, leak_warnings
+from bertlab.tasks.setup import decomposition_for, input_encoder, training_length, training_setup
+from bertlab.tasks.splits import Splits
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.runtime.precision import Precision
 from bertlab.training.runtime.world import World
@@ -42,17 +44,29 @@ _POOR_SHARE = 0.9  # Of the teacher's score.
 
 
 def set_up_student(
-    task: Task, settings: TrainSettings, world: World, precision: Precision, train: Train
+    task: Task, settings: TrainSettings, seen: np.ndarray, world: World, precision: Precision, train: Train
 ) -> TrainingSetup:
     """`train` makes the teacher's run, if one is needed."""
     if not isinstance(task, TextTask):
         raise UserError(f"distill.* applies to text tasks with labels, and task={task.name} is none.")
-    splits = Splits(task, settings.data, settings.distill.unlabelled)
+    given = settings.distill
+    if not settings.resume:  # An earlier release only warned of an idle temperature.
+        given.check_weights()
+    if given.teacher and given.epochs and (settings.max_steps or settings.time_budget):
+        raise UserError("distill.epochs replaces max_steps and time_budget. Give only one of them.")
+    splits = Splits(task, settings.data, given.unlabelled, seen)
+    teacher = open_model(given.teacher) if given.teacher else None
     if not splits.has_labels:
-        splits.task = _as_taught(splits.task, settings.distill.teacher)
+        splits.task = _as_taught(splits.task, teacher)
     start = StartingPoint.of(with_converted_weights(settings.model))
-    splits.task = task = _in_layout_of(start, splits.fit_task("train"))
-    encoder = input_encoder(task, start.tokenizer, start.config, settings.data.max_length)
+    splits.task = task = _in_layout_of(start, splits.fit_task("train"), is_new=not settings.resume)
+    if teacher and not settings.resume and (other := task.head.other_task_of(teacher)):
+        raise UserError(
+            f"The teacher was tuned on task={other}, and this is task={task.name}, so its outputs may mean "
+            f"something else. If they mean the same, add task.name={other}."
+        )
+    length = training_length(settings, splits, start, teacher)
+    encoder = input_encoder(task, start.tokenizer, start.config, length)
     settings = settings.but(task=task.as_node(), data=settings.data.but(max_length=encoder.max_length))
     student = Student.plan(settings, task, start, encoder)
     setup = training_setup(settings, splits, start, student.layout)
@@ -103,23 +117,17 @@ class Student:
         chosen = given.model_dump(include=set(LossWeights._fields), exclude_none=True)
         weights = (_MATCHING_WEIGHTS if resolved.join == "match" else _PAPER_WEIGHTS)._replace(**chosen)
         resolved, needs_teacher = resolved.but(**weights._asdict()), weights.alpha or weights.beta
-        if not (needs_teacher or weights.gamma):
-            raise UserError("distill.alpha, beta and gamma are all 0, which leaves nothing to learn from.")
         if not (weights.alpha and task.has_classes):
             resolved = resolved.but(temperature=given.temperature)
-            if given.temperature is not None:
-                log.warning("distill.temperature has no effect: it softens class logits, with alpha above 0.")
+            if given.temperature is not None and not settings.resume:
+                raise UserError(f"distill.temperature softens classes, and task={task.name} has none.")
         if earlier is not None and needs_teacher and not given.teacher:
             raise UserError(
                 f"{settings.model.pretrained} is decomposed, so no teacher can be trained from it. Give "
                 "distill.teacher=RUN, or distill=labels_only."
             )
-        if given.teacher and given.epochs and (settings.max_steps or settings.time_budget):
-            raise UserError("distill.epochs replaces max_steps and time_budget. Give only one of them.")
         if given.keep is not None:
             raise UserError("distill.keep is the share that distill.sep_layers=auto looks for. Add that.")
-        if given.unlabelled and not needs_teacher:
-            raise UserError("distill.unlabelled is for a teacher to label, and distill.alpha and beta are 0.")
         if resolved.join == "match" and needs_teacher:
             resolved = resolved.but(joint_lr_scale=given.joint_lr_scale or _JOINT_LR_SCALE)
         layout = None
@@ -142,7 +150,7 @@ class Student:
             folder = Path(settings.teachers_dir or OUTPUTS / "teachers").expanduser().absolute()
             settings = settings.but(teachers_dir=str(folder))
             resolved = self.run_settings.but(precision=precision.name)
-            location = shared_teacher(resolved, splits, folder, world, train)
+            location = shared_teacher(resolved, splits, setup.train, folder, world, train)
         if location is not None:
             max_length = self.run_settings.data.max_length
             self.teacher = teacher = Teacher.load(location, self.task, self.tokenizer, max_length)
@@ -205,12 +213,7 @@ class Student:
         self, student: Network, split: NamedSplit, objective: float | None
     ) -> tuple[dict[str, Any], list[str]]:
         comparison = self._compare(student, split, objective)
-        is_scored_on_labels = self.teacher_results and AGREEMENT not in self.teacher_results["metrics"]
-        warnings = (
-            leak_warnings(split, self.teacher.stored, "teacher")
-            if self.teacher and is_scored_on_labels
-            else []
-        )
+        warnings = []
         if self.layout and (retained := comparison["retained"]) is not None and retained < _POOR_SHARE:
             warnings.append(
                 f"The student keeps only {retained:.0%} of its teacher's score. Try fewer "
@@ -275,17 +278,16 @@ def _with_layout(given: DistillSettings, task: TextTask, depth: int) -> DistillS
     return given.but(sep_layers=sep_layers, positions=given.positions or _DEFAULT_POSITIONS, join=join)
 
 
-def _as_taught(task: TextTask, teacher: str | None) -> TextTask:
+def _as_taught(task: TextTask, teacher: StoredModel | None) -> TextTask:
     """The task, with what would follow from labelled data taken from the teacher instead."""
     if teacher is None:
         raise UserError(
             "distill.unlabelled has no labels to train a teacher on. Give distill.teacher=RUN, or "
             "data.train=FILE."
         )
-    stored = open_model(teacher)
-    known = stored.recipe.task if stored.recipe else {}
+    known = teacher.recipe.task if teacher.recipe else {}
     unset = [key for key, value in task if value is None and key != "source"]
-    return task.but(**{key: known[key] for key in unset if key in known}).for_model(stored)
+    return task.but(**{key: known[key] for key in unset if key in known}).for_model(teacher)
 
 
 def _evaluator(task: Any, settings: TrainSettings, world: World, precision: Precision) -> Evaluator:
@@ -293,15 +295,16 @@ def _evaluator(task: Any, settings: TrainSettings, world: World, precision: Prec
     return Evaluator(task, world, precision, size, settings.progress_bar)
 
 
-def _in_layout_of(start: StartingPoint, task: TextTask) -> TextTask:
+def _in_layout_of(start: StartingPoint, task: TextTask, *, is_new: bool) -> TextTask:
     """A decomposed model that goes on with the same kind of task keeps the layout that it has learnt."""
     stored = start.stored
     if not (stored and stored.recipe and stored.decomposition and stored.head == task.head_kind):
         return task
     kept = {key: stored.recipe.task[key] for key in ("cached", "query_length")}
     for key, value in kept.items():
-        if getattr(task, key) != value:
-            log.warning(
-                "The decomposed model keeps task.%s=%s, in place of %s.", key, value, getattr(task, key)
+        if is_new and getattr(task, key) not in (value, type(task).model_fields[key].default):
+            raise UserError(
+                f"The decomposed model has learnt its layout, so task.{key}={getattr(task, key)} cannot "
+                f"apply. Give task.{key}={value}."
             )
     return task.but(max_length=stored.recipe.max_length, **kept)

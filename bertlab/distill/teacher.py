@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from inspect import isfunction
 from itertools import product
 from pathlib import Path
@@ -45,14 +46,16 @@ _IGNORED = (*keys_with(TrainSettings, NOT_LEARNT | Role.READING | Role.DATA), "d
 _UNHASHED_IF_NULL = ("data.group", "data.folds", "data.fold", "lora")  # As in the names of stored teachers.
 
 
-def shared_teacher(student: TrainSettings, splits: Splits, folder: Path, world: World, train: Train) -> str:
+def shared_teacher(
+    student: TrainSettings, splits: Splits, rows: NamedSplit, folder: Path, world: World, train: Train
+) -> str:
     """The finished run of this student's teacher, trained now unless another run has done or is doing it."""
     if isfunction(getattr(student.optim.own_part.get(OBJECT), "value", None)):
         raise UserError(
             "A shared teacher is known by its settings, and a function as optim hides its own. Give a "
             "class or a functools.partial, or distill.teacher=RUN."
         )
-    settings, run = _find_teacher(student, splits, folder, world)
+    settings, run = _find_teacher(student, splits, rows, folder, world)
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / f".{run.path.name.rpartition('_')[2]}.lock")
     if not world.on_first(lambda: _try_lock(lock)):
@@ -76,7 +79,7 @@ def shared_teacher(student: TrainSettings, splits: Splits, folder: Path, world: 
 
 
 def _find_teacher(
-    student: TrainSettings, splits: Splits, folder: Path, world: World
+    student: TrainSettings, splits: Splits, rows: NamedSplit, folder: Path, world: World
 ) -> tuple[TrainSettings, RunFolder]:
     """The settings and the folder of a stored teacher that serves this student, or else of a new one."""
     own = _teacher_settings(student)
@@ -91,7 +94,11 @@ def _find_teacher(
     precisions = [own.precision, "32-true"] if own.precision.endswith("-mixed") else [own.precision]
     for precision, settings, run in product(precisions, [own, new], stored):
         wanted = settings.but(precision=precision)
-        if not differences(stored[run], wanted.model_dump(mode="json"), _IGNORED):
+        # Most data divides alike under either `data.overlap`, so the rows decide wherever they are known.
+        trained_on = world.on_first(partial(_train_digest, run))
+        ignored = (*_IGNORED, *(["data.overlap"] if trained_on else []))
+        has_settings = not differences(stored[run], wanted.model_dump(mode="json"), ignored)
+        if has_settings and trained_on in (None, rows.digest):
             return wanted, run
     return new, RunFolder(Path(f"{stem}_{_checksum(new.model_dump(mode='json'), inputs)}"))
 
@@ -105,6 +112,10 @@ def _teachers_of(
         has_inputs = any(run.path.name.endswith(_checksum(config, inputs)) for inputs in accepted)
         if has_inputs and config["task"][TARGET] == family:  # No other code is imported.
             yield run, migrate_config(config) | {"task": create_task(config["task"]).as_node()}
+
+
+def _train_digest(run: RunFolder) -> str | None:
+    return run.read_results()["environment"]["data"].get("train") if run.status() == "finished" else None
 
 
 def _requested_config(run: RunFolder) -> dict[str, Any]:
@@ -137,8 +148,6 @@ class Teacher:
         stored = open_model(location)
         if stored.decomposition is not None:
             raise UserError(f"The teacher {location} is itself decomposed. Give one with full attention.")
-        if other := task.head.other_task_of(stored):
-            log.warning("The teacher was tuned on %s, and this task is %s.", other, task.name)
         tokenizer = stored.tokenizer()
         if tokenizer.get_vocab() != student_tokenizer.get_vocab():
             raise UserError(

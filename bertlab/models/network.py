@@ -97,12 +97,12 @@ class Network(nn.Module):
         return digest.hexdigest()
 
     def flops(self, segment_lengths: np.ndarray) -> float:
-        """The layers' matrix products in one forward pass over these inputs, a multiply-add counting 2."""
+        """As papers count a forward pass: the matrix products of whole layers, a multiply-add being 2."""
         lengths = segment_lengths.sum(1)
         return self.model.config.num_hidden_layers * usual_layer_flops(self.model.config, lengths, lengths)
 
     def forward_flops(self, batch: Any) -> float:
-        """As `flops`, for one batch and with the head."""
+        """What is really computed for one batch: with the head, and without what a shortcut spares."""
         return self.flops(batch.segment_lengths) + self._head_flops(batch)
 
     def _head_flops(self, batch: PackedBatch) -> float:

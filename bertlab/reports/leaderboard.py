@@ -12,6 +12,7 @@ from bertlab.runs.scores import first_few, format_score
 _COSTS = {
     "retained": ("share of teacher's score", "{:.1%}"),
     "flop_speedup": ("speedup in FLOPs", "{:.2f}×"),
+    "speedup": ("measured speedup", "{:.2f}×"),
     "examples_per_second": ("examples/s", "{:,.1f}"),
     "audio_seconds_per_second": ("audio seconds/s", "{:,.1f}"),
     "step_seconds_p50": ("median step (s)", "{:.3g}"),
@@ -89,7 +90,8 @@ def glue_scores_table(glue: Glue) -> Table:
     if not complete:
         missing = ", ".join(name for task, (name, _) in GLUE_TASKS.items() if task not in glue.tasks)
         notes.append(f"The full GLUE average also needs {missing}.")
-    return Table("GLUE", "Dev scores of each model's best settings on each task.", header, rows, notes)
+    caption = "Each method's best dev score on each task, over lr, epochs, batch_size and its sweeps' keys."
+    return Table("GLUE", caption, header, rows, notes)
 
 
 def _score_keys(ranking: Ranking) -> list[str]:
@@ -224,8 +226,8 @@ def _fold_notes(ranking: Ranking) -> Iterator[str]:
     chosen_on_dev = (row.runs[0].settings for row in scored if not row.runs[0].settings.get("data.holdout"))
     if any(one.get("select") == "best" or one.get("patience") for one in chosen_on_dev):
         yield (
-            "Each fold's dev set also chose its best checkpoint, so these scores are optimistic. To avoid "
-            "that, add data.holdout=0.1, or use select=last without patience."
+            "Each fold's dev set also chose its best checkpoint, so these scores are optimistic. New runs "
+            "avoid that, unless they have data.overlap=allow."
         )
     for row in scored:
         if missing := ",".join(map(str, row.missing_folds)):

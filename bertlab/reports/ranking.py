@@ -5,10 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from bertlab.config.migration import migrate_config
+from bertlab.config.roles import NOT_LEARNT, Role, keys_with
+from bertlab.config.schema import flatten, is_within
+from bertlab.config.settings import TrainSettings
 from bertlab.reports.bootstrap import Contender, Lead, Untestable, leads
 from bertlab.reports.records import RankingMetric, RunRecord, Setting, by_fold, differing_settings
+from bertlab.runs.folder import SWEEP_FILE
 
 # Reading predictions is the slow part of a comparison, and only the rows near the top are in contention.
 CHALLENGERS = 10
@@ -24,6 +29,19 @@ GLUE_TASKS = {
     "rte": ("RTE", ("dev/accuracy",)),
     "wnli": ("WNLI", ("dev/accuracy",)),
 }
+# In the GLUE table, these set a method apart even if each task has only one value, and no sweep tunes them.
+_METHOD_KEYS = (
+    *("lora.rank", "lora.targets", "freeze_layers", "optim.name", "data.train_size", "distill.sep_layers"),
+    *(
+        f"model.{size}"
+        for size in ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
+    ),
+)
+_TUNED_KEYS = ("lr", "epochs", "batch_size")  # For each task, as in BERT's paper.
+_IDLE_KEYS = (
+    *keys_with(TrainSettings, NOT_LEARNT | Role.READING | Role.DATA | Role.MODEL),
+    *("seed", "precision", "command", "data.overlap", "model.name", "model.base", "model.default_lr"),
+)
 
 
 class Spread(NamedTuple):
@@ -210,12 +228,12 @@ class Glue:
 
 
 def glue_table(rankings: Sequence[Ranking]) -> Glue | None:
-    """Each model's best row on each task; None unless some model was scored on several tasks."""
+    """Each method's best row on each task; None unless some model was scored on several tasks."""
     chosen = [(task, row) for task in GLUE_TASKS for row in _candidates(task, rankings)]
     by_model: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
-    for task, row in chosen:
+    for (task, row), label in zip(chosen, _method_labels([row.runs[0] for _, row in chosen]), strict=True):
         scores = {key: row.measures[key].mean for key in GLUE_TASKS[task][1]}
-        by_model[_model_label(row.runs[0])].setdefault(task, scores)
+        by_model[label].setdefault(task, scores)
     if all(len(by_task) < 2 for by_task in by_model.values()):
         return None
 
@@ -238,6 +256,38 @@ def _candidates(task: str, rankings: Sequence[Ranking]) -> list[Entry]:
     ]
     largest = max((row.runs[0].scored_on("dev") for row in rows), default=None)
     return [row for row in rows if row.runs[0].scored_on("dev") == largest]
+
+
+def _method_labels(runs: Sequence[RunRecord]) -> list[str]:
+    """Each run's model, and the settings that tell it from the model's other runs and that nothing tuned."""
+    # An evaluation's config lacks the keys of training.
+    settings = [flatten(migrate_config(run.settings)) if "lr" in run.settings else {} for run in runs]
+    by_model, by_task, by_sweep = (defaultdict[Hashable, list[dict[str, Any]]](list) for _ in range(3))
+    for run, own in zip(runs, settings, strict=True):
+        own["distill.sep_layers"] = own.get("distill.sep_layers") or None
+        by_model[_model_label(run)].append(own)
+        by_task[_model_label(run), run.task].append(own)
+        if (run.folder.path.parent / SWEEP_FILE).is_file():
+            by_sweep[_model_label(run), run.task, run.folder.path.parent].append(own)
+    tuned = [key for key in _differing(by_sweep.values()) if not is_within(key, ("data", *_METHOD_KEYS))]
+    keys = [
+        key for key in _differing(by_task.values()) if not is_within(key, (*tuned, *_TUNED_KEYS, *_IDLE_KEYS))
+    ]
+    keys += [key for key in _differing(by_model.values()) if key in _METHOD_KEYS and key not in keys]
+    differing, labels = {model: _differing([own]) for model, own in by_model.items()}, []
+    for run, own in zip(runs, settings, strict=True):
+        shown = (key for key in keys if key in differing[_model_label(run)])
+        named = [f"{key}={own[key]}" for key in shown if own.get(key) is not None]
+        labels.append(", ".join([_model_label(run), *named]))
+    return labels
+
+
+def _differing(sets: Iterable[Sequence[Mapping[str, Any]]]) -> list[str]:
+    """The keys that have several values within any of these sets of settings."""
+    found = set()
+    for own in sets:
+        found |= {key for key in set().union(*own) if len({str(one.get(key)) for one in own}) > 1}
+    return sorted(found)
 
 
 def _model_label(run: RunRecord) -> str:

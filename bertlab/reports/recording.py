@@ -111,7 +111,9 @@ class Recording:
     def add_split(self, split: NamedSplit) -> None:
         self.results["examples"][split.name] = split.example_count
         self.results["inputs"][split.name] = inputs = split.describe()
-        shared = overlap_warnings(inputs, split.name, split.example_count)
+        data = self.requested.data  # What a benchmark's own splits share is part of the benchmark.
+        is_own = data.train or getattr(data, split.name, None)
+        shared = overlap_warnings(inputs, split.name, split.example_count) if is_own else []
         for warning in (*unknown_token_warnings(inputs, split.name), *shared):
             log.warning("%s", warning)  # Now, and not only after hours of training.
             self.results["warnings"].append(warning)

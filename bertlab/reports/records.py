@@ -242,6 +242,7 @@ def _measures(results: Mapping[str, Any], objective: RankingMetric | None) -> di
         "utilisation": benchmark.get("utilisation"),
         "peak_memory_mb": results.get("peak_memory_mb"),
         "flop_speedup": distillation.get("flop_speedup"),
+        "speedup": distillation.get("speedup"),
         "retained": distillation.get("retained"),
         "teacher_objective": (distillation.get("teacher") or {}).get("objective"),
     }

@@ -68,6 +68,9 @@ def _distillation_rows(distillation: Mapping[str, Any], objective: str) -> Itera
             yield role, f"{objective} {format_score(objective, side['objective'])}, {cost}"
     if (retained := distillation["retained"]) is not None:
         yield "retained", f"{retained:.1%} of the score, with {distillation['flop_speedup']:.2f}x fewer FLOPs"
+    if speedup := distillation.get("speedup"):
+        cached = ", with the cache" * ("cached_flops_per_example" in distillation["student"])
+        yield "measured", f"{speedup:.2f}x as fast as the teacher here{cached}"
     if search := distillation.get("search"):
         yield "search", f"the most separated layers that keep {search['keep']:.1%}; see sep_layers.png"
         yield from separation_rows(search, objective)

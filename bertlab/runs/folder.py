@@ -79,6 +79,11 @@ class RunFolder:
         return self.path / "hub_commits.json"
 
     @property
+    def history_file(self) -> Path:
+        """Hashes of the texts that its model has been trained on."""
+        return self.path / "trained_on.npz"
+
+    @property
     def metrics_file(self) -> Path:
         return self.path / "metrics.csv"
 
@@ -136,7 +141,7 @@ class RunFolder:
         outputs = [self.checkpoints, self.model, self.adapter, self.predictions, self.metrics_file]
         series = [self.snapshot(0).parent, self.candidate(0).path.parent, self.lightning_checkpoints]
         others = [self.path / name for name in _OTHER_CONTENTS]
-        records = [self.request_file, self.commits_file, self.log_file, self.config_file]
+        records = [self.request_file, self.commits_file, self.history_file, self.log_file, self.config_file]
         return [path for path in (self.results_file, *outputs, *series, *others, *records) if path.exists()]
 
     def clear(self, keep: Collection[Path] = ()) -> None:

@@ -131,7 +131,7 @@ def migrate_sweep(
     begun = {run.path.name: run for run in runs if run.exists()}
     stored = {name: flatten(run.read_config()) for name, run in begun.items()}
     if found == 1:
-        defaults = {}
+        defaults = {"select": "best", "data.overlap": "allow"}
         if any(one.get("precision") == "32" for one in (state.get("settings", {}), *stored.values())):
             defaults["precision"] = "32"
         if any("distill.alpha" in one and "distill.join" not in one for one in stored.values()):

@@ -10,9 +10,10 @@ from itertools import count, product
 from typing import Any, Self
 
 from bertlab.compose.overrides import Override
+from bertlab.config.settings import DistillSettings
 from bertlab.errors import UserError, counted
 from bertlab.sweep.folder import SweepFolder, digest, job_settings
-from bertlab.sweep.job import Failure, Job, Outcome
+from bertlab.sweep.job import Failure, Job, Outcome, check_data
 from bertlab.sweep.supervision import StopSignal
 from bertlab.sweep.template import Point, Template, label
 
@@ -38,6 +39,11 @@ class Grid:
         for index, one in enumerate(settings):
             if settings.index(one) != index:
                 raise UserError(f"Two jobs would have the same settings: {label(points[index])}.")
+            if distill := configs[index].get("distill"):
+                try:
+                    DistillSettings.model_validate(distill).check_weights()
+                except UserError as error:
+                    raise UserError(f"In the job {label(points[index])}: {error}") from None
 
         folder = SweepFolder.at(out, "sweep")
         with folder.state("grid", configs) as state:
@@ -53,6 +59,7 @@ class Grid:
                 raise UserError(f"Another sweep is running in {folder.path}. Stop it or wait for it.")
             for job in jobs:
                 job.folder.clear()
+        check_data([job.folder for job in jobs], "add overwrite=true, or choose another out=FOLDER")
         pending = [job for job in jobs if job.folder.status() != "finished"]
         finished = len(jobs) - len(pending)
         log.info("%s in %s, %d already finished", counted(len(jobs), "job"), folder.path, finished)

@@ -1,12 +1,13 @@
 """One job: a run in a process of its own, with its own memory, W&B run and DDP launch."""
 
+import json
 import logging
 import os
 import signal
 import subprocess
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -123,6 +124,19 @@ class Job:
             run.write_config(self.config)
         known = run.read_results() if run.status() else {"steps": 0, "objective": None, "metrics": {}}
         run.write_results(known | {"status": status, **details})
+
+
+def check_data(runs: Iterable[RunFolder], remedy: str) -> None:
+    """Finished jobs count only while their data is as it was. Those that had the same are checked once."""
+    hashes = {
+        run: run.read_results().get("environment", {}).get("data")
+        for run in runs
+        if run.status() == "finished"
+    }
+    for run in {json.dumps(own): run for run, own in hashes.items() if own}.values():
+        from bertlab.workflows.history import refuse_changed_data
+
+        refuse_changed_data(run, remedy)
 
 
 class _Output:

@@ -13,13 +13,15 @@ from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
+from bertlab.compose.from_run import run_of
 from bertlab.compose.overrides import Override
 from bertlab.config.schema import differences, is_within
 from bertlab.errors import RunError, UserError
+from bertlab.runs.folder import RunFolder
 from bertlab.runs.scores import format_score
 from bertlab.sweep import direction
 from bertlab.sweep.folder import SWEEP_FORMAT, SweepFolder, digest, job_settings, migrate_sweep
-from bertlab.sweep.job import Failure, Outcome
+from bertlab.sweep.job import Failure, Outcome, check_data
 from bertlab.sweep.settings import STORAGE_VARIABLE, SearchSettings, without_credentials
 from bertlab.sweep.space import Space
 from bertlab.sweep.study import SharedStudy, open_storage
@@ -50,11 +52,17 @@ class Search:
         template = _with_holdout(template, space)
         config, *_ = (template.config_at(point) for point in space.probes())
         task = config["task"]
-        if config["distill"]["teacher"]:
-            log.warning("If the teacher was trained on all of train, it has seen the held-out examples.")
+        # Each trial keeps a run's examples out of its holdout. Another teacher has no record of them.
+        if (
+            (teacher := config["distill"]["teacher"])
+            and config["data"]["train"] is None
+            and not run_of(teacher)
+        ):
+            log.warning("If the teacher was trained on this task's train split, it has seen the holdout.")
 
         os.environ[STORAGE_VARIABLE] = settings.storage or ""  # Every launcher passes the environment on.
         folder = SweepFolder.at(out, "search")
+        check_data(map(RunFolder, folder.path.glob("trial_*")), "choose another out=FOLDER")
         location = without_credentials(settings.storage or folder.study_file.name)
         with folder.state("search") as state:
             storage = open_storage(folder.study_file)

@@ -9,6 +9,7 @@ from typing import Any
 
 from bertlab.compose.overrides import Override, quoted
 from bertlab.compose.request import Request
+from bertlab.config.migration import CHANGED_DEFAULTS
 from bertlab.config.roles import Role, keys_with
 from bertlab.config.schema import flatten, is_within, validate
 from bertlab.config.secrets import masked, without_secrets
@@ -30,7 +31,7 @@ class Template:
     request: Request  # Of a single run, with the overrides that no job varies.
     configure: Configure
     program: tuple[str, ...]
-    defaults: Mapping[str, str]  # What the sweep began with, for keys whose default has become auto since.
+    defaults: Mapping[str, str]  # What the sweep began with, for keys whose default has changed since.
 
     @property
     def trains(self) -> bool:
@@ -42,7 +43,11 @@ class Template:
     def request_at(self, point: Point) -> Request:
         request = self.request.followed_by(*point)
         config = flatten(self.configure(request)) if self.defaults else {}
-        kept = (key for key in self.defaults if config.get(key) == "auto" and key not in request.given)
+        kept = (
+            key
+            for key in self.defaults
+            if config.get(key, ...) == CHANGED_DEFAULTS.get(key) and key not in request.given
+        )
         return request.followed_by(*(f"{key}={self.defaults[key]}" for key in kept))
 
     def config_at(self, point: Point) -> dict[str, Any]:

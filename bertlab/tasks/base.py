@@ -72,11 +72,17 @@ class Task(Settings, ABC):
         return "other predictions"
 
     @abstractmethod
-    def set_up(self, settings: TrainSettings) -> TrainingSetup: ...
+    def set_up(self, settings: TrainSettings, seen: np.ndarray) -> TrainingSetup:
+        """No text whose hash is among the `seen` may be held out of train."""
 
     @abstractmethod
     def set_up_evaluation(
-        self, stored: StoredModel, data: DataSettings, split: str, labels: Sequence[str] | None
+        self,
+        stored: StoredModel,
+        data: DataSettings,
+        split: str,
+        labels: Sequence[str] | None,
+        seen: np.ndarray,
     ) -> Evaluation:
         """`labels` names the model's outputs, if the user has."""
 
@@ -126,7 +132,7 @@ class TextTask(Task):
     bundled: bool = False  # Whether `source` lies among the samples that ship with bertlab.
     companions: dict[str, list[str]] = {}  # Splits that are scored along with another.
     columns: Annotated[Columns, PlainSerializer(Columns.as_node)] = Columns()
-    max_length: PositiveInt = 128  # Used unless `data.max_length` is given.
+    max_length: PositiveInt = 128  # Without `data.max_length`. Own data that would be cut gets more.
     cached: Side = "second"  # With separated layers: the text that is encoded once.
     query_length: PositiveInt = 64  # The tokens that the other text may have.
     # None until training has fitted it. It belongs to a model, so no config holds it.
@@ -157,6 +163,11 @@ class TextTask(Task):
     @property
     def has_pairs(self) -> bool:
         return True
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether a long text is read in several inputs, so that it needs no longer ones."""
+        return False
 
     @property
     def head(self) -> Head:
@@ -198,6 +209,10 @@ class TextTask(Task):
         if given := [key for key in COLLECTION_KEYS if getattr(data, key)]:
             raise UserError(f"data.{given[0]} is for task=rank, and task={self.name} does not read it.")
         return locate_split(self, split, data)
+
+    def texts_of(self, example: Any) -> list[str]:
+        """What makes two examples the same, so that they are held out together. If empty, their tokens."""
+        return [text for key in self.input_keys if isinstance(text := getattr(example, key, None), str)]
 
     def input_count(self, example: Any) -> int:
         """How many texts or pairs an example stands for, where memory or a limit depends on it."""
@@ -270,17 +285,22 @@ class TextTask(Task):
 
     # No family needs to change these.
 
-    def set_up(self, settings: TrainSettings) -> TrainingSetup:
-        splits = Splits(self, settings.data)
+    def set_up(self, settings: TrainSettings, seen: np.ndarray) -> TrainingSetup:
+        splits = Splits(self, settings.data, seen=seen)
         task = splits.fit_task("train")
         setup = training_setup(settings, splits, StartingPoint.of(with_converted_weights(settings.model)))
         rows = task.training_rows(setup.train.rows, reads_labels=True, is_taught=False)
         return replace(setup, training_rows=rows)
 
     def set_up_evaluation(
-        self, stored: StoredModel, data: DataSettings, split: str, labels: Sequence[str] | None
+        self,
+        stored: StoredModel,
+        data: DataSettings,
+        split: str,
+        labels: Sequence[str] | None,
+        seen: np.ndarray,
     ) -> Evaluation:
-        return evaluation_setup(self, stored, data, split, labels)
+        return evaluation_setup(self, stored, data, split, labels, seen)
 
     def synthetic_file(self, model: ModelSettings, max_length: int | None, count: int, folder: Path) -> Path:
         return write_synthetic_texts(self, model, max_length, count, folder / "synthetic.jsonl")

@@ -1,15 +1,18 @@
 """Setting up any text task: its network, its splits, and the length and layout of its inputs."""
 
 import json
+import logging
+import math
 import string
 from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 
-from bertlab.config.settings import DataSettings, ModelSettings, TrainSettings
+from bertlab.config.settings import BenchmarkSettings, DataSettings, ModelSettings, TrainSettings
 from bertlab.data.tokenizer import Budgets, InputEncoder
 from bertlab.errors import UserError
 from bertlab.interop.load import with_converted_weights
@@ -27,7 +30,10 @@ from bertlab.training.setup import NamedSplit, TrainingSetup
 if TYPE_CHECKING:
     from bertlab.tasks.base import TextTask
 
+log = logging.getLogger(__name__)
+
 _USUAL_LENGTH = 512
+_LENGTH_STEP = 64
 
 
 class Evaluation(NamedTuple):
@@ -49,7 +55,9 @@ def training_setup(
             "ordinary one's. To train it further, add distill.teacher=RUN or distill=labels_only."
         )
     task, tokenizer = splits.task, start.tokenizer
-    encoder = input_encoder(task, tokenizer, start.config, settings.data.max_length, layout)
+    if not settings.resume:
+        splits.refuse_idle_keys()
+    encoder = input_encoder(task, tokenizer, start.config, training_length(settings, splits, start), layout)
     train = splits.load("train", encoder)
     scored = [splits.load(name, encoder) for name in splits.scored_in_training()]
     data = splits.anchored().but(max_length=encoder.max_length, train=settings.data.train)
@@ -63,15 +71,54 @@ def training_setup(
 
 
 def evaluation_setup(
-    task: "TextTask", stored: StoredModel, data: DataSettings, split: str, labels: Sequence[str] | None
+    task: "TextTask",
+    stored: StoredModel,
+    data: DataSettings,
+    split: str,
+    labels: Sequence[str] | None,
+    seen: np.ndarray,
 ) -> Evaluation:
-    splits = Splits(task.for_model(stored, labels).calibrated(Calibration.of(stored)), data)
+    splits = Splits(task.for_model(stored, labels).calibrated(Calibration.of(stored)), data, seen=seen)
     task, tokenizer = splits.fit_task(split), stored.tokenizer()
     model = trained_model(stored, task.head, labels)
     network = build_network(model, tokenizer, task.head_kind, stored.decomposition)
-    encoder = stored_input_encoder(task, stored, tokenizer, data.max_length)
-    scored = [splits.load(name, encoder) for name in splits.with_companions(split)]
+    names, length = splits.with_companions(split), data.max_length
+    if length is None and stored.recipe is None:
+        length = _length_for_data(splits, names, tokenizer, [stored.config])
+    encoder = stored_input_encoder(task, stored, tokenizer, length)
+    scored = [splits.load(name, encoder) for name in names]
     return Evaluation(task, network, scored, splits.anchored().but(max_length=encoder.max_length))
+
+
+def training_length(
+    settings: TrainSettings, splits: Splits, start: StartingPoint, teacher: StoredModel | None = None
+) -> int | None:
+    """The user's, or else what the data needs. None stands for the task's."""
+    is_synthetic = isinstance(settings, BenchmarkSettings) and settings.synthetic  # It is made to be cut.
+    if settings.data.max_length or start.decomposition or is_synthetic:
+        return settings.data.max_length
+    configs = [start.config, *([teacher.config] if teacher else [])]
+    return _length_for_data(splits, ["train", *splits.scored_in_training()], start.tokenizer, configs)
+
+
+def _length_for_data(splits: Splits, names: list[str], tokenizer: Any, configs: Sequence[Any]) -> int | None:
+    """Enough for the longest input of these splits, as far as all models have positions.
+
+    None if the task's own length will do, or is one that a benchmark or the user's preset has set.
+    """
+    task, limit = splits.task, min(longest_input(config) or _USUAL_LENGTH for config in configs)
+    is_set = task.source is not None or task.max_length != type(task).model_fields["max_length"].default
+    if is_set or task.has_windows or limit <= task.max_length:
+        return None
+    if not any(
+        rows.truncated_share for rows in splits.whole(names, InputEncoder(tokenizer, task.max_length))
+    ):
+        return None
+    longest = max(rows.lengths.max() for rows in splits.whole(names, InputEncoder(tokenizer, limit)))
+    # A step more for a pair, since separated layers set that much aside for even the shortest question.
+    length = min(limit, _LENGTH_STEP * (math.ceil(longest / _LENGTH_STEP) + task.has_pairs))
+    log.info("Some texts are long, so inputs have up to %d tokens (data.max_length).", length)
+    return length
 
 
 def write_synthetic_texts(

@@ -10,18 +10,19 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import pyarrow as pa
+
 from bertlab import resources
 from bertlab.config.settings import DataSettings
+from bertlab.data.batch import starts_of
 from bertlab.data.columns import Columns
 from bertlab.data.features import Encoded, Features, cached_features, chunked
-from bertlab.data.holdout import Split, overlap, part_of_train, with_groups
+from bertlab.data.holdout import NO_HASHES, Partition, Split, text_hash, with_groups, with_overlap
 from bertlab.data.reader import SplitReader
 from bertlab.data.sources import Source, SplitNotFound, find_split, hub_sibling, open_files
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
-from bertlab.models.io.stored import StoredModel
-from bertlab.runs.folder import RunFolder
-from bertlab.training.setup import NamedSplit
 
 if TYPE_CHECKING:
     from bertlab.tasks.base import TextTask
@@ -31,14 +32,18 @@ log = logging.getLogger(__name__)
 USUAL_SPLITS = ("train", "dev", "test")
 
 _READERS_VERSION = 5  # Raise it when a file may read otherwise, or the feature cache would keep the old rows.
+_TEXT_HASH = "text_hash"  # A column of each row.
 _CHUNK = 2048  # Examples tokenized at a time.
 
 
 class SplitLoader(ABC):
     """Which splits a run has, and which are parts of train. A subclass finds and reads text or sound."""
 
-    def __init__(self, data: DataSettings, *, has_labels: bool = True) -> None:
+    def __init__(self, data: DataSettings, seen: np.ndarray, *, has_labels: bool = True) -> None:
+        """`seen` has the hashes of the texts that the model or its teacher has already been trained on."""
         self.data = data
+        self.seen = seen if has_labels else NO_HASHES  # Agreement with a teacher is no test of the teacher.
+        self._train: Split | None = None
         self.has_labels = has_labels  # If not, train and its held-out parts are only inputs.
 
     @abstractmethod
@@ -67,6 +72,14 @@ class SplitLoader(ABC):
     def is_labelled(self, split: str) -> bool:
         return self.has_labels or not (split == "train" or self._is_held_out(split))
 
+    def refuse_idle_keys(self) -> None:
+        """For a new run. A stored one may have them, and `eval` inherits them."""
+        if self.data.dev_share and not self._is_held_out("dev"):
+            raise UserError(
+                "data.dev_share has no effect, as there is a dev split. Leave it out, or set a share of "
+                "train aside with data.holdout."
+            )
+
     def anchored(self) -> DataSettings:
         """The settings with the data root written out, so that they hold in any directory."""
         return self.data.but(dir=str(self._root.absolute())) if self._reads_data_root() else self.data
@@ -84,10 +97,17 @@ class SplitLoader(ABC):
         """`read` gives a split's own files, up to a number of examples."""
         data = self.data
         if name != "train" and not self._is_held_out(name):
-            return read(name, data.limit)
-        has_dev = not self._is_held_out("dev")
-        whole = read("train", data.limit if has_dev and not data.holdout else None)
-        return part_of_train(whole, name, data, has_dev=has_dev, by_passage=by_passage)
+            split = read(name, data.limit)
+        else:
+            has_dev = not self._is_held_out("dev")
+            whole = read("train", data.limit if has_dev and not data.holdout else None)
+            split = Partition(data, by_passage, self.seen).part(whole, name, has_dev=has_dev)
+        if name == "train":
+            self._train = split
+        elif train := self._train:  # A split that is loaded after train is compared with it.
+            texts = np.append(train.texts, self.seen)
+            split = with_overlap(split, texts, train.rows.groups if data.group else NO_HASHES)
+        return split
 
     def _reader(self, split: str, source: Source, columns: Columns, *, needs_id: bool) -> SplitReader:
         is_scored = split == "train" or split.startswith("dev")
@@ -111,14 +131,17 @@ class Splits(SplitLoader):
     """Of a text task."""
 
     def __init__(
-        self, task: "TextTask", data: DataSettings, unlabelled: str | list[str] | None = None
+        self,
+        task: "TextTask",
+        data: DataSettings,
+        unlabelled: str | list[str] | None = None,
+        seen: np.ndarray = NO_HASHES,
     ) -> None:
         """Where there is no train split, the `unlabelled` files take its place."""
         has_labels = not unlabelled or bool(data.train or task.source)
-        super().__init__(data if has_labels else data.but(train=unlabelled), has_labels=has_labels)
+        super().__init__(data if has_labels else data.but(train=unlabelled), seen, has_labels=has_labels)
         self.task = with_columns(task, text=data.text, text_pair=data.text_pair, label=data.label, id=data.id)
         self._sources: dict[str, Source | SplitNotFound] = {}
-        self._train: Split | None = None
         if data.dir and task.source is None:
             raise UserError(f"task={task.name} reads single files: give data.train=FILE instead of data.dir.")
 
@@ -128,16 +151,15 @@ class Splits(SplitLoader):
         return self.task
 
     def load(self, name: str, encoder: InputEncoder, *, quietly: bool = False) -> Split:
-        """A split that is loaded after train is also compared with it."""
         split = self._load(name, partial(self._read, encoder), by_passage=self.task.splits_by_passage)
-        if name == "train":
-            self._train = split
-        elif self._train is not None:
-            shared = overlap(split.rows, self._train.rows, has_groups=bool(self.data.group))
-            split = replace(split, overlap=shared)
         files = None if self._is_held_out(name) else self._source(name).description
         self._log(split, logging.DEBUG if quietly else logging.INFO, files)
         return split
+
+    def whole(self, names: list[str], encoder: InputEncoder) -> list[Features]:
+        """All rows of the files that these splits come from."""
+        own = dict.fromkeys("train" if self._is_held_out(name) else name for name in names)
+        return [self._read(encoder, name, self.data.limit).rows for name in own]
 
     def load_unlabelled(self, files: str | list[str], encoder: InputEncoder) -> Split:
         """`data.columns` and `data.sheet` describe the labelled files, and this one has another shape."""
@@ -192,6 +214,7 @@ class Splits(SplitLoader):
         digest = reader.source.fingerprint()
         identity = [
             _READERS_VERSION,
+            _TEXT_HASH,
             digest,
             encoder.fingerprint,
             task.as_node(),
@@ -205,16 +228,15 @@ class Splits(SplitLoader):
         def encode() -> Iterator[list[Encoded]]:
             read = with_groups(reader, task.read, group, required=split == "train")
             for chunk in chunked(islice(read, limit), _CHUNK, lambda pair: task.input_count(pair[0])):
-                examples, groups = zip(*chunk, strict=True)
-                encoded = task.encode(list(examples), encoder)
-                yield (
-                    [one._replace(group=own) for one, own in zip(encoded, groups, strict=True)]
-                    if group
-                    else encoded
-                )
+                encoded = task.encode([example for example, _ in chunk], encoder)
+                yield [
+                    _with_hashes(one, task.texts_of(example), own)
+                    for one, (example, own) in zip(encoded, chunk, strict=True)
+                ]
 
-        rows = cached_features(identity, task.row_columns, encode, reader.notes)
-        return Split(split, rows, digest, rows.notes, token_kinds=encoder.token_kinds)
+        rows = cached_features(identity, {**task.row_columns, _TEXT_HASH: pa.int64()}, encode, reader.notes)
+        texts = rows.column(_TEXT_HASH)[starts_of(rows.rows_per_example)]
+        return Split(split, rows, digest, texts, rows.notes, token_kinds=encoder.token_kinds)
 
     def _text_reader(self, split: str) -> SplitReader:
         return self._reader(split, self._source(split), self.task.columns, needs_id=bool(self.data.id))
@@ -232,6 +254,13 @@ class Splits(SplitLoader):
             except SplitNotFound as missing:
                 self._sources[split] = missing
         return self._sources[split]
+
+
+def _with_hashes(encoded: Encoded, texts: list[str], group: int) -> Encoded:
+    """An example whose family does not name its texts is known by its tokens."""
+    known_by = texts or [",".join(map(str, row["input_ids"])) for row in encoded.rows]
+    hashed = {_TEXT_HASH: text_hash(*known_by)}
+    return encoded._replace(rows=[{**row, **hashed} for row in encoded.rows], group=group)
 
 
 def given_files(split: str, data: DataSettings) -> str | list[str] | None:
@@ -254,21 +283,6 @@ def locate_split(task: "TextTask", split: str, data: DataSettings) -> Source:
         raise SplitNotFound(f"task={task.name} has no {split} data. {advice}")
     directory = data.dir or (str(resources.SAMPLES) if task.bundled else None)
     return find_split(task.source, split, directory, encoding=encoding)
-
-
-def leak_warnings(split: NamedSplit, stored: StoredModel, role: str) -> list[str]:
-    """A part of train is a fair test only if it is the very part that the model's own run held out."""
-    held_out_as = split.describe().get("held_out_as")
-    if held_out_as is None or stored.recipe is None:
-        return []
-    runs = map(RunFolder, Path(stored.location).absolute().parents[:2])  # Above model/, or a snapshot.
-    recorded = [run.read_results()["inputs"].get(split.name, {}) for run in runs if run.status()]
-    if not recorded or recorded[0].get("held_out_as") == held_out_as:
-        return []
-    return [
-        f"These {split.name} examples are not those that the {role}'s run held out of train, because the "
-        f"file or the data settings differ. The {role} may have been trained on some of them."
-    ]
 
 
 def with_columns(task: "TextTask", **given: Any) -> "TextTask":

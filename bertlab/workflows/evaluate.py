@@ -3,16 +3,22 @@
 import time
 from pathlib import Path
 
+import numpy as np
+
 from bertlab.config.settings import EvalSettings
+from bertlab.data.holdout import NO_HASHES, Split, with_overlap
 from bertlab.errors import UserError
 from bertlab.interop.load import open_model
+from bertlab.models.io.stored import StoredModel
 from bertlab.reports.recording import recording
 from bertlab.runs.folder import RunFolder
+from bertlab.tasks.base import Task
 from bertlab.tasks.registry import create_task, task_of
-from bertlab.tasks.splits import leak_warnings
+from bertlab.tasks.setup import Evaluation
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.runtime.precision import Precision
 from bertlab.training.runtime.world import World
+from bertlab.workflows.history import History, Origin
 
 
 def evaluate(settings: EvalSettings, world: World) -> RunFolder:
@@ -24,11 +30,10 @@ def evaluate(settings: EvalSettings, world: World) -> RunFolder:
     label = stored.recipe.model if stored.recipe else name
     with recording(settings, world, "eval", chosen.name, label) as record:
         precision = Precision.choose(settings.precision, world.device)
-        task, network, splits, data = chosen.set_up_evaluation(
-            stored, settings.data, settings.split, settings.checkpoint_labels
-        )
+        (task, network, splits, data), history = _set_up(chosen, stored, settings)
         network.to(world.device, precision.weights)
         record.begin(settings.but(task=task.as_node(), data=data), precision)
+        world.on_first(lambda: history.write(record.run))  # So that its split can be drawn again.
 
         size = world.pass_size(settings.batch_size, settings.micro_batch_size)
         evaluator = Evaluator(task, world, precision, size, settings.progress_bar, settings.data.workers)
@@ -38,9 +43,31 @@ def evaluate(settings: EvalSettings, world: World) -> RunFolder:
             outputs = evaluator.outputs(network, split.rows, split.name)
             seconds += time.perf_counter() - started
             record.add_split(split)
-            record.results["warnings"] += leak_warnings(split, stored, "model")
             record.add_scores(split.name, evaluator.score_outputs(split.rows, outputs, split.name))
         examples = sum(split.example_count for split in splits)
         tokens = sum(int(split.rows.lengths.sum()) for split in splits)
         record.conclude(settings.split, task, examples, tokens, seconds)
     return record.run
+
+
+def _set_up(task: Task, stored: StoredModel, settings: EvalSettings) -> tuple[Evaluation, History]:
+    """A run's held-out part is drawn as the run drew it. If the data has changed, it is what is new."""
+    origin, data = Origin.of(settings.checkpoint), settings.data
+    history = (origin and origin.history) or History()
+
+    def draw(seen: np.ndarray) -> Evaluation:
+        return task.set_up_evaluation(stored, data, settings.split, settings.checkpoint_labels, seen)
+
+    seen = history.inherited
+    evaluation = draw(seen)
+    if not isinstance(first := evaluation.splits[0], Split) or first.name == "train":
+        return evaluation, History(seen)
+    if first.held_out_as and np.isin(first.texts, history.texts).any():
+        evaluation = draw(seen := history.seen)
+    if origin:
+        origin.check_held_out(evaluation.splits, task.name)
+    groups = history.groups if data.group else NO_HASHES
+    splits = [
+        with_overlap(split, history.seen, groups) for split in evaluation.splits if isinstance(split, Split)
+    ]
+    return evaluation._replace(splits=splits), History(seen)

@@ -6,12 +6,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from bertlab.config.secrets import without_secrets
 from bertlab.config.settings import TrainSettings
+from bertlab.data.holdout import NO_HASHES
 from bertlab.distill.search import search_sep_layers
 from bertlab.distill.student import set_up_student
+from bertlab.distill.timing import measured_speedup
 from bertlab.errors import UserError
 from bertlab.models.io.stored import write_checksums
 from bertlab.reports.model_card import write_training_card
@@ -27,23 +30,25 @@ from bertlab.training.runtime import sharding
 from bertlab.training.runtime.precision import Precision
 from bertlab.training.runtime.world import World
 from bertlab.training.setup import TrainingSetup
+from bertlab.workflows.history import History, Origin, refuse_changed_data, seen_by
 
 log = logging.getLogger(__name__)
 
 
 def train(settings: TrainSettings, world: World, command: str = "train") -> RunFolder:
     if run := finished_run(settings):
+        world.on_first(lambda: refuse_changed_data(run, "start a new run with another out=FOLDER"))
         return run
     task = create_task(settings.task)
     if command != task.command:
         raise UserError(f"task={task.name} is trained by `bertlab {task.command}`.")
     with recording(settings, world, command, task.name, settings.model.label) as record:
         precision = Precision.choose(_requested_precision(settings, record.run, world), world.device)
-        settings = settings.but(precision=precision.key)
+        settings = settings.but(precision=precision.key).with_selection()
         if settings.distill.sep_layers == "auto" and isinstance(task, TextTask):
             search_sep_layers(settings, record, precision, train)
         else:
-            _train_and_score(set_up(task, settings, world, precision), record, precision)
+            _train_and_score(*_set_up_apart(task, settings, record, precision), record, precision)
     return record.run
 
 
@@ -57,13 +62,31 @@ def _requested_precision(settings: TrainSettings, run: RunFolder, world: World) 
     return recorded or ("32" if is_emulated else settings.precision)
 
 
-def set_up(task: Task, settings: TrainSettings, world: World, precision: Precision) -> TrainingSetup:
+def set_up(
+    task: Task, settings: TrainSettings, world: World, precision: Precision, seen: np.ndarray = NO_HASHES
+) -> TrainingSetup:
     if settings.distill.requested:
-        return set_up_student(task, settings, world, precision, train).with_weights_to_train()
-    return task.set_up(settings).with_weights_to_train()
+        return set_up_student(task, settings, seen, world, precision, train).with_weights_to_train()
+    return task.set_up(settings, seen).with_weights_to_train()
 
 
-def _train_and_score(setup: TrainingSetup, record: Recording, precision: Precision) -> None:
+def _set_up_apart(
+    task: Task, settings: TrainSettings, record: Recording, precision: Precision
+) -> tuple[TrainingSetup, History]:
+    """With nothing held out of train that has trained the starting model or the teacher."""
+    earlier = History.read(record.run) if settings.resume else None  # Those two may be gone by now.
+    sources = () if earlier else dict.fromkeys([settings.model.pretrained, settings.distill.teacher])
+    origins = [origin for source in sources if (origin := Origin.of(source))]
+    seen = earlier.inherited if earlier else seen_by(origins)
+    setup = set_up(task, settings, record.world, precision, seen)
+    if settings.distill.unlabelled and not setup.also_read:  # Its train split has no labels.
+        return setup, History(seen)
+    for origin in origins if settings.data.overlap == "avoid" else ():
+        origin.check_held_out(setup.scored, task.name, " To go on all the same, add data.overlap=allow.")
+    return setup, History.after(setup.train, settings.data, seen)
+
+
+def _train_and_score(setup: TrainingSetup, history: History, record: Recording, precision: Precision) -> None:
     world, settings, selecting, task = (
         record.world,
         setup.settings,
@@ -91,6 +114,7 @@ def _train_and_score(setup: TrainingSetup, record: Recording, precision: Precisi
 
     with world.signals.deferred():
         record.begin(settings, precision)
+        world.on_first(lambda: history.write(record.run))
         devices = f"{world.size} x {world.device.type}"
         log.info(
             "Training %s for %s at lr=%g on %s, in %s",
@@ -118,6 +142,10 @@ def _train_and_score(setup: TrainingSetup, record: Recording, precision: Precisi
             write_card(record.run.snapshot(past["step"]), past["step"], {selecting.name: past["metrics"]})
     record.conclude(selecting.name, task, progress.examples, progress.tokens, progress.seconds)
     further, warnings = setup.review(record.results["objective"])
+    if world.is_first and (teacher := further.get("distillation", {}).get("teacher")):
+        further["distillation"]["speedup"] = measured_speedup(
+            settings, record.run.path, teacher["name"], precision
+        )
     record.results["warnings"] += [*training.store.warnings, *warnings]
     record.results |= {
         "selection": {"select": settings.select, **candidates},

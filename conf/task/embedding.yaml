@@ -6,7 +6,7 @@ task:
   name: embedding
   pooling: null      # mean or first; default: the starting model's own, or else mean
   scale: 20          # multiplies the cosines in the loss
-  max_length: 256    # tokens per input, unless data.max_length is given
+  max_length: 256    # tokens per input without data.max_length; more if your own texts need it
   # These three are for queries with passages. Scored pairs select the weights by spearman.
   metric: ndcg_at_10 # selects the best weights; also map or mrr
   candidates: 20     # passages for each query, from BM25 or from data.run

@@ -104,7 +104,7 @@ def test_only_a_key_or_a_resolver_is_interpolated(capsys, monkeypatch, typed, ex
 
 
 def test_a_dollar_sign_stays_text_in_all_that_follows_a_run(tiny_bert):
-    file = write_lines(Path("${a}.jsonl"), [{"${lr}": "a cat", "label": label} for label in "xyxy"])
+    file = write_lines(Path("${a}.jsonl"), [{"${lr}": f"cat {n}", "label": "xy"[n % 2]} for n in range(4)])
     data = ["task=classify", f"data.train={file}", "data.text=${lr}", f"model.pretrained={tiny_bert}"]
     run("train", "${run}", *data, "max_steps=1")
     scored = run("eval", "scored", "checkpoint=${run}", f"data.test=[{file}]").read_results()

@@ -1,9 +1,14 @@
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from sklearn.model_selection import StratifiedGroupKFold
 
-from bertlab.data.holdout import parts_by_group, stratified_folds
+from bertlab.config.settings import DataSettings
+from bertlab.data.holdout import Partition, Split, parts_by_group, stratified_folds
+from tests.running import ROOT
 
 
 def customers(seed, count=3000):
@@ -43,3 +48,61 @@ def test_no_part_is_empty_however_large_the_groups():
     groups = np.repeat([0, 1, 2], [50, 30, 40])
     parts = parts_by_group(groups, np.zeros(120), [0.99, 0.01], np.random.default_rng(0))
     assert (parts == (groups == 1)).all()
+
+
+@dataclass
+class Rows:
+    keys: np.ndarray
+    groups: np.ndarray
+    numbers: np.ndarray
+
+    @property
+    def example_count(self):
+        return len(self.keys)
+
+    def select(self, chosen):
+        return Rows(self.keys[chosen], self.groups[chosen], self.numbers[chosen])
+
+
+def parts(texts, classes, groups=None, seen=(), **keys):
+    """Train and dev."""
+    usual = yaml.safe_load((ROOT / "conf/run.yaml").read_text())["data"]
+    data = DataSettings(**usual | keys)
+    whole = Split(
+        "train", Rows(classes, texts if groups is None else groups, np.arange(len(texts))), "", texts
+    )
+    return [
+        Partition(data, False, np.array(seen)).part(whole, one, has_dev=False) for one in ("train", "dev")
+    ]
+
+
+@pytest.mark.parametrize("keys", [{}, *({"folds": 5, "fold": fold} for fold in (0, 4))])
+def test_repeated_texts_stay_together_and_the_parts_keep_their_sizes_and_classes(keys):
+    texts = customers(0)[0]
+    train, dev = parts(texts, classes := (texts % 4 == 0).astype(int), **keys)
+    assert not set(train.texts) & set(dev.texts)
+    assert sorted([*train.rows.numbers, *dev.rows.numbers]) == list(range(3000))
+    assert dev.example_count == pytest.approx(600 if keys else 300, rel=0.03)
+    assert dev.rows.keys.mean() == pytest.approx(classes.mean(), abs=0.08)
+
+
+def test_without_repeats_a_split_is_what_it_always_was():
+    texts, classes = np.arange(3000), customers(0)[1]
+    assert parts(texts, classes)[1].digest == parts(texts, classes, overlap="allow")[1].digest
+
+
+@pytest.mark.parametrize("is_common", [False, True])
+def test_groups_share_no_text_even_if_all_of_them_write_it(is_common):
+    numbers = np.arange(1000)
+    texts = np.where(numbers % 10 == 0, 0 if is_common else numbers // 20 * 20, numbers)
+    train, dev = parts(texts, numbers % 2, groups=1 + numbers // 10, group="customer")
+    assert not set(train.texts) & set(dev.texts)
+    assert not set(train.rows.groups) & set(dev.rows.groups)
+    assert (dev.example_count, train.example_count) == (100, 810 if is_common else 900)
+
+
+def test_folds_share_out_only_the_texts_that_the_model_has_not_seen():
+    texts = np.arange(100)
+    folds = [parts(texts, texts % 2, seen=range(40), folds=3, fold=fold)[1] for fold in range(3)]
+    assert sorted(text for fold in folds for text in fold.texts) == list(range(40, 100))
+    assert len({fold.folds_as for fold in folds}) == 1

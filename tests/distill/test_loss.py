@@ -166,8 +166,8 @@ def test_a_decomposed_model_does_not_load_as_an_ordinary_one(own_task, capsys):
         (["distill.sep_layers=0", "distill.join=match"], "sep_layers is 0"),
         (["distill.teacher=any", "distill.epochs=1", "max_steps=2"], "only one of them"),
         (["distill.keep=0.9"], "sep_layers=auto"),
-        (["distill=labels_only", "distill.sep_layers=auto"], "compares with a teacher"),
-        (["distill=labels_only", "distill.unlabelled=more.csv"], "for a teacher to label"),
+        (["distill=labels_only", "distill.sep_layers=auto"], "auto needs a teacher"),
+        (["distill=labels_only", "distill.unlabelled=more.csv"], "unlabelled needs a teacher"),
         (["distill.unlabelled=missing.csv"], "missing.csv"),
         (["data.train=null", "distill.unlabelled=more.csv"], "Give distill.teacher"),
         (["distill.alpha=-1"], "distill.alpha=-1"),
@@ -236,15 +236,6 @@ def test_weights_that_the_user_chose_are_not_replaced_by_the_teachers(own_task, 
 def test_a_recipe_that_names_no_model_leaves_the_student_its_teachers(teacher, tiny_bert, capsys):
     assert main(["train", "--cfg", "job", "experiment=fsdp", f"distill.teacher={teacher.path}"]) == 0
     assert f"pretrained: {tiny_bert}" in capsys.readouterr().out
-
-
-def test_a_teacher_that_has_seen_the_holdout_is_flagged(own_task, teacher):
-    def is_flagged(out, *overrides):
-        warnings = run("train", out, *own_task(), "data.holdout=0.3", *overrides).read_results()["warnings"]
-        return any("The teacher may have been trained" in warning for warning in warnings)
-
-    assert is_flagged("given", f"distill.teacher={teacher.path}")
-    assert not is_flagged("own", "distill.alpha=1")
 
 
 @pytest.mark.parametrize(("share", "is_flagged"), [(0.5, True), (0.95, False)])

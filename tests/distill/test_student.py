@@ -17,7 +17,7 @@ from bertlab.runs.folder import RunFolder
 from tests.contract.test_contract import GRADIENTS, assert_same_gradients, curve, signal_in_step
 from tests.distill.test_loss import weights
 from tests.running import assert_same_weights, checkpoint, refusal, run
-from tests.tiny import examples, read_lines, write_lines
+from tests.tiny import examples, read_lines, save_model, write_lines
 
 KINDS = ["classify", "regress", "qa", "choice"]
 LABELS = ("label", "answers", "answer")
@@ -99,6 +99,9 @@ def test_logits_that_are_worked_out_once_teach_the_same(own_task, teacher, kind,
         return forward(network, batch, *rest)
 
     monkeypatch.setattr(PackedNetwork, "forward", counting)
+    monkeypatch.setattr(
+        "bertlab.workflows.train.measured_speedup", lambda *_: 1.0
+    )  # It runs the teacher too.
     once, tokens, rows = run("train", "once", *keys), sum(seen), Student.rows
     seen.clear()
 
@@ -206,3 +209,11 @@ def test_the_joint_layers_of_a_matching_student_learn_faster(own_task, teacher):
     for layer, rate in enumerate([1e-3, 1e-3, 5e-3]):
         name = f"bert.encoder.layer.{layer}.output.dense.weight"
         assert (own[name] - taught[name]).abs().median() == pytest.approx(rate, rel=1e-2)
+
+
+def test_half_the_layers_are_half_the_flops_and_the_speed_up_is_measured_beside_them(own_task, tmp_path):
+    model = save_model(tmp_path / "two", num_hidden_layers=2)
+    keys = [f"model.pretrained={model}", "distill.sep_layers=0", "model.num_hidden_layers=1"]
+    figures = run("train", "run", *own_task(), *keys).read_results()["distillation"]
+    assert figures["flop_speedup"] == pytest.approx(2)
+    assert figures["speedup"] > 0

@@ -210,7 +210,7 @@ def test_flops_equal_pytorchs_count(monkeypatch, head):
         network, batch = build_network(model, tokenizer, head, separated), pack(tokenizer, pairs())
         with FlopCounterMode(display=False) as counter:
             network(batch)
-        assert network.flops(batch.segment_lengths) == pytest.approx(counter.get_total_flops(), rel=0.005)
+        assert network.forward_flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.005)
 
 
 @pytest.mark.parametrize("model_type", tiny.PACKED)

@@ -116,3 +116,14 @@ def test_an_average_of_some_tasks_is_not_passed_off_as_the_glue_score(tmp_path):
     assert "average of 2 tasks" in text
     assert "bert_tiny 90.0/70.0 60.0 70.0" in " ".join(text.split())
     assert "also needs CoLA, SST-2, STS-B, QQP, MNLI, QNLI, WNLI" in text
+
+
+def test_a_glue_row_holds_one_method_and_is_maximised_only_over_what_was_tuned(tmp_path):
+    for task in ("rte", "qnli"):
+        write_glue_run(tmp_path / task, task, 0.6)
+    write_glue_run(tmp_path / "lora", "rte", 0.9, lora={"rank": 8})
+    for decay, score in {0.1: 0.5, 0.2: 0.7}.items():
+        write_glue_run(tmp_path / f"sweep/{decay}", "qnli", score, optim={"weight_decay": decay})
+    (tmp_path / "sweep/sweep.json").write_text("{}")
+    rows = {row.model: row.average for row in Comparison.of([tmp_path]).glue.rows}
+    assert rows == {"bert_tiny": pytest.approx(0.65), "bert_tiny, lora.rank=8": None}

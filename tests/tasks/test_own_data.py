@@ -11,11 +11,15 @@ from tests import tiny
 from tests.data.workbook_files import xlsx_bytes
 from tests.running import assert_same_weights, refusal, run
 
+REVIEWS = [
+    {"Review": f"{row['text']} {row['text_pair']}", "Mood": row["label"]}
+    for row in tiny.examples("classify", 60)
+]
+
 
 @pytest.fixture
 def table(tmp_path):
-    rows = [{"Review": row["text_pair"], "Mood": row["label"]} for row in tiny.examples("classify", 60)]
-    return tiny.write_table(tmp_path / "my reviews (é) [v=2].csv", rows)
+    return tiny.write_table(tmp_path / "my reviews (é) [v=2].csv", REVIEWS)
 
 
 @pytest.fixture
@@ -36,7 +40,7 @@ def test_a_lone_file_gets_a_stratified_dev_split_and_a_full_report(classify, tab
     assert [scores["f1"] for scores in classes] == pytest.approx(f1_score(*pair, average=None))
     assert [scores["predicted_as"] for scores in classes] == confusion_matrix(*pair).tolist()
     assert (folder.predictions / "dev_confusion.png").read_bytes().startswith(b"\x89PNG")
-    too_long = [len(tiny.examples("classify", 60)[line["id"]]["text_pair"].split()) > 14 for line in lines]
+    too_long = [len(REVIEWS[line["id"]]["Review"].split()) > 14 for line in lines]
     assert results["inputs"]["dev"]["truncated_share"] == pytest.approx(sum(too_long) / 15)
     assert run("eval", "again", "checkpoint=run").read_results()["metrics"]["dev"] == pytest.approx(
         results["metrics"]["dev"]
@@ -131,15 +135,12 @@ def test_race_is_scored_overall_and_by_level(tmp_path, tiny_bert):
 
 
 @pytest.mark.slow
-def test_a_limit_moves_no_example_into_dev_and_a_changed_file_is_flagged(classify, table):
+def test_a_limit_moves_no_example_into_dev(classify):
     held_out = [
         line["id"] for line in tiny.read_lines(run("train", "run", *classify).predictions_file("dev"))
     ]
     limited = run("eval", "limited", "checkpoint=run", "data.limit=4")
     assert [line["id"] for line in tiny.read_lines(limited.predictions_file("dev"))] == held_out[:4]
-    assert not any("trained on" in warning for warning in limited.read_results()["warnings"])
-    table.write_text(table.read_text() + "a red cat,yes\n")
-    assert "trained on" in run("eval", "changed", "checkpoint=run").read_results()["warnings"][0]
 
 
 def test_a_test_file_is_scored_whole_whatever_limit_training_had(classify, table):
@@ -147,3 +148,24 @@ def test_a_test_file_is_scored_whole_whatever_limit_training_had(classify, table
     assert run("eval", "test", "checkpoint=run", f"data.test={table}").read_results()["examples"] == {
         "test": 60
     }
+
+
+@pytest.mark.parametrize(
+    ("words", "override", "length", "cut"),
+    [
+        (20, "seed=1", 128, 0),
+        (200, "seed=1", 256, 0),
+        (400, "seed=1", 300, 0.5),  # The model's limit.
+        (200, "task.windows=true", 128, 0),
+        (200, "data.max_length=128", 128, 0.5),
+    ],
+)
+def test_the_length_comes_from_the_data(tmp_path, words, override, length, cut):
+    model = tiny.save_model(tmp_path / "long", max_position_embeddings=300)
+    file = tiny.write_lines(
+        tmp_path / "a.jsonl", [{"text": "cat " * words, "label": "a"}, {"text": "dog", "label": "b"}]
+    )
+    keys = [f"data.train={file}", f"data.dev={file}", f"model.pretrained={model}", "max_steps=1", override]
+    folder = run("train", "run", "task=classify", *keys)
+    assert folder.read_config()["data"]["max_length"] == length
+    assert folder.read_results()["inputs"]["train"]["truncated_share"] == cut

@@ -172,9 +172,9 @@ class DecomposedNetwork(PackedNetwork):
     def flops(self, segment_lengths: np.ndarray, cached: bool = False) -> float:
         """With `cached`, the cached side's lower layers cost nothing."""
         live = segment_lengths[:, 1 if self.layout.cached == "first" else 0] if cached else segment_lengths
-        separated = self.layout.sep_layers
+        separated, lengths = self.layout.sep_layers, segment_lengths.sum(1)
         lower = self._layer_flops(range(separated), live, live)
-        return lower + self._flops_from(separated, segment_lengths.sum(1))
+        return lower + self._flops_from(separated, lengths, lengths)
 
     def forward_flops(self, batch: PackedBatch) -> float:
         """With a store, as if it had every segment of the cached side."""

@@ -66,7 +66,8 @@ class PackedNetwork(Network):
         return self._finish(self._embed(plan.tokens), 0, plan, keep_states)
 
     def flops(self, segment_lengths: np.ndarray) -> float:
-        return self._flops_from(0, segment_lengths.sum(1))
+        lengths = segment_lengths.sum(1)
+        return self._flops_from(0, lengths, lengths)
 
     def forward_flops(self, batch: PackedBatch) -> float:
         read = None if self._averages else rows_read(self.head, batch)

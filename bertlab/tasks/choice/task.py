@@ -52,6 +52,9 @@ class Choice(TextTask):
         names = tuple(ascii_uppercase[: len(options)])
         return ChoiceExample(number, context, question, tuple(options), names, None, None, f"input {number}")
 
+    def texts_of(self, example: ChoiceExample) -> list[str]:
+        return [example.context, example.question, *example.options]
+
     def synthetic_record(self, number: int, words: Callable[[int], str], room: int) -> dict[str, Any]:
         options = [f"{words(min(self.query_length, room // 2) - 2)} {letter}" for letter in "abcd"]
         return {

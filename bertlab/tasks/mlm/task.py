@@ -69,7 +69,7 @@ class MaskedLM(Task):
     def head(self) -> Head:
         return Head("masked_pairs" if self.next_sentence else "masked", self.name)
 
-    def set_up(self, settings: TrainSettings) -> TrainingSetup:
+    def set_up(self, settings: TrainSettings, seen: np.ndarray) -> TrainingSetup:
         start, data = StartingPoint.of(with_converted_weights(settings.model)), settings.data
         if start.decomposition is not None:
             raise UserError(f"{settings.model.pretrained} is a decomposed model, which cannot be pretrained.")
@@ -112,7 +112,12 @@ class MaskedLM(Task):
         )
 
     def set_up_evaluation(
-        self, stored: StoredModel, data: DataSettings, split: str, labels: Sequence[str] | None
+        self,
+        stored: StoredModel,
+        data: DataSettings,
+        split: str,
+        labels: Sequence[str] | None,
+        seen: np.ndarray,
     ) -> Evaluation:
         tokenizer = stored.tokenizer()
         corpus = self._open(split, data, tokenizer, stored.config)

@@ -77,6 +77,10 @@ class Span(TextTask):
             )  # fmt: skip
         return self.but(unanswerable=count > 0)
 
+    @property
+    def has_windows(self) -> bool:
+        return True
+
     def without_layout(self) -> Self:
         """A question is cut to `query_length` in an ordinary model too, so a longer one stays."""
         return self.but(query_length=max(self.query_length, super().without_layout().query_length))

@@ -71,6 +71,10 @@ class Classification(LabelledTask):
         return Head(self.head_kind, self.name, self._names, Labels(self._names, words).find)
 
     @property
+    def has_windows(self) -> bool:
+        return bool(self.windows)
+
+    @property
     def _weights(self) -> Mapping[str, float]:
         """Empty until `adjusted` has seen the train split, if they follow from it."""
         return self.class_weights if isinstance(self.class_weights, dict) else {}

@@ -9,10 +9,12 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from bertlab.config.schema import paths_of
 from bertlab.config.settings import DataSettings
 from bertlab.data.columns import Columns
-from bertlab.data.holdout import Split
+from bertlab.data.holdout import Split, text_hash
 from bertlab.data.reader import SplitReader
 from bertlab.data.rows import BrokenRow
 from bertlab.data.sources import Source
@@ -31,7 +33,7 @@ _ANY_CASE = "[Ll]ibri[Ss]peech"
 
 
 class SpeechSplits(SplitLoader):
-    def __init__(self, task: "Speech", blueprint: Blueprint, data: DataSettings) -> None:
+    def __init__(self, task: "Speech", blueprint: Blueprint, data: DataSettings, seen: np.ndarray) -> None:
         if data.max_length or data.text_pair:
             key = "max_length" if data.max_length else "text_pair"
             raise UserError(f"data.{key} does not apply to speech. task.max_duration limits a clip.")
@@ -39,7 +41,7 @@ class SpeechSplits(SplitLoader):
             raise UserError("data.group does not apply to speech. Give other speakers as data.dev.")
         if isinstance(data.text, list) or isinstance(data.label, list):
             raise UserError("For speech, data.text and data.label each name one column.")
-        super().__init__(data)
+        super().__init__(data, seen)
         self.task, self.blueprint = task, blueprint
         self.longest_frames = blueprint.input.frames_in(task.longest)
         self._read_once = cache(self._read)  # Each part of train needs all of it.
@@ -76,14 +78,16 @@ class SpeechSplits(SplitLoader):
             raise UserError(
                 f"No {name} clip is left: {dict(reader.notes)}. See task.min_duration and max_duration."
             )
-        digest = hashlib.sha256()
-        for clip, seconds, _ in members:  # Reading every sound through would take as long as an epoch.
-            digest.update(
-                repr((clip.path.name, clip.path.stat().st_size, clip.span, seconds, clip.text)).encode()
-            )
+        described = [  # Reading every sound through would take as long as an epoch.
+            repr((clip.path.name, clip.path.stat().st_size, clip.span, seconds, clip.text))
+            for clip, seconds, _ in members
+        ]
+        digest = hashlib.sha256("".join(described).encode())
         width = self.longest_frames if self.task.pad_to_max else 0
         rows = Utterances(members, self.blueprint.input, self.blueprint.alphabet, width)
-        return Split(name, rows, digest.hexdigest(), +reader.notes)
+        return Split(
+            name, rows, digest.hexdigest(), np.array([text_hash(one) for one in described]), +reader.notes
+        )
 
     def _checked(self, clip: Clip, reader: SplitReader, for_training: bool) -> Utterance | None:
         """None for a clip outside the duration limits, which hold for training only."""

@@ -53,11 +53,13 @@ class Speech(Task):
         assert self.max_duration is not None, "fitted() comes first"
         return self.max_duration
 
-    def set_up(self, settings: TrainSettings) -> TrainingSetup:
+    def set_up(self, settings: TrainSettings, seen: np.ndarray) -> TrainingSetup:
         model_settings = with_converted_weights(settings.model)
         blueprint = starting_blueprint(model_settings)
         task = self.fitted(blueprint)
-        splits = SpeechSplits(task, blueprint, settings.data)
+        splits = SpeechSplits(task, blueprint, settings.data, seen)
+        if not settings.resume:
+            splits.refuse_idle_keys()
         train = splits.for_training(settings.batch_size)
         scored = [splits.load(name) for name in splits.scored_in_training()]
 
@@ -67,11 +69,16 @@ class Speech(Task):
         return TrainingSetup(settings, network, Criterion(task), train, scored, splits.longest_frames)
 
     def set_up_evaluation(
-        self, stored: StoredModel, data: DataSettings, split: str, labels: Sequence[str] | None
+        self,
+        stored: StoredModel,
+        data: DataSettings,
+        split: str,
+        labels: Sequence[str] | None,
+        seen: np.ndarray,
     ) -> Evaluation:
         blueprint = stored_blueprint(stored)
         task = self.fitted(blueprint)
-        scored = SpeechSplits(task, blueprint, data).load(split)
+        scored = SpeechSplits(task, blueprint, data, seen).load(split)
         return Evaluation(task, JasperNetwork(stored_jasper(stored, blueprint).eval()), [scored], data)
 
     def synthetic_file(self, model: ModelSettings, max_length: int | None, count: int, folder: Path) -> Path:

@@ -7,5 +7,5 @@ task:
   loss: listwise     # a softmax over each list, or pointwise for a yes or no on each pair
   candidates: 100    # passages for each query, from BM25 or from data.run
   negatives: 7       # irrelevant passages in each training list, drawn anew for each epoch
-  max_length: 512    # tokens per input, unless data.max_length is given
+  max_length: 512    # tokens per input without data.max_length; more if your own texts need it
   query_length: 64   # with separated layers: the tokens that the query may have
