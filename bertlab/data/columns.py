@@ -39,8 +39,11 @@ class Columns:
     def named(
         self, *, text: Given = None, text_pair: Given = None, label: Given = None, id: str | None = None
     ) -> Self:
-        """With the names that `data.*` gives. There a list is a text's parts, or a column for each label."""
-        changes: dict[str, Any] = {"id": id or self.id}
+        """With the names that `data.*` gives. There a list is a text's parts, or a column for each label.
+
+        An empty `id` sets aside the one that a model remembers.
+        """
+        changes: dict[str, Any] = {"id": self.id if id is None else id or None}
         for key, several, given in (
             ("text", "text_parts", text),
             ("text_pair", "text_pair_parts", text_pair),
@@ -101,6 +104,17 @@ class Header:
             if matches:
                 return matches[0]
         return None
+
+    def numbered(self, name: str) -> list[str]:
+        """The columns such as label, label2 and label_3."""
+        stem = plain(name).rstrip("0123456789")
+        return [own for own in self.names if plain(own).rstrip("0123456789") == stem]
+
+    def ambiguous(self, names: Sequence[str], *, holds: str, key: str) -> UserError:
+        return UserError(
+            f"{self.path} has {len(names)} columns that could be the {holds}: {shown_all(names)}. "
+            f"Choose one with {key}=NAME."
+        )
 
     def require(self, usual: Sequence[str], given: Given, *, holds: str, key: str) -> str:
         found = self.find(usual, given)

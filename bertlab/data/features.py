@@ -96,19 +96,6 @@ class _Table:
                 is_chosen[start : start + len(chunk)].repeat(np.diff(lists.offsets))
             ]
 
-    def hashes_of(self, name: str) -> np.ndarray:
-        """For each row, a hash of its list: the items' sum, with a random factor for each place."""
-        hashes = []
-        for lists in (chunk[name] for chunk in self._chunks):
-            lengths = np.diff(lists.offsets)
-            starts = starts_of(lengths)
-            factors = np.random.PCG64(0).random_raw(lengths.max())
-            items = lists.flatten().to_numpy().astype(np.uint64) + 1
-            hashes.append(
-                np.add.reduceat(items * factors[np.arange(len(items)) - starts.repeat(lengths)], starts)
-            )
-        return np.concatenate(hashes)
-
 
 @dataclass(frozen=True)
 class Features:
@@ -159,11 +146,6 @@ class Features:
     def groups(self) -> np.ndarray:
         """Only for an entry that was made with `data.group`, as older ones lack the column."""
         return self._examples.column("group")[self._example_indices]
-
-    def text_hashes(self) -> np.ndarray:
-        """Equal for examples whose rows have the same tokens."""
-        first_rows = starts_of(self._examples.column("rows"))
-        return np.add.reduceat(self._rows.hashes_of("input_ids"), first_rows)[self._example_indices]
 
     @property
     def targets(self) -> np.ndarray:

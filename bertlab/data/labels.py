@@ -2,20 +2,34 @@
 
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from bertlab.data.rows import BrokenRow, Warn, as_integer, as_number, as_text, parse_nested, shown, shown_all
+from bertlab.data.formats.annotations import split_at_hashes, unwrapped_labels
+from bertlab.data.reader import SplitReader
+from bertlab.data.rows import (
+    BrokenRow,
+    as_integer,
+    as_number,
+    as_text,
+    is_blank,
+    parse_nested,
+    shown,
+    shown_all,
+)
 from bertlab.errors import UserError
 
 MAX_CLASSES = 10_000
 
 _TRUTH_VALUES = {"false": "0", "true": "1"}
+_ANSWERS = {"1": 1.0, "yes": 1.0, "y": 1.0, "x": 1.0, "0": 0.0, "no": 0.0, "n": 0.0}
 _TAG = re.compile(r"O|[BIESLU]-\S+")
-# In `label_key`'s spelling. Among words these may well be classes, and hashtags too.
-_NO_NUMBER = re.compile(r"n/?a|nan|null|none|-?inf|[-?]|#[a-z/0]+[!?]?")
+# In `label_key`'s spelling: what may mark a gap among words, and what surely does among numbers.
+_NO_WORD = re.compile(r"n[/.]?a|nan|null|[-?]")
+_NO_NUMBER = re.compile(rf"{_NO_WORD.pattern}|none|-?inf|#[a-z/0]+[!?]?")
+_LAST_PERIOD = re.compile(r"(?<=[^\W\d])[.。]$")
 # What spreadsheets in the commoner languages, pandas and database dumps write for a gap.
 _GAP = re.compile(r"#(N/A|N/D|N/B|NV|Н/Д|[¡¿]?[A-Z/0]+[!?])|<NA>|\\N")
 _THOUSANDS_OR_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
@@ -26,11 +40,11 @@ _LIST_THEM = "If these are the classes, list them in task.labels."
 Spellings = Mapping[str, Counter[str]]  # For each class's key, how often it is spelled in each way.
 
 
-def _visible(text: str) -> str:
+def visible(text: str) -> str:
     """The text without invisible characters, and with each accent in one piece with its letter."""
     if not text.isascii():
-        visible = "".join(character for character in text if unicodedata.category(character) != "Cf")
-        text = unicodedata.normalize("NFC", visible)
+        kept = "".join(character for character in text if unicodedata.category(character) != "Cf")
+        text = unicodedata.normalize("NFC", kept)
     return " ".join(text.split())
 
 
@@ -41,10 +55,11 @@ def label_key(value: object) -> str:
 
 @lru_cache(maxsize=4096)
 def _key(spelling: str) -> str:
-    text = _visible(unicodedata.normalize("NFKC", spelling).replace("_", " ").casefold())
+    text = visible(unicodedata.normalize("NFKC", spelling).replace("_", " ").casefold())
     integer = as_integer(text)
     if integer is not None:
         return str(integer)
+    text = _LAST_PERIOD.sub("", text)
     return _TRUTH_VALUES.get(text) or re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", text)
 
 
@@ -54,7 +69,7 @@ class Labels:
     def __init__(self, names: Sequence[str], aliases: Mapping[str, Sequence[str]] | None = None) -> None:
         self.names = tuple(map(str, names))
         self._exact = frozenset(self.names)
-        self._by_visible = {_visible(name): name for name in reversed(self.names)}
+        self._by_visible = {visible(name): name for name in reversed(self.names)}
         self._by_key = {
             label_key(alias): str(name) for name, spellings in (aliases or {}).items() for alias in spellings
         }
@@ -65,11 +80,13 @@ class Labels:
         if isinstance(value, str):
             if value in self._exact:
                 return value
-            if name := self._by_visible.get(_visible(value)):
+            if name := self._by_visible.get(visible(value)):
                 return name
         return None if value is None else self._by_key.get(label_key(value))
 
     def unknown(self, value: object) -> BrokenRow:
+        if _NO_NUMBER.fullmatch(key := label_key(value)) and not key.startswith("#"):
+            return BrokenRow(f"its label is missing (the cell holds {shown(value)})")
         known = shown_all(self.names)
         return BrokenRow(f"the label {shown(value)} was not seen in training, where the labels are {known}")
 
@@ -77,10 +94,30 @@ class Labels:
         return f"Labels({list(self.names)})"
 
 
+def share_in(cell: Any) -> float | None:
+    """1 for a yes, 0 for a no, or the share of annotators who said yes. None for anything else."""
+    key = label_key(cell)
+    share = _ANSWERS.get(key, as_number(key))
+    return share if share is not None and 0 <= share <= 1 else None
+
+
+def is_yes(cell: Any, label: str) -> bool:
+    if is_blank(cell):
+        return False
+    if (share := share_in(cell)) is None:
+        raise BrokenRow(f"{label!r} should be 0 or 1, but is {shown(cell)}")
+    return share >= 0.5
+
+
+def listed_labels(cell: Any) -> Any:
+    """The list in a cell that has its labels as one, or as a yes or no for each; else the cell itself."""
+    value = unwrapped_labels(parse_nested(cell))
+    return [name for name, one in value.items() if is_yes(one, name)] if isinstance(value, dict) else value
+
+
 def single_label(cell: Any, column: str, text: str) -> str:
     """Annotation tools write even one label as a list. `text` is what the cell labels."""
-    value = parse_nested(cell) if isinstance(cell, str) else cell
-    if isinstance(value, list):
+    if isinstance(value := listed_labels(cell), list):
         if len(value) > 1 or any(isinstance(it, list | dict) for it in value):
             raise BrokenRow(
                 f"{column!r} is a list, {shown(value)}, and not one class: {_task_for(value, text)}"
@@ -101,22 +138,20 @@ def _task_for(labels: list[Any], text: str) -> str:
 
 
 def class_in(cell: Any, column: str, text: str, labels: Labels, *, required: bool) -> str | None:
-    if not isinstance(cell, list) and (name := labels.find(as_text(cell, column))) is not None:
+    if not isinstance(cell, list | dict) and (name := labels.find(as_text(cell, column))) is not None:
         return name
     if not required and (cell == [] or _GAP.fullmatch(str(cell).strip())):
         return None
     value = single_label(cell, column, text)
     if (name := labels.find(value)) is not None:
         return name
-    if _NO_NUMBER.fullmatch(label_key(value)) or (as_integer(value) == -1 and not required):
-        if required:
-            raise BrokenRow(f"its label is missing (the cell holds {shown(value)})")
+    if not required and (_NO_NUMBER.fullmatch(label_key(value)) or as_integer(value) == -1):
         return None
     raise labels.unknown(value)
 
 
 def score_in(cell: Any, column: str, decimal_mark: str) -> float:
-    value = as_text(cell, column).strip()
+    value = as_text(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell, column).strip()
     score = as_number(value)
     if score is None:
         raise BrokenRow(f"the score {shown(value)} is not a finite number")
@@ -149,47 +184,51 @@ class LabelCounts:
     """The labels seen so far."""
 
     def __init__(self) -> None:
-        self._spellings: dict[str, Counter[str]] = defaultdict(Counter)
+        self._spellings: dict[str, Counter[str]] = {}
         self._first_places: dict[str, str] = {}
 
     def __len__(self) -> int:
         return len(self._spellings)
 
     def add(self, spelling: str, where: str, count: int = 1) -> None:
-        self._spellings[label_key(spelling)][spelling] += count
+        self._spellings.setdefault(label_key(spelling), Counter())[spelling] += count
         self._first_places.setdefault(spelling, where)
 
-    def classes(self, description: str, warn: Warn, *, may_combine: bool = False) -> Labels:
-        """Sorted, and each under its commonest spelling."""
+    def classes(self, reader: SplitReader, *, may_combine: bool = False) -> Labels:
+        """Sorted, and without what marks a missing label."""
         if not may_combine:
             _refuse_combinations(self._first_places)
-        spellings = self._spellings
-        real = {key: counts for key, counts in spellings.items() if not _NO_NUMBER.fullmatch(key)}
-        if len(real) > 1 and _are_numbers(real):
-            spellings = real  # Among numbers, NA marks a gap. Among words it may well be a class.
-        _check_count(spellings, description)
-        numeric = _are_numbers(spellings)
+        numbers = [key for key in self._spellings if not _NO_NUMBER.fullmatch(key)]
+        if len(numbers) > 1 and _are_numbers(numbers):
+            self._spellings = {key: self._spellings[key] for key in numbers}
+        are_signs = not all(any(map(str.isalnum, key)) for key in numbers)  # Such as + and -.
+        for key in list(filter(_NO_WORD.fullmatch, self._spellings)):
+            if len(key) > 1 or not are_signs:
+                name = _commonest(self._spellings.pop(key))
+                doubt = f"{shown(name)} may mark a missing label (if it is a class, list all in task.labels)"
+                reader.aside().report(self._first_places[name], BrokenRow(doubt))
+        _check_count(self._spellings, reader.source.description)
+        return Labels(self.names(reader))
+
+    def names(self, reader: SplitReader) -> list[str]:
+        """Sorted, and each under its commonest spelling."""
+        spellings, numeric = self._spellings, _are_numbers(self._spellings)
         order = sorted(spellings, key=lambda key: (as_number(key) if numeric else 0, key))
-        names = {key: _commonest(spellings[key]) for key in order}
-        variants = (sorted(set(map(_visible, spellings[key]))) for key in order)
+        variants = (sorted(set(map(visible, spellings[key]))) for key in order)
         if merged := [" and ".join(map(shown, names)) for names in variants if len(names) > 1]:
-            warn(
+            reader.warn(
                 "merged labels",
-                f"In {description}, these spellings are read as one class each: {'; '.join(merged[:10])}"
-                f"{'; ...' * (len(merged) > 10)}. To keep them apart, list all classes in task.labels.",
+                f"In {reader.source.description}, these spellings are read as one label each: "
+                f"{'; '.join(merged[:10])}{'; ...' * (len(merged) > 10)}. "
+                "To keep them apart, list all labels in task.labels.",
             )
-        for key in names.keys() - real.keys() - {"none"}:
-            if not key.startswith("#"):
-                warn(
-                    f"label {key}",
-                    f"{self._first_places[names[key]]}: {shown(names[key])} is read as a class. If it marks "
-                    "a missing label, list the real classes in task.labels.",
-                )
-        return Labels(list(names.values()))
+        return [_commonest(spellings[key]) for key in order]
 
 
 def split_combinations(cells: Collection[str]) -> dict[str, list[str]]:
     """Each cell's labels. The strongest mark that occurs separates, and weaker ones where parts recur."""
+    if _joined_by_hashes(cells):
+        return {cell: split_at_hashes(cell, cells.__contains__) for cell in cells}
     parts, is_split = {cell: [cell] for cell in cells}, False
     for mark in ("|", ";", ",", "\n", " "):
         names = {name for split in parts.values() for name in split}
@@ -202,11 +241,13 @@ def split_combinations(cells: Collection[str]) -> dict[str, list[str]]:
 
 
 def _commonest(counts: Counter[str]) -> str:
-    return max(sorted(counts), key=lambda spelling: (spelling == _visible(spelling), counts[spelling]))
+    return max(
+        sorted(counts), key=lambda spelling: (spelling == visible(spelling), counts[spelling], -len(spelling))
+    )
 
 
-def _are_numbers(spellings: Spellings) -> bool:
-    return all(as_number(key) is not None for key in spellings)
+def _are_numbers(keys: Iterable[str]) -> bool:
+    return all(as_number(key) is not None for key in keys)
 
 
 def _refuse_combinations(first_places: Mapping[str, str]) -> None:
@@ -217,7 +258,7 @@ def _refuse_combinations(first_places: Mapping[str, str]) -> None:
         for it in labels
         if len(words := it.replace(",", " ").split()) > 1 and all(map(_TAG.fullmatch, words))
     ]
-    if lists := tags or _joined_by_marks(labels) or _joined_by_spaces(labels):
+    if lists := tags or _joined_by_marks(labels) or _joined_by_hashes(labels) or _joined_by_spaces(labels):
         need = "Tags for words need task=tag." if tags else "Several labels for a text need task=multilabel."
         raise UserError(
             f"{first_places[lists[0]]}: {shown(lists[0])} looks like a list of labels. {need} {_LIST_THEM}"
@@ -233,6 +274,16 @@ def _joined_by_marks(labels: Collection[str]) -> list[str]:
     any_stands_alone = any(part in labels for label in joined for part in parts[label])
     are_ratings = all(map(_HALVES_AND_QUARTERS.fullmatch, compound))
     return joined if any_stands_alone and 2 * len(joined) >= len(compound) and not are_ratings else []
+
+
+def _joined_by_hashes(labels: Collection[str]) -> list[str]:
+    """In names such as FOOD#PRICE, no part stands alone, and each keeps to its side."""
+    splits = {label: split_at_hashes(label, labels.__contains__) for label in labels}
+    joined = {label: parts for label, parts in splits.items() if len(parts) > 1}
+    firsts = {parts[0] for parts in joined.values()}
+    later = {part for parts in joined.values() for part in parts[1:]}
+    are_labels = firsts & later or any(part in labels for part in firsts | later)
+    return list(joined) if are_labels and not any("|" in label or ";" in label for label in labels) else []
 
 
 def _joined_by_spaces(labels: Collection[str]) -> list[str]:

@@ -12,16 +12,17 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from bertlab.data.columns import ID_NAMES, Columns, Header, Table, plain, with_joined_texts
-from bertlab.data.formats import fasttext
+from bertlab.data.formats import JSON_SUFFIXES, TABLE_SUFFIXES, fasttext
+from bertlab.data.formats.annotations import Annotation, as_plain_table, from_spacy_pair
 from bertlab.data.formats.csv import read_delimited
 from bertlab.data.formats.excel import WORKBOOK_MAGICS, read_workbook
-from bertlab.data.formats.json import JSON_SUFFIXES, Records, json_records, json_rows, starts_like_json
+from bertlab.data.formats.json import JsonFile, Records, json_rows, starts_like_json
 from bertlab.data.formats.parquet import PARQUET_MAGIC, read_parquet
 from bertlab.data.formats.table import HeaderHints
 from bertlab.data.formats.text import TextFile, first_bytes, format_suffix
-from bertlab.data.rows import BrokenRow, Row, as_id
-from bertlab.data.sources import TABLE_SUFFIXES, Source
-from bertlab.data.sources.hub import name_among
+from bertlab.data.rows import BrokenRow, Row, as_id, shown_all
+from bertlab.data.sources import Source
+from bertlab.data.sources.hub import SPLIT_WORDS, name_among
 from bertlab.errors import UserError
 
 __all__ = ["Columns", "Layout", "Parser", "SplitReader"]
@@ -40,7 +41,8 @@ class Layout:
 
     names: Iterable[str]  # The usual column names, by which the header line is found.
     flatten: Callable[[Row], Iterable[Row]] = lambda row: (row,)  # One row per example from a nested record.
-    regroup: Callable[[Table, Columns], Table] = lambda table, columns: table  # Or one from several rows.
+    regroup: Callable[[Table, "SplitReader"], Table] = lambda table, reader: table  # Or one from several.
+    annotation: Annotation | None = None  # What it takes from the exports of annotation tools.
     plain_columns: tuple[str, ...] = ()  # What the tab-separated parts of a line of plain text are.
     takes_labelled_text: bool = False  # Whether fastText's lines and a folder for each class make sense.
     list_columns: tuple[str, ...] = ()  # What the cells of a JSON record that is a list usually are.
@@ -56,6 +58,8 @@ class SplitReader:
     notes: Counter[str] = field(default_factory=Counter)  # "skipped_rows" and "repaired_answers".
     needs_id: bool = False  # Whether a file must have `columns.id`, which a model may merely remember.
     _origins: deque[tuple[Header, Row]] | None = None
+    # The last JSON file, which is parsed only once for all looks ahead.
+    _json: dict[Path, JsonFile] = field(default_factory=dict, repr=False)
 
     def aside(self) -> "SplitReader":
         """The same reading for a look ahead, which must not count in the notes."""
@@ -78,13 +82,18 @@ class SplitReader:
     def parse(self, layout: Layout, parser_for: Callable[[Header], Parser[T]]) -> Iterator[T]:
         """Every row of every file, through the parser that suits the file's columns."""
         number = parsed = 0
-        first_problem = None
+        first_problem, has_rejected = None, False
         for path in self.source.files:
             header, rows = self.table(path, layout)
             parser = None
             id_column = self.id_column(header)
+            self._refuse_other_ids(header, layout)
             for row in rows:
                 number += 1
+                if row.is_rejected and self.labelled and not row.problem:
+                    self.notes["rejected_or_ignored_rows"] += 1
+                    has_rejected = True
+                    continue
                 try:
                     if row.problem:
                         raise BrokenRow(row.problem)
@@ -100,6 +109,8 @@ class SplitReader:
                     yield example
         if first_problem and not parsed:
             raise UserError(f"Every row of {self.source.description} is broken. The first is {first_problem}")
+        if has_rejected and not parsed:
+            raise UserError(f"No row of {self.source.description} has an annotation that was accepted.")
         if not parsed:
             if header.names:
                 parser_for(header)  # A lone line may be an example rather than a header; this says so.
@@ -109,11 +120,7 @@ class SplitReader:
         given = self.columns.id
         if given and (self.needs_id or header.find((), given)):
             return header.require((), given, holds="id", key="data.id")
-        usual = header.find(ID_NAMES)
-        if given and not header.is_plain_text:
-            instead = f"those in {usual!r}" if usual else "the rows' numbers"
-            self.remark("id", f"{header.path} has no column {given!r}, so its ids are {instead}.")
-        return usual
+        return header.find(ID_NAMES)
 
     def label_column(self, header: Header, usual: Sequence[str], holds: str = "label") -> str | None:
         """None if labels are ignored, or if they are optional and the file has none."""
@@ -121,15 +128,25 @@ class SplitReader:
             return header.require(usual, self.columns.label, holds=holds, key="data.label")
         return None if self.labelled is False else header.find(usual, self.columns.label)
 
-    def choose_column(self, header: Header, usual: Sequence[str], key: Literal["text", "label"]) -> str:
-        """The column for the text or the label, with a warning if another is as likely."""
+    def choose_column(
+        self,
+        header: Header,
+        usual: Sequence[str],
+        key: Literal["text", "label"],
+        fits: Callable[[str], bool] = bool,
+    ) -> str:
+        """The column for the text or the label. Of several, one alone must fit, or the user must choose."""
         given, usual_names = getattr(self.columns, key), set(map(plain, usual))
         column = header.require(usual, given, holds=key, key=f"data.{key}")
-        rivals = [repr(name) for name in header.names if name != column and plain(name) in usual_names]
-        if rivals and not given and plain(column) not in (key, "goldlabel"):
-            choice = f"the {key} is taken from {column!r}, not from {' or '.join(rivals)}"
-            self.remark(f"{key} column", f"{header.path}: {choice}. Choose with data.{key}=NAME.")
-        return column
+        if given or plain(column) == "goldlabel":
+            return column
+        rivals = header.numbered(column) if key == "label" else [column]
+        if plain(column).removesuffix("s") != key:
+            rivals += [name for name in header.names if plain(name) in usual_names and name not in rivals]
+        fitting = list(filter(fits, rivals)) if len(rivals) > 1 else rivals
+        if len(fitting) != 1:
+            raise header.ambiguous(rivals, holds=key, key=f"data.{key}")
+        return fitting[0]
 
     def report(self, where: str, problem: BrokenRow) -> None:
         """Stop at a broken row, or count it if the user chose to skip such rows."""
@@ -138,18 +155,22 @@ class SplitReader:
             raise UserError(f"{where}: {problem}. Fix the row{skip}.") from None
         self.notes["skipped_rows"] += 1
 
-    def remark(self, topic: str, message: str) -> None:
-        """Warn of a choice that the files left open, once for each topic."""
-        if topic not in self.source.topics_raised:
-            self.source.topics_raised.add(topic)
-            log.warning("%s", message)
+    def warn(self, topic: str, message: str) -> None:
+        """Of a choice that the files left open, once for each topic."""
+        self._log(logging.WARNING, topic, message)
+
+    remark = warn  # To go.
+
+    def inform(self, topic: str, message: str) -> None:
+        """Of how a healthy file was read, likewise."""
+        self._log(logging.INFO, topic, message)
 
     def text_file(self, path: Path) -> TextFile:
         encoding = self.source.encoding or self.source.detected_encodings.get(path)
         file = TextFile(path, encoding)
         if not encoding:
             if notice := file.encoding_notice():
-                self.remark(file.encoding, notice)
+                self.warn(file.encoding, notice)
             self.source.detected_encodings[path] = file.encoding
         return file
 
@@ -158,9 +179,27 @@ class SplitReader:
 
     def table(self, path: Path, layout: Layout) -> Table:
         """A file's columns and rows."""
-        return with_joined_texts(
-            *layout.regroup(self._stored_table(path, layout), self.columns), self.columns
-        )
+        table = self._stored_table(path, layout)
+        if layout.annotation:
+            wanted = None if self.labelled is False else layout.annotation
+            table = as_plain_table(table, wanted, self.columns.label)
+        return with_joined_texts(*layout.regroup(table, self), self.columns)
+
+    def _log(self, level: int, topic: str, message: str) -> None:
+        if topic not in self.source.topics_raised:
+            self.source.topics_raised.add(topic)
+            log.log(level, "%s", message)
+
+    def _refuse_other_ids(self, header: Header, layout: Layout) -> None:
+        """A file may lack the ids that a model remembers only if no other column could hold them."""
+        given = None if self.source.split == "train" else self.columns.id  # Unlabelled texts need no ids.
+        if given and not (header.is_plain_text or header.find((), given)):
+            known = set(map(plain, chain(layout.names, self.columns.given()))) - set(ID_NAMES)
+            if others := [name for name in header.names if plain(name) not in known]:
+                raise UserError(
+                    f"{header.path} has no column {given!r}, which had the ids in training. Name one of "
+                    f"{shown_all(others)} with data.id=NAME, or do without with 'data.id=\"\"'."
+                )
 
     def _example_id(self, row: Row, column: str | None, number: int) -> str | int:
         if column is not None and (value := row.value(column)) is not None:
@@ -174,11 +213,11 @@ class SplitReader:
         source, magic, suffix = self.source, first_bytes(path, 4), format_suffix(path)
         given = source.column_names
         known = set(map(plain, chain(layout.names, self.columns.given(), given or (), ID_NAMES))) - {""}
-        hints = HeaderHints(known, self.remark, given, source.header)
+        hints = HeaderHints(known, self.warn, self.inform, given, source.header)
         if magic in WORKBOOK_MAGICS:
             return read_workbook(path, source.sheet, hints)
         if source.sheet:
-            self.remark("sheet", f"data.sheet does not apply to {path}, which is not a workbook.")
+            self.warn("sheet", f"data.sheet does not apply to {path}, which is not a workbook.")
         if magic == PARQUET_MAGIC:
             self._warn_of_own_names(path)
             return _with_header(path, read_parquet(path), layout)
@@ -209,22 +248,25 @@ class SplitReader:
         return read_delimited(file, hints, quoting=source.quoting)
 
     def _json_records(self, file: TextFile) -> Records:
-        split = self.source.split
-        if splits := self.source.splits_in(file.path):
+        if file.path not in self._json:
+            self._json.clear()
+            self._json[file.path] = JsonFile(file)
+        split, content = self.source.split, self._json[file.path]
+        if splits := content.splits(SPLIT_WORDS):
             if (name := name_among(splits, split)) is None:
                 raise UserError(f"{file.path} has no {split} split. It has {', '.join(splits)}.")
-            self.remark("splits", f"{file.path} holds {', '.join(splits)}. Only {name!r} is read as {split}.")
+            self.inform("splits", f"{file.path} holds {', '.join(splits)}. Only {name!r} is read as {split}.")
             records = splits[name]
         else:
-            records = json_records(file)
+            records = content.records()
         for where, record in records:
             if isinstance(record, dict):
                 self._warn_of_own_names(file.path)
-            yield where, record
+            yield where, record if self.source.column_names else from_spacy_pair(record)
 
     def _warn_of_own_names(self, path: Path) -> None:
         if self.source.column_names:
-            self.remark("columns", f"data.columns does not apply to {path}, which names its own.")
+            self.warn("columns", f"data.columns does not apply to {path}, which names its own.")
 
 
 def _with_header(path: Path, records: Iterator[Row], layout: Layout) -> Table:

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")  # What a byte becomes that does not decode.
+
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
-_INTEGER = re.compile(r"([+-]?\d{1,18})(?!,000$)([.,]0*)?([eE]\+00)?")  # 1,000 may be a thousand.
+_INTEGER = re.compile(r"([+-]?\d{1,18})(?!,000$)([.,]0*)?")  # 1,000 may be a thousand.
+_SCIENTIFIC = re.compile(r"[+-]?\d([.,]\d+)?[eE]\+(0\d|1[0-4])")  # As spreadsheets and NumPy write numbers.
 _MAX_LITERAL = 100_000
 # Strings come first, so that nothing inside one is touched.
 _NUMPY_SYNTAX = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(\s+(?=['"]))?|\barray|,\s*dtype=\w+""")
@@ -29,6 +31,7 @@ class Row:
     where: str
     problem: str | None = None  # Why the row could not be parsed. Later rows may still be fine.
     follows_blank: bool = False  # Whether an empty line of a table comes before it.
+    is_rejected: bool = False  # By its annotator, or ignored or skipped, so that it has no label.
 
     def text(self, column: str) -> str:
         """The cell as it stands. A number is text too: exports turn a text such as 1984 into one."""
@@ -50,7 +53,7 @@ def is_blank(value: object) -> bool:
 
 def as_text(value: object, column: str) -> str:
     if isinstance(value, str):
-        if not value.isascii() and _SURROGATE.search(value):
+        if not value.isascii() and SURROGATE.search(value):
             raise BrokenRow(
                 f"{column!r} holds bytes that are not valid text (data.encoding names the file's encoding)"
             )
@@ -63,9 +66,12 @@ def as_text(value: object, column: str) -> str:
 
 
 def as_integer(value: object) -> int | None:
-    """The whole number that 3, 3.0, "3" or "3,0" stands for, or None."""
-    match = _INTEGER.fullmatch(str(value).strip())
-    return int(match[1]) if match else None
+    """The whole number that 3, 3.0, "3", "3,0" or "3E+00" stands for, or None."""
+    text = str(value).strip()
+    if match := _INTEGER.fullmatch(text):
+        return int(match[1])
+    number = as_number(text) if _SCIENTIFIC.fullmatch(text) else None
+    return int(number) if number is not None and number.is_integer() else None
 
 
 def as_id(value: object, column: str) -> str | int:
@@ -94,6 +100,18 @@ def shown_all(values: Sequence[object], most: int = 20) -> str:
     return ", ".join(map(shown, values[:most])) + (", ..." if len(values) > most else "")
 
 
+def one_text_per_id() -> Callable[[str | int, str], tuple[str | int, str]]:
+    """A check that hands back each id with its text, and breaks a row that gives an id another one."""
+    hashes: dict[str | int, int] = {}
+
+    def check(own: str | int, text: str) -> tuple[str | int, str]:
+        if hashes.setdefault(own, hash(text)) != hash(text):
+            raise BrokenRow(f"an earlier row has the id {own!r} too, with another text")
+        return own, text
+
+    return check
+
+
 def children(parent: Row, key: str, noun: str) -> Iterator[Row]:
     """The records listed under `key`, each with its parent's context; or the parent, if it lists none."""
     if key not in parent.cells:
@@ -114,10 +132,9 @@ def children(parent: Row, key: str, noun: str) -> Iterator[Row]:
             yield Row({}, where, f"it should be a JSON object, but is {shown(record)}")
 
 
-def parse_nested(cell: str) -> Any:
+def parse_nested(cell: Any) -> Any:
     """The list or dict that a cell spells in JSON, Python's or NumPy's notation; else the cell itself."""
-    text = cell.strip()
-    if not text.startswith(("[", "{")):
+    if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{")):
         return cell
     try:
         return json.loads(text)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 
 from bertlab.data.columns import Header, plain
 from bertlab.data.labels import (
@@ -16,7 +16,7 @@ from bertlab.data.labels import (
     single_label,
 )
 from bertlab.data.reader import Layout, Parser, SplitReader
-from bertlab.data.rows import BrokenRow, Row
+from bertlab.data.rows import BrokenRow, Row, as_integer
 from bertlab.errors import UserError
 
 TEXT_NAMES = (
@@ -38,13 +38,28 @@ PAIR_NAMES = (
     ("query", "passage"),
     ("query", "document"),
 )
-_CLASS_NAMES = ("gold_label", "class", "category", "sentiment", "intent", "is_duplicate", "quality", "answer")
+_CLASS_NAMES = (
+    "gold_label",
+    "class",
+    "category",
+    "sentiment",
+    "intent",
+    "cats",
+    "is_duplicate",
+    "quality",
+    "answer",
+)
 _SCORE_NAMES = ("score", "similarity", "similarity_score", "relatedness_score", "rating", "stars")
 _FOR_CLASSES = ("label", "labels", "target", *_CLASS_NAMES, *_SCORE_NAMES, "y")
 _FOR_SCORES = ("label", "labels", "target", *_SCORE_NAMES, "value", "y")
-LAYOUT = Layout((*TEXT_NAMES, *chain(*PAIR_NAMES), *_FOR_CLASSES, *_FOR_SCORES), takes_labelled_text=True)
+LAYOUT = Layout(
+    (*TEXT_NAMES, *chain(*PAIR_NAMES), *_FOR_CLASSES, *_FOR_SCORES),
+    annotation="labels",
+    takes_labelled_text=True,
+)
 _TAG_NAMES = ("ner_tags", "tags", "pos_tags", "labels")
-_WHOLE_NUMBER = re.compile(r"(-?\d+)(?!,000$)[.,]0+")
+_SAMPLE_ROWS = 100
+_AS_A_FLOAT = re.compile(r"[.,]0+$|[eE]\+")  # The class 1.0 is named 1, and 01 keeps its name.
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +95,8 @@ def survey(reader: SplitReader) -> Survey:
 
         def parse(row: Row, _: str | int) -> tuple[str, str]:
             label = single_label(row.value(column), column, texts_in(row, texts, reader)[0])
-            return (whole[1] if (whole := _WHOLE_NUMBER.fullmatch(label)) else label), row.where
+            number = as_integer(label) if _AS_A_FLOAT.search(label) else None
+            return label if number is None else str(number), row.where
 
         return parse
 
@@ -89,7 +105,7 @@ def survey(reader: SplitReader) -> Survey:
         counts.add(spelling, where)
         if len(counts) > MAX_CLASSES:
             break
-    return Survey(counts.classes(reader.source.description, reader.remark), pairs)
+    return Survey(counts.classes(reader), pairs)
 
 
 def has_pairs(reader: SplitReader) -> bool:
@@ -119,7 +135,14 @@ def read_texts(reader: SplitReader, labels: Labels | None, *, pairs: bool) -> It
 
     def parser_for(header: Header) -> Parser[TextExample]:
         texts = text_columns(header, reader, pairs)
-        column = reader.label_column(header, usual) and reader.choose_column(header, usual, "label")
+
+        def has_the_labels(name: str) -> bool:
+            cells = [row.value(name) for row in islice(reader.table(header.path, LAYOUT)[1], _SAMPLE_ROWS)]
+            return labels is None or any(map(labels.find, cells))
+
+        column = reader.label_column(header, usual) and reader.choose_column(
+            header, usual, "label", has_the_labels
+        )
         decimal_mark = "."
         if column is not None and labels is None:
             rows = reader.table(header.path, LAYOUT)[1]
@@ -128,7 +151,7 @@ def read_texts(reader: SplitReader, labels: Labels | None, *, pairs: bool) -> It
 
         def label_of(row: Row, text: str) -> str | float | None:
             value = row.value(column)
-            if column is None or value is None:
+            if column is None or value is None or row.is_rejected:
                 if reader.labelled:
                     raise BrokenRow(f"its label ({column!r}) is missing")
                 return None

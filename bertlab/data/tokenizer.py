@@ -6,6 +6,7 @@ cut into windows, or shared by several questions, without regard to the text it 
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -89,7 +90,8 @@ class TokenKinds(NamedTuple):
 def unknown_token_warnings(counts: Mapping[str, Any], holder: str) -> list[str]:
     """`counts` are those of `TokenKinds.tally`."""
     unknown, total = counts.get("unknown_tokens", 0), counts.get("text_tokens", 0)
-    if not unknown or unknown < _WORRYING_UNKNOWN_SHARE * total:
+    tolerated = _WORRYING_UNKNOWN_SHARE * total
+    if unknown <= tolerated + 3 * math.sqrt(tolerated):  # A few odd tokens in a short text are no sign.
         return []
     return [
         f"{unknown / total:.0%} of the tokens in {holder} ({unknown:,} of {total:,}) are unknown to the "

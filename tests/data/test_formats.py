@@ -5,7 +5,9 @@ import gzip
 import io
 import json
 import random
+import re
 import tracemalloc
+from unittest.mock import patch
 
 import pytest
 
@@ -13,7 +15,7 @@ from bertlab.data.formats.text import MAX_LINE
 from bertlab.data.labels import Labels
 from bertlab.data.reader import SplitReader
 from bertlab.data.sources import open_files
-from bertlab.data.texts import read_texts
+from bertlab.data.texts import read_texts, survey
 from bertlab.errors import UserError
 from tests.data.workbook_files import ods_bytes, xlsx_bytes
 from tests.hub_standin import parquet_bytes
@@ -140,6 +142,7 @@ def test_an_encoding_can_be_named(reader):
         ['"Wholly quoted."', "Not quoted."],
         ['"Yes," he said', '"Quoted, with a comma"'],
         ['He said "no"', '"Quoted, with a comma"'],
+        ['"Quoted, with a comma"', "Bare, with a comma"],
     ],
 )
 def test_quotes_in_a_glue_style_file_are_text(reader, texts):
@@ -152,9 +155,23 @@ def test_quotes_that_pair_up_across_cells_are_text(reader):
     assert read(reader("own.tsv", content)) == [('" Go , now', "1")]
 
 
-def test_a_bare_quote_in_a_spreadsheets_tsv_is_pointed_out(reader, caplog):
-    read(reader("a.tsv", SAVED["excel.tsv"] + 'a 5" disk\t1\n'))
-    assert "quotes are read as text, since line 6" in caplog.text
+@pytest.mark.parametrize(
+    ("cells", "texts", "doubt"),
+    [
+        (['"a ""b"""', '"c ""d"""', '5" disk'], ['a "b"', 'c "d"', '5" disk'], None),
+        (['"a ""b"""', '5" disk'], ['"a ""b"""', '5" disk'], "line 3: .* are kept"),
+        (['"a ""b"""', '"plain"', "c"], ['a "b"', "plain", "c"], None),
+        (['"a, b"', '"c, d"', '"e, f"', "g"], ["a, b", "c, d", "e, f", "g"], None),
+        (['"a, b"', "c"], ["a, b", "c"], "line 2: .* are removed"),
+        (['"a\nb"', 'a 5" disk'], ["a\nb", 'a 5" disk'], None),
+    ],
+)
+def test_quotes_in_a_tsv_go_by_most_cells_and_a_close_call_is_pointed_out(
+    reader, caplog, cells, texts, doubt
+):
+    content = "text\tlabel\n" + "".join(f"{cell}\t1\n" for cell in cells)
+    assert read(reader("a.tsv", content)) == [(text, "1") for text in texts]
+    assert re.search(doubt, caplog.text) if doubt else not caplog.text
 
 
 def test_a_stray_quote_is_skipped_only_if_it_takes_no_other_row_with_it(reader):
@@ -169,10 +186,34 @@ def test_spaces_around_quoted_cells_go_and_those_within_stay(reader):
     assert read(reader("a.csv", content)) == [('one, "two" \n, "" ,three', "1")]
 
 
-def test_an_accent_after_a_long_plain_stretch_decides_the_encoding(reader):
-    for encoding in ("utf-8", "cp1252"):
-        content = table([("plain words " * 50, "0")] * 500 + [ROWS[0]]).encode(encoding)
-        assert read(reader("a.csv", content))[-1] == ROWS[0]
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("utf-8", ROWS[0][0]),
+        ("cp1252", ROWS[0][0]),
+        ("cp1250", "Pociąg spóźnił się o godzinę, a obsługa była bardzo miła"),
+        ("cp1251", "Поезд сегодня опоздал на час"),
+    ],
+)
+def test_an_accent_after_a_long_plain_stretch_decides_the_encoding(reader, encoding, text):
+    content = table([("plain words " * 50, "0")] * 1000 + [(text, "1")]).encode(encoding)
+    assert read(reader("a.csv", content))[-1] == (text, "1")
+
+
+def test_a_json_file_is_parsed_once_for_a_survey_and_its_reading(reader):
+    own = reader("a.json", json.dumps({"train": RECORDS[:2], "test": RECORDS[2:]}))
+    with patch.object(
+        json.JSONDecoder, "raw_decode", autospec=True, side_effect=json.JSONDecoder.raw_decode
+    ) as parse:
+        assert (survey(own).labels.names, read(own)) == (LABELS.names, ROWS[:2])
+    assert parse.call_count == 1
+
+
+def test_only_a_last_row_of_sums_is_one_of_totals(reader):
+    rows = [("Total", "4"), ("fine", "2"), ("total", "1")]
+    assert [one.label for one in read_texts(reader("a.csv", table(rows)), None, pairs=False)] == [4, 2, 1]
+    with pytest.raises(UserError, match="line 5: it is a row of totals"):
+        list(read_texts(reader("a.csv", table([*rows, ("Total", "7"), ()])), None, pairs=False))
 
 
 def test_damaged_utf8_breaks_only_its_row_once_the_encoding_is_named(reader):
@@ -203,10 +244,11 @@ def test_a_row_that_an_unquoted_comma_shifted_is_not_taken_for_a_padded_one(read
         read(reader("a.csv", content))
 
 
-def test_a_sheet_is_chosen_by_its_header_or_by_name(reader, caplog):
+def test_a_sheet_is_chosen_by_its_header_or_by_name(reader):
     may, june = [("text", "label"), *ROWS[:2]], [("text", "label"), *ROWS[2:]]
     assert read(reader("a.xlsx", xlsx_bytes({"About": [["Notes"]], "May": may}))) == ROWS[:2]
-    assert "Only 'May'" in caplog.text
+    with pytest.raises(UserError, match=r"May, Juni.*data\.sheet"):
+        read(reader("a.xlsx", xlsx_bytes({"May": may, "Juni": [("Satz", "Klasse"), *ROWS]})))
     both = xlsx_bytes({"May": may, "June": [*june, (), ("no label",)]})
     with pytest.raises(UserError, match=r"May, June.*data\.sheet"):
         read(reader("a.xlsx", both))

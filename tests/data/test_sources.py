@@ -182,17 +182,31 @@ def test_a_card_cannot_name_files_elsewhere(hub, save):
     [
         ("", ["data/training.csv", "training.csv"]),
         ("data_files: [{split: train, path: ['**/ing.csv', ./training.csv]}]", ["training.csv"]),
-        ("data_files: '*ing.csv'", ["testing.csv", "training.csv"]),
+        ("data_files: '*ing.csv'", ["training.csv"]),
+        ("data_files: [{split: train, path: '*.csv'}, {split: test, path: testing.csv}]", ["training.csv"]),
         ("data_dir: data, data_files: [{split: train, path: 'tr*'}]", ["data/training.csv"]),
     ],
 )
-def test_train_takes_only_its_own_files_from_the_hub(hub, caplog, config, expected):
+def test_train_takes_only_its_own_files_from_the_hub(hub, config, expected):
     card = f"---\nconfigs: [{{config_name: default, {config}}}]\n---\n".encode()
     files = {name: name.encode() for name in ["training.csv", "testing.csv", "eval.csv", "data/training.csv"]}
     hub.datasets["me/mixed"] = files | {"README.md": card}
     assert [file.read_text() for file in open_files("me/mixed").files] == expected
     assert sorted(hub.downloads) == ["README.md", *expected]
-    assert ("meant for scoring" in caplog.text) == ("testing.csv" in expected)
+
+
+@pytest.mark.parametrize(
+    ("files", "train", "test"),
+    [
+        ("'*.csv'", ["shop.csv"], ["ShopTestSet.csv"]),
+        ("[{split: train, path: shop.csv}, {split: test, path: shop.csv}]", ["shop.csv"], None),
+    ],
+)
+def test_no_file_of_a_hub_set_is_both_learnt_and_scored(hub, files, train, test):
+    card = f"---\nconfigs: [{{config_name: default, data_files: {files}}}]\n---\n".encode()
+    hub.datasets["me/mixed"] = {"shop.csv": b"a", "ShopTestSet.csv": b"b", "README.md": card}
+    scored = hub_sibling("me/mixed", "test")
+    assert (names(open_files("me/mixed")), scored and names(scored)) == (train, test)
 
 
 def test_a_partly_cached_split_is_not_used(hub):
@@ -276,16 +290,19 @@ def test_lists_globs_and_folders(save):
 
 
 def test_only_notes_and_other_kinds_of_file_are_skipped_and_each_is_named(save, caplog):
-    for name in ("license_requests.csv", "readme_edits.csv", "LICENSE.txt", "chart.png"):
+    data = ["license.csv", "license_plates.txt", "license_requests.csv", "readme_edits.csv"]
+    others = ["LICENSE.txt", "LICENSE-data.txt", "README_en.txt", "chart.png"]
+    for name in data + others:
         save(f"own/{name}", "")
     Path("own/again").symlink_to(".")
-    assert names(open_files("own")) == ["license_requests.csv", "readme_edits.csv"]
-    assert "LICENSE.txt" in caplog.text and "chart.png" in caplog.text
+    assert names(open_files("own")) == data
+    assert all(name in caplog.text for name in others)
 
 
-def test_a_folder_of_several_splits_is_not_read_as_one(save):
-    save("own/train.csv", "")
-    save("own/test.csv", "")
+@pytest.mark.parametrize("files", ["train.csv test.csv", "shop_train.csv shop_dev.csv", "shop.csv test.csv"])
+def test_a_folder_of_several_splits_is_not_read_as_one(save, files):
+    for name in files.split():
+        save(f"own/{name}", "")
     with pytest.raises(UserError, match="several splits"):
         open_files("own")
 

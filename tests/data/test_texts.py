@@ -4,6 +4,7 @@ from bertlab.data.labels import Labels
 from bertlab.data.reader import Columns, SplitReader
 from bertlab.data.sources import open_files
 from bertlab.data.texts import has_pairs, read_inputs, read_texts, survey
+from bertlab.data.tokenizer import unknown_token_warnings
 from bertlab.errors import UserError
 
 MOODS = Labels(["bad", "good"])
@@ -30,10 +31,14 @@ def test_a_name_beats_a_looser_match_and_an_alias():
 @pytest.mark.parametrize(
     ("labels", "names"),
     [
-        (["good", "Bad", "Good ", "good", "NA"], ("Bad", "good", "NA")),
+        (["good", "Bad", "Good ", "good", "none"], ("Bad", "good", "none")),
+        (["billing.", "billing", "U.S.", "."], (".", "billing", "U.S.")),
+        (["+", "-", "?"], ("+", "-", "?")),
+        (["FOOD#PRICE", "FOOD#TASTE", "WINE#PRICE"], ("FOOD#PRICE", "FOOD#TASTE", "WINE#PRICE")),
         (["10", "2.0", "-1", "2"], ("-1", "2", "10")),
         (["cre\u0300me", "crème", "te\u200ba", "tea", "\ufefftea", "ｔｅａ", "tea"], ("crème", "tea")),
         (["1", "1,000", "1,0", "20"], ("1", "1,000", "20")),
+        (["1E+00", "1.2E+01", "012"], ("1", "12")),
         (["#happy", "#sad"], ("#happy", "#sad")),
         (["1", "1,5", "5", "2,5", "2"], ("1", "1,5", "2", "2,5", "5")),
         (
@@ -57,6 +62,8 @@ def test_survey_merges_spellings_whatever_the_row_order(reader, labels, names):
         (["0", "1", "2", "0,2"], "line 5: '0,2' .* task=multilabel"),
         (["rain|wind", "rain", "wind|fog", "fog|rain"], "line 2: .* task=multilabel"),
         (["rain", "wind", "fog", "rain fog", "fog wind"], "line 5: .* task=multilabel"),
+        (["rain", "fog", "fog#rain"], "line 4: .* task=multilabel"),
+        *((["good", gap, "bad"], r"line 3: .* missing label .*task\.labels") for gap in ("NA", "null", "-")),
         (["['rain']", "['rain', 'fog']"], "line 3: .* task=multilabel"),
         (["['B-PER', 'O']"], "line 2: .* task=tag"),
         (["[3, 3]"], "line 2: .* task=tag"),
@@ -79,9 +86,6 @@ def test_survey_refuses_what_is_no_set_of_classes(reader, labels, message):
     [
         (labelled("007", "7", "8"), ["'007' and '7'", "task.labels"]),
         (labelled("IT", "it", "HR"), ["'IT' and 'it'", "task.labels"]),
-        (labelled("good", "null", "bad"), ["line 3: 'null' is read as a class"]),
-        ("text,intent,class\na,x,1\nb,y,2\n", ["from 'class', not from 'intent'", "data.label"]),
-        ("body,comment,label\na,x,1\nb,y,2\n", ["from 'comment', not from 'body'", "data.text"]),
         ("text,body,label,category\na,x,1,u\nb,y,1.0,v\nc,z,2,w\n", []),
     ],
 )
@@ -90,6 +94,47 @@ def test_a_doubtful_choice_is_reported_once(reader, caplog, content, parts):
     labels_of(own, survey(own).labels)
     assert len(caplog.messages) == bool(parts)
     assert all(part in caplog.text for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        ("text,category,sentiment", r"'category', 'sentiment'.*data\.label"),
+        ("text,label,label2", r"'label', 'label2'.*data\.label"),
+        ("body,comment,label", r"'comment', 'body'.*data\.text"),
+    ],
+)
+def test_two_likely_columns_are_both_named(reader, header, message):
+    content = f"{header}\na,x,1\nb,y,2\n"
+    with pytest.raises(UserError, match=message):
+        survey(reader("a.csv", content))
+    text, _, label = header.split(",")
+    assert survey(reader("a.csv", content, columns=Columns(text, label=label))).labels.names == ("1", "2")
+
+
+def test_known_classes_tell_two_likely_columns_apart(reader):
+    assert labels_of(reader("a.csv", "text,category,sentiment\na,toys,good\n"), MOODS) == ["good"]
+
+
+def test_what_may_be_a_gap_is_skipped_or_listed(reader):
+    content = labelled("EU", "NA", "AS")
+    skipping = reader("a.csv", content, skip_broken=True)
+    assert (labels_of(skipping, survey(skipping).labels), skipping.notes) == (
+        ["EU", "AS"],
+        {"skipped_rows": 1},
+    )
+    assert labels_of(reader("a.csv", content), Labels(["AS", "EU", "NA"])) == ["EU", "NA", "AS"]
+
+
+def test_the_ids_that_a_model_remembers_give_way_to_numbers_only_if_no_column_could_hold_them(save):
+    def ids(content, columns):
+        source = open_files(save("a.csv", content), split="test")
+        return [one.id for one in read_inputs(SplitReader(source, columns, labelled=False))]
+
+    remembered = Columns(id="ticket")
+    with pytest.raises(UserError, match=r"no column 'ticket'.*'number' with data\.id"):
+        ids("number,text\n7,a\n", remembered)
+    assert ids("text\na\n", remembered) == ids("number,text\n7,a\n", remembered.named(id="")) == [0]
 
 
 def test_listed_classes_stay_apart_and_may_look_like_anything(reader):
@@ -225,3 +270,10 @@ def test_a_single_column_keeps_its_commas(reader, rows):
 def test_an_empty_text_in_quotes_is_a_row_and_a_blank_line_is_not(reader):
     inputs = read_inputs(reader("texts.csv", 'text\nfirst\n""\n\nlast\n', labelled=False))
     assert [example.text for example in inputs] == ["first", "", "last"]
+
+
+@pytest.mark.parametrize(
+    ("unknown", "total", "warns"), [(2, 39, False), (3, 4, True), (40, 1000, False), (80, 1000, True)]
+)
+def test_a_few_unknown_tokens_in_a_short_text_are_no_warning(unknown, total, warns):
+    assert bool(unknown_token_warnings({"unknown_tokens": unknown, "text_tokens": total}, "train")) == warns

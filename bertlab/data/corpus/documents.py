@@ -8,13 +8,14 @@ from pathlib import Path
 from bertlab.data.columns import Columns, Header
 from bertlab.data.corpus.locations import corpus_order
 from bertlab.data.corpus.settings import CorpusSettings
+from bertlab.data.formats import TABLE_SUFFIXES
 from bertlab.data.formats.excel import WORKBOOK_MAGICS
 from bertlab.data.formats.json import starts_like_json
 from bertlab.data.formats.parquet import PARQUET_MAGIC
 from bertlab.data.formats.text import BinaryFile, EmptyFile, TextFile, first_bytes, format_suffix
 from bertlab.data.reader import SplitReader
 from bertlab.data.rows import BrokenRow, Row, as_text
-from bertlab.data.sources import TABLE_SUFFIXES, Source, open_files
+from bertlab.data.sources import Source, open_files
 from bertlab.data.sources.files import expand, select, walk
 from bertlab.data.texts import TEXT_NAMES, text_layout
 from bertlab.errors import UserError

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 
 from bertlab.data.corpus import ernie
 from bertlab.data.corpus.shards import read_manifest, shard_names
-from bertlab.data.sources import TABLE_SUFFIXES, SplitNotFound
+from bertlab.data.formats import TABLE_SUFFIXES
+from bertlab.data.sources import SplitNotFound
 from bertlab.data.sources.files import expand
 from bertlab.errors import UserError
 

@@ -2,7 +2,8 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, dropwhile, islice
 
@@ -16,17 +17,15 @@ from bertlab.data.formats.table import (
     is_empty,
     named_rows,
 )
-from bertlab.data.formats.text import MAX_LINE, TextFile
+from bertlab.data.formats.text import MAX_LINE, TextFile, format_suffix
 from bertlab.data.rows import BrokenRow, Warn
 from bertlab.errors import UserError
 
 DELIMITERS = "\t,;|"
 
 _NO_DELIMITER = "\ud800"  # For a file of one column: no decoded text holds it.
-_BARE_QUOTE = re.compile(r'[^"\t ] *" *[^"\t ]')  # Within a cell, and not doubled.
-_ESCAPED_QUOTE = re.compile(r'(^|\t)"[^"\t]+""[^"\t]')
-_QUOTED_CELL = re.compile(r'(^|\t) *"')
-_CELL_THAT_NEEDS_QUOTES = re.compile(r'(^|\t) *"("$|[^"]*([,;\t]|""|$))')
+_WRAPPED = re.compile(r'"(?:[^"]++|"")*+"')
+_SURE_FROM = 3  # Fewer cells in quotes may be quotations.
 
 
 def read_delimited(file: TextFile, hints: HeaderHints, *, quoting: bool = True) -> Table:
@@ -60,34 +59,68 @@ def _body(file: TextFile, header: HeaderLine) -> Iterator[tuple[int, str]]:
 
 
 def _is_quoted(file: TextFile, header: HeaderLine, warn: Warn) -> bool:
-    """Whether a CSV writer made this TSV file, as Excel's does. In one such as GLUE's, a quote is text.
+    """Whether a CSV writer made this TSV file, as Excel's does. In one such as GLUE's, a quote is text."""
+    with file.open() as text:
+        if not any('"' in chunk for chunk in iter(lambda: text.read(1 << 16), "")):
+            return False
+    kinds: Counter[str] = Counter()  # Of the cells that have quotes.
+    first_with: dict[str, int] = {}
+    misfits = 0
+    for number, cells in _split_lines(file, header):
+        misfits += _is_misfit(cells, header)
+        for cell in (cell.strip() for cell in cells if '"' in cell):
+            kind = "bare" if not _WRAPPED.fullmatch(cell) else "escaped" if '""' in cell else "wrapped"
+            kinds[kind] += 1
+            first_with.setdefault(kind, number)
+    if misfits or (kinds["bare"] and len(header.names) == 1):  # Quotes may hold tabs or line breaks.
+        left = spanning = 0
+        try:
+            for _, record in _records(file, header, quoted=True):
+                left += isinstance(record, BrokenRow) or _is_misfit(record, header)
+                spanning += isinstance(record, list) and any("\n" in cell for cell in record)
+        except UserError:
+            return False
+        if left != misfits or (spanning and len(header.names) == 1):  # With one column, every line fits.
+            return left <= misfits
 
-    A writer doubles the quotes within a cell, and it wraps either the cells that need it or some in each row.
-    """
-
-    def lines() -> Iterator[str]:
-        return (text for _, text in _body(file, header) if text.strip())
-
-    needs_quotes = any('"' in text and _CELL_THAT_NEEDS_QUOTES.search(text) for text in lines())
-    if not (needs_quotes or all(map(_QUOTED_CELL.search, lines()))):
-        return False
-    if bare := next((number for number, text in _body(file, header) if _BARE_QUOTE.search(text)), None):
-        if any(map(_ESCAPED_QUOTE.search, lines())):
-            warn(
-                "quotes",
-                f"{file.path}: quotes are read as text, since line {bare} has one that is not doubled. "
-                "If a spreadsheet wrote the other lines, mend that one.",
-            )
-        return False
-    try:
-        # Quotes that are text can pair up by chance, and then one cell swallows the cells between them.
-        return not any(
-            isinstance(cells, BrokenRow)
-            or any("\t" in cell and ("\n" in cell or len(cells) < len(header.names)) for cell in cells)
-            for _, cells in _records(file, header, quoted=True)
+    if kinds["bare"] or kinds["escaped"]:
+        is_quoted = kinds["escaped"] > kinds["bare"]
+        doubt = "bare" if not is_quoted and 10 * kinds["escaped"] > kinds["bare"] else None
+    elif not kinds or format_suffix(file.path) == ".csv":
+        return True
+    else:
+        is_quoted = _are_wrapped_by_rule(cells for _, cells in _split_lines(file, header))
+        doubt = None if is_quoted and kinds["wrapped"] >= _SURE_FROM else "wrapped"
+    if doubt:
+        warn(
+            "quotes",
+            f"{file.path}, line {first_with[doubt]}: quotes may be text or may wrap cells, and they are "
+            f"{'removed' if is_quoted else 'kept'}. If that is wrong, save the file as JSON Lines.",
         )
-    except UserError:
-        return False
+    return is_quoted
+
+
+def _split_lines(file: TextFile, header: HeaderLine) -> Iterator[tuple[int, list[str]]]:
+    return ((number, text.split(header.delimiter)) for number, text in _body(file, header))
+
+
+def _is_misfit(cells: list[str], header: HeaderLine) -> bool:
+    width = len(header.names)
+    return len(cells) != width and not is_empty(cells[width:] if len(cells) > width else cells)
+
+
+def _are_wrapped_by_rule(rows: Iterable[list[str]]) -> bool:
+    """A writer wraps all cells of a column, or all that hold a comma, or a semicolon. A few may be edited."""
+    balance: Counter[int | str] = Counter()  # For each rule.
+    wrapped: set[tuple[int | str, ...]] = set()
+    for cells in rows:
+        for column, cell in enumerate(map(str.strip, cells)):
+            rules: tuple[int | str, ...] = (column, *(mark for mark in ",;" if mark in cell))
+            if cell.startswith('"'):
+                wrapped.add(rules)
+            for rule in rules if cell else ():
+                balance[rule] += 1 if cell.startswith('"') else -2
+    return all(any(balance[rule] > 0 for rule in rules) for rules in wrapped)
 
 
 def _records(file: TextFile, header: HeaderLine, quoted: bool) -> Iterator[Record]:

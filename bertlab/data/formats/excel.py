@@ -9,7 +9,6 @@ from bertlab.data.formats.table import HEADER_SEARCH_LINES, HeaderHints, find_he
 from bertlab.data.formats.text import EmptyFile, open_bytes
 from bertlab.errors import UserError, did_you_mean
 
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 WORKBOOK_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # A zip archive, and Office's older container.
 
 Sheet = list[list[str]]
@@ -55,14 +54,18 @@ def _first_rows(sheet: Sheet) -> list[tuple[int, list[str]]]:
 
 
 def _sheet_with_data(path: Path, sheets: dict[str, Sheet], hints: HeaderHints) -> str:
-    """Beside the table there may be a sheet of notes, which has no header."""
-    tables = [
-        name for name in sheets if any(hints.count_known(row) > 1 for _, row in _first_rows(sheets[name]))
-    ]
-    several, advice = f"{path} has several sheets: {', '.join(sheets)}.", "with data.sheet=NAME."
-    if len(tables) != 1 or hints.given:
-        raise UserError(f"{several} Choose one {advice}")
-    hints.warn("sheets", f"{several} Only {tables[0]!r} is read. Choose another {advice}")
+    """Beside the table there may be sheets of notes, which have no header and no rows of several cells."""
+
+    def known(name: str) -> int:
+        return max(hints.count_known(row) for _, row in _first_rows(sheets[name]))
+
+    def is_table(name: str) -> bool:
+        return sum(sum(map(bool, row)) > 1 for _, row in _first_rows(sheets[name])) > 2
+
+    tables = [name for name in sheets if known(name) or is_table(name)]
+    if len(tables) != 1 or known(tables[0]) < 2 or hints.given:
+        raise UserError(f"{path} has several sheets: {', '.join(sheets)}. Choose one with data.sheet=NAME.")
+    hints.inform("sheets", f"Of the sheets of {path}, only {tables[0]!r} is a table, so that one is read.")
     return tables[0]
 
 

@@ -3,14 +3,13 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
 from bertlab.data.formats.text import TextFile, format_suffix
 from bertlab.data.rows import BrokenRow, Row, shown
 from bertlab.errors import UserError
-
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 _DECODER = json.JSONDecoder(strict=False)  # A raw tab in a string has only one possible meaning.
 _NOT_SPACE = re.compile(r"\S")
@@ -23,29 +22,38 @@ def starts_like_json(file: TextFile) -> bool:
     return "".join(file.start[:200].split()).startswith(('{"', '[{"'))
 
 
-def json_records(file: TextFile) -> Records:
-    first, _, rest = (part.strip() for part in file.start.partition("\n"))
-    has_a_value_per_line = first[0] + first[-1] in ("{}", "[]") and rest.startswith(first[0])
-    is_named_as_lines = format_suffix(file.path) in (".jsonl", ".ndjson")
-    if has_a_value_per_line or (is_named_as_lines and first[0] != "[" and first != "{"):
-        return _lines(file)
-    documents = _documents(file)
-    if len(documents) == 1:
-        return _unwrapped(documents[0], str(file.path))
-    return _numbered(documents, str(file.path))
+class JsonFile:
+    """One that is not JSON Lines is parsed whole, and only once however often its records are read."""
 
+    def __init__(self, file: TextFile) -> None:
+        self._file, self.path = file, file.path
 
-def json_splits(file: TextFile, names: Collection[str]) -> dict[str, Records]:
-    """The records under each key, if the file is one object with a list for each split."""
-    if not (file.start.startswith("{") and re.search(rf'"(\w+_)?({"|".join(names)})"\s*:\s*\[', file.start)):
-        return {}
-    document, *others = _documents(file)
-    lists = {key: value for key, value in document.items() if isinstance(value, list)}
-    if others or len(lists) < 2 or lists.keys().isdisjoint(names) or lists.keys() & _WRAPPER_KEYS:
-        return {}
-    if not all(isinstance(record, dict | list) for records in lists.values() for record in records[:1]):
-        return {}
-    return {key: _numbered(records, f"{file.path}, {key!r}") for key, records in lists.items()}
+    def records(self) -> Records:
+        first, _, rest = (part.strip() for part in self._file.start.partition("\n"))
+        has_a_value_per_line = first[0] + first[-1] in ("{}", "[]") and rest.startswith(first[0])
+        is_named_as_lines = format_suffix(self.path) in (".jsonl", ".ndjson")
+        if has_a_value_per_line or (is_named_as_lines and first[0] != "[" and first != "{"):
+            return _lines(self._file)
+        if len(self._documents) == 1:
+            return _unwrapped(self._documents[0], str(self.path))
+        return _numbered(self._documents, str(self.path))
+
+    def splits(self, names: Collection[str]) -> dict[str, Records]:
+        """The records under each key, if the file is one object with a list for each split."""
+        pattern = rf'(?s){{.*"(\w+_)?({"|".join(names)})"\s*:\s*\['
+        if format_suffix(self.path) != ".json" or not re.match(pattern, self._file.start):
+            return {}
+        document, *others = self._documents
+        lists = {key: value for key, value in document.items() if isinstance(value, list)}
+        if others or len(lists) < 2 or lists.keys().isdisjoint(names) or lists.keys() & _WRAPPER_KEYS:
+            return {}
+        if not all(isinstance(record, dict | list) for records in lists.values() for record in records[:1]):
+            return {}
+        return {key: _numbered(records, f"{self.path}, {key!r}") for key, records in lists.items()}
+
+    @cached_property
+    def _documents(self) -> list[Any]:
+        return _parse_documents(self._file)
 
 
 def json_rows(records: Records, names: Sequence[str] | None = None) -> Iterator[Row]:
@@ -75,7 +83,7 @@ def _lines(file: TextFile) -> Records:
             yield f"{file.path}, line {number}", record
 
 
-def _documents(file: TextFile) -> list[Any]:
+def _parse_documents(file: TextFile) -> list[Any]:
     """Usually one. `jq` writes one indented object after another."""
     with file.open() as stream:
         text = stream.read()

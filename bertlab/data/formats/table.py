@@ -1,5 +1,6 @@
 """Lines of cells, from a text file or a workbook, as rows with named columns."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,10 +9,12 @@ from pathlib import Path
 from statistics import multimode
 
 from bertlab.data.columns import plain
-from bertlab.data.rows import BrokenRow, Row, Warn, shown
+from bertlab.data.rows import BrokenRow, Row, Warn, as_number, shown
 from bertlab.errors import UserError
 
 HEADER_SEARCH_LINES = 30
+
+_TOTAL = re.compile(r"(?i)\s*((grand )?totals?|sum):?\s*")
 
 Record = tuple[int, list[str] | BrokenRow]  # With the number of its first line.
 
@@ -22,6 +25,7 @@ class HeaderHints:
 
     known: Collection[str]  # The names by which a header line is recognised, in plain form.
     warn: Warn
+    inform: Warn  # Of a reading that leaves no doubt.
     given: Sequence[str] | None = None  # `data.columns`, for a table without a header.
     usual: Sequence[str] | None = None  # Those of a named task's files or of a format, likewise.
 
@@ -70,7 +74,7 @@ def find_header(path: Path, top: Mapping[int, Mapping[str, list[str]]], hints: H
     if known(best) < 2 and is_in_the_body:
         return max(first_line, key=lambda line: len(line.names))
     if above:
-        hints.warn(str(path), f"{path}: the header is on line {best.number}; what is above it is a title.")
+        hints.inform(str(path), f"{path}: the header is on line {best.number}; what is above it is a title.")
     return best
 
 
@@ -80,7 +84,7 @@ def named_rows(records: Iterator[Record], header: HeaderLine, place: str) -> Ite
     is_padded = _padding_test(header, [cells for _, cells in top if isinstance(cells, list)])
     names, width = header.names, len(header.names)
     plain_names, follows_blank = list(map(plain, names)), False
-    for number, cells in chain(top, records):
+    for number, cells in _with_totals_marked(chain(top, records)):
         where = f"{place} {number}"
         if isinstance(cells, BrokenRow):
             yield Row({}, where, str(cells))
@@ -94,6 +98,28 @@ def named_rows(records: Iterator[Record], header: HeaderLine, place: str) -> Ite
         else:
             yield Row({}, where, _wrong_width(len(cells), header), follows_blank)
         follows_blank = False
+
+
+def _with_totals_marked(records: Iterable[Record]) -> Iterator[Record]:
+    """A last row of sums is broken. Further up, "total" may well be a text."""
+    held: list[Record] = []
+    for record in records:
+        if held and not (isinstance(record[1], list) and is_empty(record[1])):
+            yield from held
+            held = []
+        if held or (isinstance(record[1], list) and _is_total(record[1])):
+            held.append(record)
+        else:
+            yield record
+    if held:
+        yield held[0][0], BrokenRow("it is a row of totals, and no example")
+
+
+def _is_total(cells: list[str]) -> bool:
+    if not (cells and _TOTAL.fullmatch(cells[0])):
+        return False
+    numbers = [as_number(cell) for cell in cells[1:] if cell.strip()]
+    return None not in numbers and not set(numbers) <= {0, 1}
 
 
 def _names_in(cells: Sequence[str]) -> list[str]:
@@ -151,5 +177,7 @@ def _padding_test(header: HeaderLine, top: list[list[str]]) -> Callable[[list[st
 def _wrong_width(count: int, header: HeaderLine) -> str:
     if count < len(header.names):
         return f"it has {count} of the {len(header.names)} columns"
+    if len(header.names) == 1 and header.number:
+        return f"it has {count} cells, and line {header.number} has one (if that is a title, remove it)"
     advice = f" (a text that holds {header.delimiter!r} needs quotes around it)" if header.delimiter else ""
     return f"it has {count} cells for {len(header.names)} columns{advice}"

@@ -7,14 +7,17 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO, cast
 
+from bertlab.data.rows import SURROGATE
 from bertlab.errors import UserError
 
 MAX_LINE = 16_000_000  # Characters in a line or a quoted cell.
 
-_DETECTION_BYTES = 1 << 25
+_BLOCK, _SAMPLE_BLOCKS = 4096, 16
+_ANOTHER_SCRIPT = re.compile(rb"[\x80-\xff]{5}")
 _PASSAGE = re.compile(r".{0,30}[^\0-\x7f].{0,50}")  # Around a character that is not ASCII.
 _NOT_DATA = {
     r"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
@@ -122,24 +125,31 @@ class TextFile:
 def _detect_encoding(path: Path) -> str:
     import chardet
 
-    content = first_bytes(path, _DETECTION_BYTES + 1)
+    with open_bytes(path) as file:
+        # The first accent may be on the last line, so the sample passes over plain ASCII.
+        # Zeros are the sign of UTF-16, and the escape is that of ISO 2022.
+        blocks = iter(lambda: file.read(_BLOCK), b"")
+        telling = (block for block in blocks if not block.isascii() or b"\0" in block or b"\x1b$" in block)
+        sample = b"".join(islice(telling, _SAMPLE_BLOCKS + 1))  # The last shows chardet that it was cut.
+    if len(sample) <= _SAMPLE_BLOCKS * _BLOCK and b"\0" not in sample and _ANOTHER_SCRIPT.search(sample):
+        # English lines would outvote a few in Chinese or Russian.
+        sample = b"\n".join(line for line in sample.splitlines() if not line.isascii())
     # With the code pages of DOS and old Macs as candidates, Western text is often taken for one of them.
     era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(content, max_bytes=_DETECTION_BYTES, encoding_era=era, compat_names=False)[
-        "encoding"
-    ]
-    if found is None:
+    guess = chardet.detect(sample, max_bytes=_SAMPLE_BLOCKS * _BLOCK, encoding_era=era, compat_names=False)
+    if (found := guess["encoding"]) is None:
         raise BinaryFile(path)
-    if not found.startswith(("ascii", "utf")):
-        _refuse_damaged_utf8(path, content.decode("utf-8", "replace"))
-    return "utf-8" if found == "ascii" else found  # More than ASCII may follow what was examined.
+    if not found.startswith("utf"):
+        _refuse_damaged_utf8(path, sample.decode("utf-8", "replace"))
+    return found
 
 
-def _refuse_damaged_utf8(path: Path, text: str) -> None:
+def _refuse_damaged_utf8(path: Path, sample: str) -> None:
     """One bad byte rules UTF-8 out for the detector, and any other encoding would garble all the rest."""
-    if 0 < 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore")):
-        line = text.count("\n", 0, text.index("\ufffd")) + 1
-        raise UserError(
-            f"{path}, line {line}: not valid utf-8, though much of the file is. Fix the line, or name the "
-            "encoding: with data.encoding=utf-8 only such rows are broken."
-        )
+    if 0 < 2 * sample.count("\ufffd") <= len(sample) - len(sample.encode("ascii", "ignore")):
+        for number, line in TextFile(path, "utf-8").lines():
+            if SURROGATE.search(line):
+                raise UserError(
+                    f"{path}, line {number}: not valid utf-8, though much of the file is. Fix the line, or "
+                    "name the encoding: with data.encoding=utf-8 only such rows are broken."
+                )

@@ -9,17 +9,16 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from bertlab.data.formats.excel import WORKBOOK_SUFFIXES
+from bertlab.data.formats import TABLE_SUFFIXES
 from bertlab.data.formats.fasttext import class_of, root_of_classes
-from bertlab.data.formats.json import JSON_SUFFIXES, Records, json_splits
+from bertlab.data.formats.json import JsonFile
 from bertlab.data.formats.parquet import PARQUET_MAGIC
 from bertlab.data.formats.text import TextFile, first_bytes, format_suffix, open_bytes
 from bertlab.data.sources.files import expand, select, walk
-from bertlab.data.sources.hub import HUB_PREFIX, SPLIT_NAMES, HubDataset, HubUnavailable, split_suggested_by
+from bertlab.data.sources.hub import HUB_PREFIX, SPLIT_WORDS, HubDataset, HubUnavailable, split_suggested_by
 from bertlab.errors import UserError
 
 GROUPS = ("middle", "high")  # RACE's parts, which are scored apart.
-TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES, ".parquet", *WORKBOOK_SUFFIXES)
 
 _DATA_SUFFIXES = (*TABLE_SUFFIXES, ".txt")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?", re.ASCII)
@@ -79,7 +78,7 @@ class Source:
         for path in self.files:
             if self.class_root:
                 digest.update(repr(class_of(path, self.class_root)).encode())
-            elif self.splits_in(path):
+            elif self._holds_splits(path):
                 digest.update(self.split.encode())
             content = hashlib.sha256()
             with open_bytes(path) as file:
@@ -90,11 +89,10 @@ class Source:
             digest.update(f"{name} {other.fingerprint()}".encode())
         return digest.hexdigest()
 
-    def splits_in(self, path: Path) -> dict[str, Records]:
-        """Empty unless the file holds several."""
+    def _holds_splits(self, path: Path) -> bool:
         if format_suffix(path) != ".json" or first_bytes(path, 4) == PARQUET_MAGIC:
-            return {}
-        return json_splits(TextFile(path, self.encoding), list(chain(*SPLIT_NAMES.values())))
+            return False
+        return bool(JsonFile(TextFile(path, self.encoding)).splits(SPLIT_WORDS))
 
 
 def group_of(path: Path) -> str | None:
@@ -244,13 +242,26 @@ def _files_in(path: Path) -> list[Path]:
     )
     if not files:
         raise UserError(f"The folder {path} has no data files ({', '.join(_DATA_SUFFIXES)}).")
-    splits = {split for file in files if (split := split_suggested_by(str(file.relative_to(path))))}
-    if len(splits) > 1:
-        raise UserError(
-            f"The folder {path} holds several splits ({', '.join(sorted(splits))}), which must not be read "
-            "as one. Name the files of each with data.train, data.dev and data.test."
-        )
+    _refuse_several_splits(path, files)
     return files
+
+
+def _refuse_several_splits(folder: Path, files: Sequence[Path]) -> None:
+    """The name of a single text may hold any word, so only its start counts."""
+    names = [file.relative_to(folder).as_posix() for file in files]
+    names = [
+        name if format_suffix(Path(name)) in TABLE_SUFFIXES else re.split(r"[\W_]", name)[0] for name in names
+    ]
+    splits = set(map(split_suggested_by, names))
+    is_beside_others = None in splits and any(
+        Path(name).stem.lower() in ("dev", "test") for name in names if "." in name
+    )
+    if len(splits - {None}) > 1 or is_beside_others:
+        held = ", ".join(sorted(split or "others" for split in splits))
+        raise UserError(
+            f"The folder {folder} holds several splits ({held}), which must not be read as one. "
+            "Name the files of each with data.train, data.dev and data.test."
+        )
 
 
 def _any_case(folder: Path, relative: str) -> Path | None:

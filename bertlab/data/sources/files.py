@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from bertlab.data.formats import TABLE_SUFFIXES
+from bertlab.data.formats.text import format_suffix
 from bertlab.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -16,7 +18,8 @@ log = logging.getLogger(__name__)
 Order = Callable[[Path], Any]
 
 _HIDDEN = (".", "~$")  # The second is Office's lock file.
-_NOTES = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
+# README_en.txt and LICENSE-MIT are notes. license_requests.txt is not, and neither is a table of any name.
+_NOTES = re.compile(r"(?i:readme.*|licen[cs]e(\.\w+)*)|LICEN[CS]E[-_ ].*")
 _MOST_NAMED = 10
 
 
@@ -53,11 +56,16 @@ def walk(folder: Path, order: Order = natural_order, without: Path | None = None
 
 
 def select(files: Iterable[Path], why_not: Callable[[Path], str | None]) -> tuple[list[Path], list[Path]]:
-    """The files to read and the others, which a warning names. `why_not` gives a reason to skip one."""
-    reasons = {file: "describes the data" if _NOTES.fullmatch(file.name) else why_not(file) for file in files}
+    """The files to read and the others, which the log names. `why_not` gives a reason to skip one."""
+    reasons = {file: "describes the data" if _is_note(file) else why_not(file) for file in files}
     skipped = {file: reason for file, reason in reasons.items() if reason}
     if skipped:
         named = "; ".join(f"{file}, which {reason}" for file, reason in islice(skipped.items(), _MOST_NAMED))
         more = f"; and {len(skipped) - _MOST_NAMED:,} more" if len(skipped) > _MOST_NAMED else ""
-        log.warning("Skipped %s%s.", named, more)
+        level = logging.INFO if all(map(_is_note, skipped)) else logging.WARNING
+        log.log(level, "Skipped %s%s.", named, more)
     return [file for file in reasons if file not in skipped], list(skipped)
+
+
+def _is_note(file: Path) -> bool:
+    return _NOTES.fullmatch(file.name) is not None and format_suffix(file) not in TABLE_SUFFIXES

@@ -19,6 +19,7 @@ SPLIT_NAMES = {
     "dev": ("validation", "dev", "valid", "val"),
     "test": ("test", "testing", "eval", "evaluation"),
 }
+SPLIT_WORDS = tuple(word for words in SPLIT_NAMES.values() for word in words)
 
 _ADDRESS_FORM = f"{HUB_PREFIX}OWNER/NAME[@REVISION][/CONFIG[/SPLIT]]"
 _TIMEOUT_SECONDS = 10
@@ -32,9 +33,10 @@ def name_among(names: Container[str], split: str) -> str | None:
 
 
 def split_suggested_by(path: str) -> str | None:
-    """Going by the first word alone."""
-    word = re.split("[^a-z]", path.lower())[0]
-    return next((split for split, names in SPLIT_NAMES.items() if word in names), None)
+    """By the first word that names one, as in imdb_test.csv, TestData.csv or testset.csv."""
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", path).lower())
+    stems = (re.sub("(set|data)$", "", word) for word in words)
+    return next((split for stem in stems for split, names in SPLIT_NAMES.items() if stem in names), None)
 
 
 class HubUnavailable(UserError):
@@ -94,13 +96,6 @@ class HubDataset:
             raise HubUnavailable(
                 f"The data set {self.repo} has no split {split!r}. {did_you_mean(split, splits)}"
             )
-        others = {file for other, files in splits.items() if other != name for file in files}
-        for file in splits[name] if name == "train" else ():
-            if file in others or (not others and split_suggested_by(Path(file).name) in ("dev", "test")):
-                log.warning(
-                    "The train split of %s includes %s, which may be meant for scoring.", self.repo, file
-                )
-                break
         return self._download(splits[name])
 
     def _splits(self, config_name: str | None = None) -> dict[str, list[str]]:
@@ -132,10 +127,12 @@ class HubDataset:
             except (OSError, ValueError, TypeError) as error:
                 reason = str(error).replace(str(root), self.repo)
                 raise HubUnavailable(f"The splits of {self.repo} are not well defined ({reason}).") from None
-        return {
-            str(split): sorted({names[path] for path in map(Path, paths) if path in names})
-            for split, paths in splits.items()
-        }
+        return _kept_apart(
+            {
+                str(split): sorted({names[path] for path in map(Path, paths) if path in names})
+                for split, paths in splits.items()
+            }
+        )
 
     def _config(self, name: str | None) -> dict[str, Any]:
         """From the card. Without one, a configuration is a folder."""
@@ -189,3 +186,24 @@ class HubDataset:
             raise error
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         return f"Cannot get {self.repo} from the Hugging Face Hub ({reason})."
+
+
+def _kept_apart(splits: dict[str, list[str]]) -> dict[str, list[str]]:
+    """A card's pattern for train, such as *.csv, may take in the files that are meant for scoring."""
+    if (train := name_among(splits, "train")) is None:
+        return splits
+    scoring = [name for name in splits if split_suggested_by(name) in ("dev", "test")]
+    scored = {file for name in scoring for file in splits[name]}
+    own = [file for file in splits[train] if file not in scored]
+    if not own:  # The card gives the same files for each, so they are only a train split.
+        return {
+            name: files
+            for name, files in splits.items()
+            if name not in scoring or not set(files) & set(splits[train])
+        }
+    meant_for = {file: split_suggested_by(file) or "train" for file in own}
+    if "train" not in meant_for.values():
+        return splits | {train: own}
+    found = {split: [file for file in own if meant_for[file] == split] for split in set(meant_for.values())}
+    added = {split: files for split, files in found.items() if name_among(splits, split) is None}
+    return splits | added | {train: found["train"]}

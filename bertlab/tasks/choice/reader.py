@@ -203,7 +203,7 @@ def _options_parser(header: Header) -> Callable[[Row], tuple[Options, Options]]:
 
 def _listed(cell: object) -> tuple[list[object], list[object]]:
     """The texts and any marks, from a list of texts or of records, or from the Hub's parallel lists."""
-    value = parse_nested(cell) if isinstance(cell, str) else cell
+    value = parse_nested(cell)
     marks = None
     if isinstance(value, dict):
         value, marks = (

@@ -10,7 +10,17 @@ from typing import Any
 from bertlab.data.columns import Header
 from bertlab.data.labels import label_key
 from bertlab.data.reader import Layout, Parser, SplitReader
-from bertlab.data.rows import BrokenRow, Row, as_integer, as_text, children, is_blank, parse_nested, shown
+from bertlab.data.rows import (
+    BrokenRow,
+    Row,
+    as_integer,
+    as_text,
+    children,
+    is_blank,
+    one_text_per_id,
+    parse_nested,
+    shown,
+)
 from bertlab.data.texts import TEXT_NAMES
 from bertlab.data.tokenizer import continues_a_word
 
@@ -92,12 +102,15 @@ def read_passages(reader: SplitReader) -> Iterator[tuple[str | int | None, str]]
     """The id, if the file has one, and the text of every passage, repeats included."""
     usual = (*_CONTEXT_NAMES, *(name for name in TEXT_NAMES if name not in _QUESTION_NAMES))
     layout = Layout((*usual, *_ALL_NAMES), _paragraphs, plain_columns=("text",))
+    unique = one_text_per_id()
 
     def parser_for(header: Header) -> Parser[tuple[str | int | None, str]]:
         given = None if header.is_plain_text else reader.columns.text
         column = header.require(usual, given, holds="passage", key="data.text")
         ids = reader.id_column(header)
-        return lambda row, passage_id: (None if row.value(ids) is None else passage_id, row.text(column))
+        return lambda row, own: (
+            (None, row.text(column)) if row.value(ids) is None else unique(own, row.text(column))
+        )
 
     return replace(reader, labelled=False).parse(layout, parser_for)
 
@@ -120,7 +133,7 @@ def _given_answers(value: Any, start: Any, context: str) -> list[tuple[str, Any]
         if "text" not in value:
             raise BrokenRow(f"the answer {shown(value)} has no 'text'")
         value, start = value["text"], value.get("answer_start", value.get("start"))
-    start = parse_nested(start) if isinstance(start, str) else start
+    start = parse_nested(start)
     answers = []
     for text, offset in zip_longest(*(it if isinstance(it, list) else [it] for it in (value, start))):
         if isinstance(text, dict):

@@ -2,31 +2,30 @@
 
 import heapq
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from bertlab.data.columns import ID_NAMES, Header, Table
-from bertlab.data.formats.csv import first_lines, read_delimited
+from bertlab.data.formats.csv import DELIMITERS, first_lines, read_delimited
 from bertlab.data.formats.table import HeaderHints, is_empty
-from bertlab.data.formats.text import TextFile
+from bertlab.data.formats.text import TextFile, format_suffix
 from bertlab.data.reader import Layout, Parser, SplitReader
-from bertlab.data.rows import BrokenRow, Row, as_id, as_number, shown
-from bertlab.data.sources import Source
+from bertlab.data.rows import BrokenRow, Row, as_id, as_integer, as_number, one_text_per_id, shown
 from bertlab.errors import UserError
 
 Id = str | int
 
 QUERY_NAMES = ("query", "question", "anchor", "claim")
 PASSAGE_NAMES = (
-    *("passage", "text", "context", "sentence", "contents", "content", "body"),
+    *("passage", "passage_text", "text", "context", "sentence", "contents", "content", "body"),
     *("text_pair", "document", "doc", "answer"),
 )
 QUERY_ID_NAMES = ("query_id", "qid", "question_id", "topic_id")
 PASSAGE_ID_NAMES = ("passage_id", "corpus_id", "sentence_id", "pid")
 DOCUMENT_ID_NAMES = ("doc_id", "document_id", "docno")  # They may be shared by a document's passages.
 
-_ID = re.compile(r"\S*\d\S*")
 _TREC_COLUMNS = {
     4: ["query_id", "iteration", "passage_id", "label"],
     6: ["query_id", "iteration", "passage_id", "rank", "run_score", "run_name"],
@@ -49,12 +48,12 @@ def beir_part(judgements: Path, name: str) -> Path | None:
 
 def read_queries(reader: SplitReader) -> Iterator[tuple[Id, str]]:
     """Each query's id and text, from a table or from plain lines."""
-    names = (*QUERY_NAMES, "text")
+    names, unique = (*QUERY_NAMES, "text"), one_text_per_id()
 
     def parser_for(header: Header) -> Parser[tuple[Id, str]]:
         column = _text_column(header, reader, names, "query")
-        ids = None if reader.columns.id else _id_column(header, reader, QUERY_ID_NAMES)
-        return lambda row, usual: (id_in(row, ids) if ids else usual, row.text(column).strip())
+        ids = _id_column(header, reader, QUERY_ID_NAMES)
+        return lambda row, number: unique(id_in(row, ids) if ids else number, row.text(column).strip())
 
     layout = Layout((*names, *QUERY_ID_NAMES), plain_columns=("text",), own_format=ids_and_texts)
     return replace(reader, labelled=False).parse(layout, parser_for)
@@ -62,7 +61,7 @@ def read_queries(reader: SplitReader) -> Iterator[tuple[Id, str]]:
 
 def read_corpus(reader: SplitReader) -> Iterator[tuple[Id | None, str]]:
     """Each passage's id, if it has one, and its text. A title goes before it, unless a column is named."""
-    hashes: dict[Id, int] = {}  # Of each id's text.
+    unique = one_text_per_id()
 
     def parser_for(header: Header) -> Parser[tuple[Id | None, str]]:
         column = _text_column(header, reader, PASSAGE_NAMES, "passage")
@@ -71,10 +70,8 @@ def read_corpus(reader: SplitReader) -> Iterator[tuple[Id | None, str]]:
 
         def parse(row: Row, _: Id) -> tuple[Id | None, str]:
             heading = row.text(title).strip() if title and row.value(title) else ""
-            own, text = id_in(row, ids) if ids else None, f"{heading} {row.text(column)}".strip()
-            if own is not None and hashes.setdefault(own, hash(text)) != hash(text):
-                raise BrokenRow(f"an earlier row has the {ids} {own!r} too, and each passage needs its own")
-            return own, text
+            text = f"{heading} {row.text(column)}".strip()
+            return unique(id_in(row, ids), text) if ids else (None, text)
 
         return parse
 
@@ -83,14 +80,16 @@ def read_corpus(reader: SplitReader) -> Iterator[tuple[Id | None, str]]:
     return replace(reader, labelled=False).parse(layout, parser_for)
 
 
-def read_run(source: Source, depth: int) -> dict[Id, list[Id]]:
+def read_run(reader: SplitReader, depth: int) -> dict[Id, list[Id]]:
     """Each query's best passages, in trec_eval's order: by score if there is one, whatever the ranks say."""
+    scores: dict[Id, dict[Id, float]] = {}
 
     def parser_for(header: Header) -> Parser[tuple[Id, Id, float]]:
         if list(header.names) not in (_TREC_COLUMNS[6], _MS_MARCO_RUN):
             raise UserError(
                 f"{header.path} should have TREC's lines, QUERY_ID Q0 PASSAGE_ID RANK SCORE NAME, or "
-                "MS MARCO's, QUERY_ID PASSAGE_ID RANK, with rank 1 in the first line."
+                "MS MARCO's, QUERY_ID PASSAGE_ID RANK, with rank 1 in the first line. "
+                "Neither has a header or a title."
             )
         column, name, sign = (
             ("run_score", "score", 1) if "run_score" in header.names else ("rank", "rank", -1)
@@ -103,13 +102,15 @@ def read_run(source: Source, depth: int) -> dict[Id, list[Id]]:
                 raise BrokenRow(
                     f"its rank {number:g} should be 1, 2, 3 or so on (scores need TREC's six fields)"
                 )
-            return id_in(row, "query_id"), id_in(row, "passage_id"), sign * number
+            query, passage = id_in(row, "query_id"), id_in(row, "passage_id")
+            if passage in scores.get(query, ()):
+                raise BrokenRow(f"an earlier line ranks the passage {passage!r} for the query {query!r} too")
+            return query, passage, sign * number
 
         return parse
 
-    scores: dict[Id, dict[Id, float]] = {}
-    layout = Layout((), own_format=lambda file, hints: trec(file, hints) or _ms_marco_run(file))
-    for query, passage, score in SplitReader(source, labelled=False).parse(layout, parser_for):
+    layout = Layout((), own_format=lambda file, hints: trec(file, hints) or _ms_marco_run(file, hints))
+    for query, passage, score in reader.parse(layout, parser_for):
         scores.setdefault(query, {})[passage] = score
     return {
         query: heapq.nlargest(depth, own, key=lambda passage: (own[passage], str(passage)))
@@ -119,31 +120,64 @@ def read_run(source: Source, depth: int) -> dict[Id, list[Id]]:
 
 def trec(file: TextFile, hints: HeaderHints) -> Table | None:
     """TREC's judgements or a run, whose fields any white space divides."""
-    first = file.first_line.split()
-    names = _TREC_COLUMNS.get(len(first))
-    if hints.given or not names or not re.fullmatch(r"Q?[\d.]+", first[1]) or as_number(first[3]) is None:
+    lines = [line.split() for line in file.start.splitlines()[:2]]
+    first, names = lines[0], _TREC_COLUMNS.get(len(lines[0]))
+
+    def fits(cells: list[str]) -> bool:
+        has_marks = len(cells) == len(first) and re.fullmatch(r"Q?[\d.]+", cells[1])
+        return bool(has_marks) and as_number(cells[3]) is not None
+
+    if hints.given or not names or not fits(first):
         return None
-    return _fields(file, names) if re.search(r"\d", first[0] + first[2]) else None
+    # One line may be a query that happens to have two numbers.
+    is_sure = first[1] == "Q0" or _has_digit(first[0] + first[2]) or (lines[1:] and fits(lines[1]))
+    return _fields(file, names) if is_sure else None
 
 
-def _ms_marco_run(file: TextFile) -> Table | None:
+def _ms_marco_run(file: TextFile, hints: HeaderHints) -> Table | None:
     """Its first line has rank 1. A third field that is anything else may be a score, where more is better."""
-    first = file.first_line.split()
-    return _fields(file, _MS_MARCO_RUN) if first[2:] == ["1"] else None
+    fields = file.first_line.split()
+    if len(fields) == 3 and as_integer(fields[2]) == 1 and '"' not in fields[0]:
+        return _fields(file, _MS_MARCO_RUN)
+    splits = next(iter(first_lines(file).values())).values()
+    if any(cells[2:] and as_integer(cells[2]) == 1 and is_empty(cells[3:]) for cells in splits):
+        return read_delimited(file, replace(hints, known=(), given=_MS_MARCO_RUN))
+    return None
 
 
 def ids_and_texts(file: TextFile, hints: HeaderHints) -> Table | None:
-    """MS MARCO's queries and passages, whose table has no header."""
-    top = [splits["\t"] for splits in first_lines(file).values() if not is_empty(splits["\t"])]
-    if hints.given or not all(_ID.fullmatch(cells[0]) and cells[1:] and is_empty(cells[2:]) for cells in top):
-        return None
-    return read_delimited(file, HeaderHints((), hints.warn, given=["id", "text"]))
+    """MS MARCO's queries and passages, whose table has no header. In plain lines, only a tab divides."""
+    lines = first_lines(file).values()
+    for delimiter in DELIMITERS if format_suffix(file.path) in (".csv", ".tsv") else "\t":
+        top = [[cell.strip() for cell in it[delimiter]] for it in lines if not is_empty(it[delimiter])]
+        if (
+            hints.given
+            or not top
+            or not all(it[1:] and len(it[0].split()) == 1 and is_empty(it[2:]) for it in top)
+        ):
+            continue
+        ids = [cells[0] for cells in top]
+        are_words = delimiter == "\t" and len(set(ids)) == len(ids) and not hints.count_known(top[0])
+        # A header of unknown names would be the one row without a digit, or with one word for a text.
+        is_header = len(top[0][1].split()) == 1 < len(top[-1][1].split()) and not _has_digit(ids[0])
+        if all(map(_has_digit, ids)) or (are_words and not is_header):
+            return read_delimited(file, replace(hints, known=(), given=["id", "text"]))
+    return None
 
 
 def id_in(row: Row, column: str) -> Id:
+    """Files refer to each other by it, and a spreadsheet may have saved 12 as 1.2E+01 in one of them."""
     if (value := row.value(column)) is None:
         raise BrokenRow(f"its id ({column!r}) is missing")
-    return as_id(value, column)
+    own = as_id(value, column)
+    if isinstance(own, str) and ("E+" in own.upper() or not own.isascii()):
+        number = as_integer(unicodedata.normalize("NFKC", own))
+        return own if number is None else number
+    return own
+
+
+def _has_digit(text: str) -> bool:
+    return any(map(str.isdigit, text))
 
 
 def _fields(file: TextFile, names: Sequence[str]) -> Table:
@@ -163,13 +197,18 @@ def _text_column(header: Header, reader: SplitReader, usual: Sequence[str], hold
     if isinstance(given, str):
         return header.require((), given, holds=holds, key="data.text")
     if (found := header.find(usual, given)) is None:
-        raise UserError(f"{header.path} has the columns {header}. Rename the one with each {holds} to text.")
+        raise UserError(
+            f"{header.path} has the columns {header}. Rename the one with each {holds} to text. Without a "
+            "header, each line must be an id, a tab and a text."
+        )
     return found
 
 
 def _id_column(
     header: Header, reader: SplitReader, first: Sequence[str], last: Sequence[str] = ()
 ) -> str | None:
+    if reader.columns.id:
+        return reader.id_column(header)
     found = header.find((*first, *ID_NAMES, *last))
     if found is None and reader.needs_id:
         raise UserError(

@@ -19,6 +19,8 @@ def best_first(ids: Sequence[Id], scores: np.ndarray) -> list[int]:
 
 def measures(ranked: Sequence[Id], relevant: Mapping[Id, float]) -> dict[str, float]:
     """`relevant` has the grades above 0, of passages that were never retrieved too."""
+    if not relevant:
+        return dict.fromkeys(METRICS, 0.0)
     gains = np.array([relevant.get(one, 0.0) for one in ranked])
     ranks = np.flatnonzero(gains) + 1
     return {

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
@@ -15,25 +16,28 @@ from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from bertlab.config.settings import COLLECTION_KEYS, DataSettings
-from bertlab.data.batch import Batch, pad
+from bertlab.config.settings import COLLECTION_KEYS, DataSettings, TrainSettings
+from bertlab.data.batch import Batch, pad, starts_of
 from bertlab.data.columns import Columns, Given
 from bertlab.data.features import Encoded, Features
 from bertlab.data.reader import SplitReader
 from bertlab.data.sampler import Drawable
-from bertlab.data.sources import Source, open_files
+from bertlab.data.sources import Source, SplitNotFound, open_files
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
 from bertlab.models.heads import Head, HeadKind
+from bertlab.models.io.stored import StoredModel
 from bertlab.runs.scores import excerpt
 from bertlab.tasks.base import EXCLUDED, RankingKey, TextTask, passage_key, with_outputs, without_label
 from bertlab.tasks.metrics import defined
 from bertlab.tasks.ranking.collection import beir_judgements, beir_part, read_corpus
 from bertlab.tasks.ranking.metrics import METRICS, best_first, measures, run_lines
-from bertlab.tasks.ranking.reader import Candidate, RankExample, read_rankings
+from bertlab.tasks.ranking.reader import Candidate, RankExample, read_rankings, unread_keys
 from bertlab.tasks.ranking.sampler import CandidateLists
-from bertlab.tasks.splits import given_files, locate_split
+from bertlab.tasks.setup import Evaluation
+from bertlab.tasks.splits import USUAL_SPLITS, given_files, locate_split, with_columns
 from bertlab.training.criterion import Objective, Scores
+from bertlab.training.setup import TrainingSetup
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +80,39 @@ class Rank(TextTask):
         parts = {key: getattr(data, key) or beir_part(source.files[0], key) for key in COLLECTION_KEYS}
         beside = {key: open_files(files, encoding=data.encoding) for key, files in parts.items() if files}
         return replace(source, beside=beside)
+
+    def set_up(self, settings: TrainSettings, seen: np.ndarray) -> TrainingSetup:
+        if not settings.resume:  # An older run may have such a key, and must go on.
+            self._refuse_unread_keys(settings.data, USUAL_SPLITS)
+        return super().set_up(settings, seen)
+
+    def set_up_evaluation(
+        self,
+        stored: StoredModel,
+        data: DataSettings,
+        split: str,
+        labels: Sequence[str] | None,
+        seen: np.ndarray,
+    ) -> Evaluation:
+        if stored.recipe is None:  # A run brings its own keys along, which only its train split may need.
+            self._refuse_unread_keys(data, ("train", split))
+        return super().set_up_evaluation(stored, data, split, labels, seen)
+
+    def _refuse_unread_keys(self, data: DataSettings, splits: Sequence[str]) -> None:
+        """One split may list its candidates while another takes them from the corpus."""
+        unread = {key for key in ("corpus", "queries") if getattr(data, key)}
+        task = with_columns(self, text=data.text, text_pair=data.text_pair, label=data.label, id=data.id)
+        sources = {}
+        for split in splits if unread else ():
+            with suppress(SplitNotFound):
+                sources[split] = self.locate(split, data).laid_out(data.columns, data.sheet)
+        for split, source in sources.items():
+            if unread:
+                labelled = split != "test" or None
+                unread &= unread_keys(SplitReader(source, task.columns, labelled, data.skip_broken))
+        if unread and sources:
+            has = "each query's candidates" if "corpus" in unread else "the queries' texts"
+            raise UserError(f"No split reads data.{min(unread)}, since their files have {has}. Leave it out.")
 
     def read(self, reader: SplitReader) -> Iterator[RankExample]:
         return read_rankings(reader, self.candidates)
@@ -138,6 +175,8 @@ class Rank(TextTask):
         return rows, is_cut
 
     def training_rows(self, rows: Features, *, reads_labels: bool, is_taught: bool) -> Drawable:
+        starts = starts_of(rows.rows_per_example)  # The first stage may have found nothing for a query.
+        rows = rows.select(np.flatnonzero(np.add.reduceat(rows.column("is_candidate") > 0, starts)))
         is_pointwise = reads_labels and self.loss == "pointwise"
         lists = CandidateLists(
             rows, 1 + self.negatives, reads_grades=reads_labels, keeps_ungraded=is_taught or is_pointwise
@@ -184,7 +223,9 @@ class Rank(TextTask):
 
     def agreement(self, own: Sequence[Any], taught: Sequence[Any]) -> float | None:
         """The mean reciprocal rank of the teacher's best passage."""
-        return fmean(1 / (1 + ranked.index(best)) for ranked, (best, *_) in zip(own, taught, strict=True))
+        return fmean(
+            1 / (1 + ranked.index(best[0])) for ranked, best in zip(own, taught, strict=True) if best
+        )
 
     def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
         predictions, judged, losses, unanswerable = [], [], [], 0
@@ -196,18 +237,21 @@ class Rank(TextTask):
             if record["relevant"] is None:
                 continue
             line |= {"relevant": [passage for passage, _ in record["relevant"]], **dict.fromkeys(METRICS)}
-            if relevant := dict(record["relevant"]):
-                line |= (own := measures(line["prediction"], relevant))
-                first = measures(record["candidates"], relevant)
-                judged.append(own | {f"first_stage_{name}": value for name, value in first.items()})
-                found = torch.from_numpy(self.scores_of(logits)).double()
-                grades = found.new_tensor([row["target"] for row in example.rows[-len(found) :]])
+            relevant = dict(record["relevant"])
+            if not (relevant or record["is_by_ids"]):  # trec_eval scores 0 for such a query in its own files.
+                unanswerable += 1
+                continue
+            line |= (own := measures(line["prediction"], relevant))
+            first = measures(record["candidates"], relevant)
+            judged.append(own | {f"first_stage_{name}": value for name, value in first.items()})
+            found = torch.from_numpy(self.scores_of(logits)).double()
+            grades = found.new_tensor([row["target"] for row in example.rows[-len(found) :]])
+            if grades.any():
                 losses.append(self.loss_of(found, grades))
-            unanswerable += not relevant
         scores = Scores(predictions, files={f"{split}.trec": "\n".join(run)})
         if judged:
             scores.metrics = {name: fmean(one[name] for one in judged) for name in judged[0]}
-            scores.metrics["loss"] = defined(fmean(losses))
+            scores.metrics["loss"] = defined(fmean(losses)) if losses else None
         elif unanswerable:
             scores.metrics = dict.fromkeys((*METRICS, "loss"))
         if unanswerable:
@@ -229,13 +273,14 @@ class Rank(TextTask):
 
 
 def _record(example: RankExample) -> dict[str, Any]:
-    relevant = [(one.id, one.grade) for one in example.passages if one.grade]
+    relevant = [(one.id, one.grade) for one in (*example.passages, *example.absent) if one.grade]
     return {
         "id": example.id,
         "query": excerpt(example.query),
         "candidates": [one.id for one in example.candidates],
         "relevant": relevant if example.is_labelled else None,
         "is_pair": example.is_pair,
+        "is_by_ids": example.is_by_ids,
     }
 
 

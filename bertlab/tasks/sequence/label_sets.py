@@ -4,24 +4,37 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from bertlab.data.columns import Header
-from bertlab.data.labels import MAX_CLASSES, LabelCounts, Labels, label_key, single_label, split_combinations
+from bertlab.data.columns import Header, plain
+from bertlab.data.formats.annotations import is_annotated, split_at_hashes
+from bertlab.data.labels import (
+    MAX_CLASSES,
+    LabelCounts,
+    Labels,
+    is_yes,
+    label_key,
+    listed_labels,
+    share_in,
+    single_label,
+    split_combinations,
+)
 from bertlab.data.reader import Parser, SplitReader
-from bertlab.data.rows import BrokenRow, Row, is_blank, parse_nested, shown
+from bertlab.data.rows import BrokenRow, Row, shown, shown_all
 from bertlab.data.texts import LAYOUT, TextExample, text_columns, text_layout, texts_in
+from bertlab.errors import UserError
 
 _LABEL_NAMES = (
     *("labels", "label", "tags", "topics", "categories", "classes", "emotions", "genres", "intents", "cats"),
     *("targets", "target", "tag", "topic", "category", "class", "intent"),
 )
 _LAYOUT = replace(LAYOUT, names=(*LAYOUT.names, *_LABEL_NAMES))
-_SEPARATORS = ("|", ";", ",", "\n", None)  # The last is any blank.
+_SEPARATORS = ("|", ";", "#", ",", "\n", None)  # The last is any blank.
 _BARE_VECTOR = re.compile(r"[01]([,; ] ?[01]){2,}")  # Of three places, two are equal, so these are no names.
 # As Python prints them.
 _TUPLE_OR_SET = re.compile(r"""(?:set)?[({]((?:(?:'[^']*'|"[^"]*")(?:, ?)?)+)?[)}]""")
-_ANSWERS = {"1": True, "yes": True, "y": True, "x": True, "0": False, "no": False, "n": False}
+_NOTATIONS = (("0", "1", "share"), ("false", "true"), ("no", "yes"), ("x",))
 _ANSWERS_PER_STRAY = 4
 
 RawLabels = tuple[str, ...] | str  # A row's labels one by one, or a cell that may join several.
@@ -50,11 +63,11 @@ def survey_labels(reader: SplitReader, pairs: bool) -> list[str]:
             labels.add(name, first_places[raw], count)
         if len(labels) > MAX_CLASSES:
             break
-    names = labels.classes(reader.source.description, reader.remark, may_combine=True).names
+    names = labels.classes(reader, may_combine=True).names
     for name in names:
         if name in first_places and len(words := re.split("[ ,;]+", name)) > 1 and set(words) <= set(names):
             doubt = f"{shown(name)} is read as one label, though its parts are labels too"
-            reader.remark(
+            reader.warn(
                 "joined labels", f"{first_places[name]}: {doubt}. To split it, list them in task.labels."
             )
     return list(names)
@@ -73,7 +86,7 @@ def read_label_sets(reader: SplitReader, labels: Labels, *, pairs: bool) -> Iter
             text, *second = texts_in(row, texts, reader)
             names = (
                 None
-                if labels_in is None
+                if labels_in is None or row.is_rejected
                 else sorted(set(_named(labels_in(row), labels)), key=order.__getitem__)
             )
             return TextExample(example_id, text, second[0] if pairs else None, names, row.where)
@@ -87,18 +100,22 @@ def _label_parser(
     header: Header, reader: SplitReader, pairs: bool, labels: Labels | None
 ) -> Callable[[Row], RawLabels]:
     if columns := _label_columns(header, reader, pairs, labels):
-        return lambda row: tuple(column for column in columns if _is_yes(row.value(column), column))
+        return partial(_ticked, columns, reader)
+    if numbered := _numbered_columns(header, reader):
+        return lambda row: tuple(
+            single_label(row.value(it), it, "") for it in numbered if row.value(it) is not None
+        )
     column = reader.choose_column(header, _LABEL_NAMES, "label")
     width = _vector_width(header, reader)
     # In a short file, [0, 1] may well be two labels out of many.
     are_vectors = labels is not None and width is not None and (width > 2 or len(labels.names) == 2)
 
     def labels_in(row: Row) -> RawLabels:
-        if column not in row.cells:
+        if column not in row.cells and not is_annotated(row):
             raise BrokenRow(f"it has no {column!r} (write [] for no label)")
         cell = _parsed(row.value(column))
-        if isinstance(cell, dict):  # spaCy's `cats`.
-            return tuple(str(name) for name, value in cell.items() if _is_yes(value, name))
+        if isinstance(cell, str) and is_annotated(row):  # One choice, whatever marks it holds.
+            cell = [cell]
         if not isinstance(cell, list):
             return () if cell is None else single_label(cell, column, "")
         if not are_vectors:
@@ -106,9 +123,24 @@ def _label_parser(
         assert labels is not None
         if len(cell) != len(labels.names):
             raise BrokenRow(f"its vector has {len(cell)} places, and there are {len(labels.names)} labels")
-        return tuple(name for name, value in zip(labels.names, cell, strict=True) if _is_yes(value, column))
+        return tuple(name for name, value in zip(labels.names, cell, strict=True) if is_yes(value, column))
 
     return labels_in
+
+
+def _ticked(columns: Sequence[str], reader: SplitReader, row: Row) -> RawLabels:
+    for column in columns:
+        if (cell := row.value(column)) is not None and 0 < (share_in(cell) or 0) < 1:
+            reading = "is read as a share of annotators, and a share from 0.5 up as yes"
+            reader.warn("shares", f"{row.where}: {shown(cell)} under {column!r} {reading}.")
+    return tuple(column for column in columns if is_yes(row.value(column), column))
+
+
+def _numbered_columns(header: Header, reader: SplitReader) -> list[str]:
+    """Such as label, label2 and label3, if the file has its labels so."""
+    groups = () if reader.columns.label else map(header.numbered, _LABEL_NAMES)
+    columns = next(filter(None, groups), [])
+    return columns if len(columns) > 1 else []
 
 
 def _label_columns(header: Header, reader: SplitReader, pairs: bool, labels: Labels | None) -> list[str]:
@@ -116,7 +148,8 @@ def _label_columns(header: Header, reader: SplitReader, pairs: bool, labels: Lab
     given = reader.columns
     if given.label_columns:
         return [header.require((), name, holds="label", key="data.label") for name in given.label_columns]
-    if isinstance(given.label, str) or header.find(_LABEL_NAMES, given.label):
+    numbered, has_label = _numbered_columns(header, reader), header.find(_LABEL_NAMES, given.label)
+    if isinstance(given.label, str) or (has_label and not numbered):
         return []
     if labels is not None:
         found = {labels.find(name): name for name in header.names}
@@ -126,29 +159,61 @@ def _label_columns(header: Header, reader: SplitReader, pairs: bool, labels: Lab
             found.get(name) or header.require((), name, holds="label", key="data.label")
             for name in labels.names
         ]
-    columns = [name for name in header.names if name not in text_columns(header, reader, pairs)]
-    columns = [name for name in columns if name and name != reader.id_column(header)]
-    cells = Counter(
-        (name, label_key(cell) in _ANSWERS)
-        for row in reader.table(header.path, _LAYOUT)[1]
-        for name in columns
-        if (cell := row.value(name)) is not None
-    )
+    others = (*text_columns(header, reader, pairs), reader.id_column(header), "")
+    names = numbered if has_label else [name for name in header.names if name not in others]
+    return _answer_columns(header, reader, names)
+
+
+def _answer_columns(header: Header, reader: SplitReader, names: Sequence[str]) -> list[str]:
+    """Those that hold yes, no or a share. If one is unlike the rest, it may be no label, as `verified` is."""
+    kinds: dict[str, Counter[str]] = {name: Counter() for name in names}
+    for row in reader.table(header.path, _LAYOUT)[1]:
+        for name in () if row.is_rejected else names:
+            kinds[name][_kind_of(row.value(name))] += 1
     # A stray cell must be reported as a broken row, and not cost the whole label.
-    columns = [name for name in columns if cells[name, True] > _ANSWERS_PER_STRAY * cells[name, False]]
-    if len(columns) < 2:
+    answers = {
+        name: counts
+        for name, counts in kinds.items()
+        if counts.total() - counts["blank"] > (_ANSWERS_PER_STRAY + 1) * counts["other"]
+    }
+    # Among whole answers, fractions that are never 0 are something else, such as a confidence.
+    sure = {name: counts for name, counts in answers.items() if counts["0"] or not counts["share"]}
+    if len(sure) > 1 and not any(counts["share"] for counts in sure.values()):
+        answers = sure
+    if len(answers) < 2:
         return []
-    listed = ", ".join(map(shown, columns))
-    reader.remark(
-        "labels", f"{header.path}: the labels are the columns {listed}. Choose with data.label=[A,B]."
+
+    def style(name: str) -> tuple[object, ...]:
+        counts = answers[name]
+        notation = max(_NOTATIONS, key=lambda own: sum(counts[kind] for kind in own))
+        is_always_yes = counts.total() > _ANSWERS_PER_STRAY and counts.keys() <= {"1", "true", "yes"}
+        return notation, is_always_yes, re.match(r"(?i:is|has)([_ ]|[A-Z])", name) is not None
+
+    listed, advice = shown_all(list(answers), 100), "data.label=[A,B,...]"
+    if len(set(map(style, answers))) > 1:
+        raise UserError(
+            f"{header.path} has yes-or-no columns of several kinds, and some may be no labels: {listed}. "
+            f"List the labels with {advice}."
+        )
+    reader.inform(
+        "labels", f"{header.path}: the labels are the columns {listed}. Choose others with {advice}."
     )
-    return columns
+    return list(answers)
+
+
+def _kind_of(cell: Any) -> str:
+    if cell is None or (share := share_in(cell)) is None:
+        return "blank" if cell is None else "other"
+    if (word := plain(str(cell))).isalpha():
+        return {"y": "yes", "n": "no"}.get(word, word)
+    return "share" if share % 1 else str(int(share))
 
 
 def _has_labels(header: Header, reader: SplitReader, labels: Labels) -> bool:
     """A test file may have the columns, and leave them all empty."""
     given = reader.columns
     columns = [header.find(_LABEL_NAMES, given.label), *(name for name in header.names if labels.find(name))]
+    columns += _numbered_columns(header, reader)
     rows = reader.table(header.path, _LAYOUT)[1] if any(columns) else ()
     return any(row.value(column) is not None for row in rows for column in columns)
 
@@ -157,8 +222,11 @@ def _vector_width(header: Header, reader: SplitReader) -> int | None:
     """The length of the first cell, if every cell is a list of two or more zeros and ones."""
     column, width = header.find(_LABEL_NAMES, reader.columns.label), None
     for row in reader.table(header.path, _LAYOUT)[1] if column else ():
-        if (cell := _parsed(row.value(column))) is None:
-            continue
+        try:
+            if (cell := _parsed(row.value(column))) is None:
+                continue
+        except BrokenRow:  # It is for the reading to report.
+            return None
         if not (isinstance(cell, list) and len(cell) > 1 and set(map(label_key, cell)) <= {"0", "1"}):
             return None
         width = width or len(cell)
@@ -167,21 +235,15 @@ def _vector_width(header: Header, reader: SplitReader) -> int | None:
 
 def _parsed(cell: Any) -> Any:
     if not isinstance(cell, str):
-        return cell
+        return listed_labels(cell)
     if _BARE_VECTOR.fullmatch(text := cell.strip()):
         return re.findall("[01]", text)
     if found := _TUPLE_OR_SET.fullmatch(text):
         cell = text = f"[{found[1] or ''}]"
-    parsed = parse_nested(cell)
+    parsed = listed_labels(cell)
     if isinstance(parsed, str) and text.startswith("[") and text.endswith("]"):
         return text[1:-1].split("," if "," in text else None)  # As [a, b] or NumPy's [0 1 0].
     return parsed
-
-
-def _is_yes(value: Any, column: str) -> bool:
-    if not is_blank(value) and label_key(value) not in _ANSWERS:
-        raise BrokenRow(f"{column!r} should be 0 or 1, but is {shown(value)}")
-    return not is_blank(value) and _ANSWERS[label_key(value)]
 
 
 def _named(raw: RawLabels, labels: Labels, separators: Sequence[str | None] = _SEPARATORS) -> Iterator[str]:
@@ -194,8 +256,9 @@ def _named(raw: RawLabels, labels: Labels, separators: Sequence[str | None] = _S
         yield name
         return
     for number, separator in enumerate(separators):
-        parts = [part.strip() for part in raw.split(separator)]
-        if len(parts) > 1 and (separator or all(map(labels.find, parts))):
+        split = split_at_hashes(raw, labels.find) if separator == "#" else raw.split(separator)
+        parts = [part.strip() for part in split]
+        if len(parts) > 1 and (separator not in ("#", None) or all(map(labels.find, parts))):
             yield from (
                 name
                 for part in filter(None, parts)

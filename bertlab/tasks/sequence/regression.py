@@ -20,7 +20,7 @@ from bertlab.models.io.stored import StoredModel
 from bertlab.tasks.base import RankingKey, TextTask, with_outputs, without_label
 from bertlab.tasks.calibration import sigmoid
 from bertlab.tasks.metrics import correlations, defined
-from bertlab.tasks.ranking.reader import lists_candidates
+from bertlab.tasks.ranking.judgements import lists_candidates
 from bertlab.tasks.ranking.task import Rank
 from bertlab.tasks.sequence.base import SequenceTask, label_and_texts
 from bertlab.training.criterion import Objective, Scores

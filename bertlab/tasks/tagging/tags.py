@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 OUTSIDE = "O"
 
-_PREFIXED = re.compile(r"([BIESLUM])[-_](.+)")
+_UNNAMED = "entity"  # The type of a tag that is only a prefix.
+_PREFIXED = re.compile(r"(?s)([BIESLUM])[-_](.+)")
+_SUFFIXED = re.compile(r"(?s)(?:(.+)[-_])?([BIESLUM])")
 _SYNONYMS = {"L": "E", "U": "S", "M": "I"}  # Of BILOU and BMES.
 
 
@@ -24,6 +26,23 @@ class Entity(NamedTuple):
 
 def is_prefixed(tag: str) -> bool:
     return _PREFIXED.fullmatch(tag) is not None
+
+
+def is_tag(cell: str) -> bool:
+    """Rather than a word, or several tags. A type may hold spaces."""
+    first, *others = cell.split() or [""]
+    if cell == OUTSIDE or not (is_prefixed(first) or _SUFFIXED.fullmatch(cell)):
+        return cell == OUTSIDE
+    return not others or not any(map(is_tag, others if is_prefixed(first) else [first]))
+
+
+def prefixed(tags: Sequence[str]) -> list[str]:
+    """With B as B-entity and PER-B as B-PER, if that is how all are written. L alone is rather a type."""
+    inside = [tag for tag in tags if tag != OUTSIDE]
+    found = {tag: match for tag in inside if (match := _SUFFIXED.fullmatch(tag))}
+    if len(found) < len(set(inside)) or all(map(is_prefixed, inside)) or found.keys() <= set("ELM"):
+        return list(tags)
+    return [f"{found[tag][2]}-{found[tag][1] or _UNNAMED}" if tag in found else tag for tag in tags]
 
 
 @lru_cache(maxsize=4096)
@@ -56,7 +75,7 @@ class Scheme:
     """The tags of a model, in the order of its outputs."""
 
     def __init__(self, tags: Sequence[str]) -> None:
-        self._numbers = {parse_tag(tag): number for number, tag in enumerate(tags)}
+        self._numbers = {parse_tag(tag): number for number, tag in enumerate(prefixed(tags))}
         self.types = list(dict.fromkeys(tag.type for tag in self._numbers if tag.type))
         self.outside = self._numbers.get(parse_tag(OUTSIDE), 0)
 

@@ -21,7 +21,7 @@ from bertlab.tasks.base import OutputKind, TextTask, refuse_repeats, split_by, w
 from bertlab.tasks.calibration import log_softmax
 from bertlab.tasks.metrics import defined, score_sets
 from bertlab.tasks.tagging.reader import TagExample, read_entities, survey_types, text_of_words
-from bertlab.tasks.tagging.tags import OUTSIDE, Entity, Scheme, entities_in, iob2_tags
+from bertlab.tasks.tagging.tags import OUTSIDE, Entity, Scheme, entities_in, iob2_tags, prefixed
 from bertlab.tasks.tagging.words import Words, split_into_words, windows_at_word_edges
 from bertlab.tasks.windows import owning_window
 from bertlab.training.criterion import Objective, Scores
@@ -133,11 +133,11 @@ class Tag(TextTask):
         record, windows = example.record, zip(example.rows, outputs, strict=True)
         logits = np.concatenate([values[row["firsts"]] for row, values in windows])  # [words, tags]
         probabilities = np.exp(log_softmax(logits.T).max(0))
-        edges = _edges(example).tolist()
+        edges, tags = _edges(example).tolist(), prefixed(self._tags)
         entities = [
             _shown(Entity(name, edges[first][0], edges[end - 1][1]), record["text"])
             | {"score": float(probabilities[first:end].mean())}
-            for name, first, end in entities_in(self._tags[best] for best in logits.argmax(1))
+            for name, first, end in entities_in(tags[best] for best in logits.argmax(1))
         ]
         prediction = {
             "id": record["id"],

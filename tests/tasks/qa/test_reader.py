@@ -141,3 +141,9 @@ def test_an_unlabelled_question_is_kept_even_without_a_context(reader, labelled)
 )
 def test_passages(reader, name, content, passage_id):
     assert list(read_passages(reader(name, content))) == [(passage_id, "Owls hunt, at night.")]
+
+
+def test_an_id_has_one_passage(reader):
+    assert len(list(read_passages(reader("a.csv", "id,text\n7,red\n7,red\n")))) == 2
+    with pytest.raises(UserError, match="line 3: an earlier row has the id 7"):
+        list(read_passages(reader("a.csv", "id,text\n7,red\n7,blue\n")))

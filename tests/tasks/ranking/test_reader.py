@@ -8,15 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from bertlab.data.bm25 import Bm25
+from bertlab.data.columns import Columns
 from bertlab.data.features import cached_features
 from bertlab.data.reader import SplitReader
 from bertlab.data.sources import open_files
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
 from bertlab.tasks import Rank
+from bertlab.tasks.ranking.collection import read_corpus
 from bertlab.tasks.ranking.reader import Candidate, RankExample, read_rankings
 from bertlab.tasks.ranking.sampler import CandidateLists
 from tests import tiny
@@ -33,6 +36,15 @@ def read(files, depth=3, **options):
     split, *others = files
     source = replace(open_files(split), beside={Path(name).stem: open_files(name) for name in others})
     return list(read_rankings(SplitReader(source, **options), depth))
+
+
+def with_labels_inside(form):
+    """As MS MARCO has them, and as the Hub stores that."""
+    passages = pd.DataFrame({"passage_text": ["cats purr", "dogs bark", "fish swim"], "url": "a"})
+    return "\n".join(
+        json.dumps({"query": query, "passages": passages.assign(is_selected=labels).to_dict(form)})
+        for query, labels in [("why do cats purr", [1, 0, 0]), ("do dogs bark", [0, 1, 0])]
+    )
 
 
 def grades(examples):
@@ -89,6 +101,13 @@ def grades(examples):
             **BY_IDS,
             "queries.tsv": '"1"\t"why do cats purr"\n"2"\t"do dogs bark"\n',
         },
+        {
+            "qrels.txt": "a 0 7 1\nb 0 8 1\n",
+            **BY_IDS,
+            "queries.tsv": QUERIES.replace("1", "a").replace("2", "b"),
+        },
+        {"qrels.txt": "1 0 7 1\n2 0 8 1\n", "corpus.csv": CORPUS.replace("\t", ";"), "queries.tsv": QUERIES},
+        *({"nested.jsonl": with_labels_inside(form)} for form in ("records", "list")),
         {"qrels.tsv": "query-id\tcorpus-id\tscore\n1\t7\t1\n2\t8\t1\n", **BY_IDS},
         {
             "qrels.tsv": "1\t0\t7\t1\n2\t0\t8\t1\n",
@@ -120,10 +139,32 @@ def test_triples_keep_their_own_passages_whether_or_not_the_labels_are_read(labe
     assert [[one.text for one in each.candidates] for each in examples] == [["cat", "red"], ["dog", "blue"]]
 
 
-def test_a_corpus_that_adds_no_candidates_is_pointed_out(caplog):
-    examples = read({"a.csv": "query,passage,label\na,b,1\na,c,0\n", "corpus.tsv": CORPUS})
-    assert grades(examples) == {"a": {"b": 1, "c": 0}}
-    assert "takes none from data.corpus" in caplog.text
+def test_a_judged_passage_without_a_text_is_counted_and_its_query_kept(caplog):
+    files = {"qrels.txt": "1 0 7 1\n1 0 5 2\n1 0 6 0\n", **BY_IDS, "corpus.tsv": CORPUS + "6\t\n"}
+    (example,) = read(files, depth=9)
+    assert [one.id for one in example.passages] == [7, 8, 9]
+    assert example.absent == (Candidate(5, "", 2), Candidate(6, "", 0))
+    assert "line 2: data.corpus has no text for the passage 5. It lacks 2 of the 3" in caplog.text
+
+
+@pytest.mark.parametrize(("own", "text"), [("7", "cats purr"), ("q", "Cats! They purr")])
+def test_a_run_loses_the_query_itself_and_keeps_its_depth(own, text):
+    run = "".join(f"{own} Q0 {passage} 1 {score} x\n" for passage, score in [(own, 3), (8, 2), (9, 1)])
+    corpus = CORPUS.replace("7\tcats purr", f"{own}\t{text}")
+    files = {
+        "qrels.txt": f"{own} 0 8 1\n",
+        "run.txt": run,
+        "corpus.tsv": corpus,
+        "queries.tsv": f"{own}\tcats purr",
+    }
+    assert [one.id for one in read(files, depth=2)[0].candidates] == [8, 9]
+
+
+def test_a_corpus_is_read_by_the_ids_that_are_named(reader):
+    own = reader("a.csv", "id,sku,text\n1,a,red\n2,b,blue\n", columns=Columns(id="sku"), needs_id=True)
+    assert list(read_corpus(own)) == [("a", "red"), ("b", "blue")]
+    with pytest.raises(UserError, match="looked for 'sku'"):
+        list(read_corpus(reader("a.csv", "text\nred\n", columns=Columns(id="sku"), needs_id=True)))
 
 
 def test_a_query_is_not_its_own_candidate_but_may_share_an_id():
@@ -151,18 +192,36 @@ def test_a_query_is_not_its_own_candidate_but_may_share_an_id():
             "line 2: an earlier row has the id 7 too",
         ),
         ({"a.csv": "query,note\na,b\n"}, "no column for the passage"),
-        ({"a.txt": "1 0 7 1\n"}, "data.queries=FILE"),
+        ({"a.txt": "1 0 7 1\n", "corpus.tsv": CORPUS}, "data.queries=FILE"),
         ({"a.txt": "1 0 7 1\n", "queries.tsv": QUERIES}, "data.corpus=FILE"),
         (
-            {"a.txt": "1 0 7 1\n1 0 5 1\n", **BY_IDS},
-            "a.txt, line 2: data.corpus has no passage with the id 5",
+            {"a.txt": "1 0 7 1\n1 0 5 1\n2 0 6 1\n", **BY_IDS},
+            "line 2: .* lacks 2 of the 3 .* belong together",
+        ),
+        ({"a.txt": "1 0 7 1\n1 0 008 1\n", **BY_IDS}, "line 2: data.corpus spells the id '008' as 8"),
+        (
+            {"a.csv": "query,passage,score,judgement\na,b,9.5,0\na,c,3,1\n"},
+            r"'score', 'judgement'.*data\.label",
+        ),
+        ({"a.csv": "query,passage,grade,relevant\na,b,2,no\n"}, r"'grade', 'relevant'.*data\.label"),
+        ({"a.csv": "query,passage,score\na,b,9.5\na,c,3\n"}, r"every passage relevant.*data\.label=score"),
+        ({"a.csv": "query,passage,label\na,b,0\na,,1\n"}, "line 3: it has an empty passage"),
+        ({"a.csv": "query,positive,negative\na,,b\n"}, "line 2: its relevant passage .* is empty"),
+        ({"a.csv": "query,passage,label\na,b,1\na,c,2\nTotal,,3\n"}, "line 4: it is a row of totals"),
+        ({"a.txt": "2 0 7 1\n", **BY_IDS, "queries.tsv": "1\ta\n2\t\n"}, "the query 2 is empty"),
+        (
+            {"a.txt": "1 0 7 1\n", "run.txt": "1 7 1\n1 7 2\n", **BY_IDS},
+            "line 2: an earlier line ranks the passage 7",
         ),
         ({"a.txt": "1 0 7 1\n2 0 8\n", **BY_IDS}, "line 2: it has 3 fields"),
         (
             {"a.txt": "1 0 7 1\n", **BY_IDS, "corpus.tsv": CORPUS + "7\tother\n"},
             "line 4: an earlier row has the id 7",
         ),
-        ({"a.txt": "1 0 7 1\n", **BY_IDS, "queries.tsv": QUERIES + "1\tother\n"}, "two texts with the id 1"),
+        (
+            {"a.txt": "1 0 7 1\n", **BY_IDS, "queries.tsv": QUERIES + "1\tother\n"},
+            "line 3: an earlier row has the id 1",
+        ),
         ({"a.txt": "1 0 7 1\n", "run.txt": "1 7 1\n1 8 0.4\n", **BY_IDS}, "line 2: its rank 0.4 should be"),
         ({"a.txt": "1 0 7 1\n", "run.txt": "1 7 1\n1 8 0\n", **BY_IDS}, "line 2: its rank 0 should be"),
         ({"a.txt": "1 0 7 1\n", "run.txt": "1 7 2\n1 8 1\n", **BY_IDS}, "rank 1 in the first line"),

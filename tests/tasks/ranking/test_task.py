@@ -158,6 +158,34 @@ def test_training_learns_which_passage_is_relevant(tiny_bert):
     assert metrics["mrr"] == 1 > metrics["first_stage_mrr"]
 
 
+def test_gaps_in_a_collection_count_as_in_trec_eval(reranker):
+    """Query 2 has an absent passage, 3 has nothing relevant, 4 has no hits, and 5 neither hits nor text."""
+    judgements = {"1": {"a": 1}, "2": {"b": 1, "z": 2}, "3": {"a": 0}, "4": {"b": 1}, "5": {"y": 1}}
+    lines = {
+        "corpus": [f"{own}\t{word} {word}" for own, word in zip("abc", tiny.WORDS, strict=False)],
+        "queries": [f"{own}\ta cat" for own in judgements],
+        "run": [f"{query} Q0 {own} 1 {score} x" for query in "123" for score, own in enumerate("abc")],
+        "dev": [
+            f"{query} 0 {own} {grade}" for query, some in judgements.items() for own, grade in some.items()
+        ],
+    }
+    for key, own in lines.items():
+        Path(f"{key}.txt").write_text("\n".join(own))
+    keys = [
+        "task=rank",
+        "task.loss=pointwise",
+        "data.train=dev.txt",
+        *(f"data.{key}={key}.txt" for key in lines),
+    ]
+    folder = run("train", "out", *keys, f"model.pretrained={reranker}", "max_steps=2")
+    with (folder.predictions / "dev.trec").open() as file:
+        found = trec_eval(judgements, pytrec_eval.parse_run(file))
+    results = folder.read_results()
+    # pytrec_eval leaves out the queries without hits, where `trec_eval -c` gives them 0.
+    assert {name: results["metrics"]["dev"][name] * 5 / 3 for name in found} == pytest.approx(found)
+    assert results["inputs"]["dev"].items() >= {"absent_passages": 2, "queries_not_in_the_run": 2}.items()
+
+
 def test_a_query_without_a_relevant_passage_is_ranked_and_not_scored(reranker):
     rows = tiny.examples("rank", 4)
     rows[0]["labels"] = [0] * len(rows[0]["labels"])
@@ -224,6 +252,10 @@ def test_predict_export_and_benchmark(trained, own_task):
 
 def test_settings_that_would_do_nothing_are_refused(own_task, beir, capsys):
     assert "is for task=rank" in refusal(capsys, "train", *own_task(), f"data.corpus={beir}/corpus.jsonl")
+    for key in ("corpus", "queries"):
+        assert f"No split reads data.{key}" in refusal(
+            capsys, "train", *own_task("rank"), f"data.{key}={beir}/{key}.jsonl"
+        )
     assert "Leave out data.group" in refusal(capsys, "train", *own_task("rank"), "data.group=id")
     tiny.write_table(
         Path("lone.csv"), [{"query": word, "passage": word, "label": int(word < "m")} for word in tiny.WORDS]

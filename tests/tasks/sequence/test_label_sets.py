@@ -27,7 +27,7 @@ def sets(reader, names=None):
 
 
 FORMS = {
-    **{f"joined by {mark!r}": table(mark.join) for mark in (",", ", ", ";", "|", " | ", " ")},
+    **{f"joined by {mark!r}": table(mark.join) for mark in (",", ", ", ";", "|", " | ", " ", "#")},
     "json": table(json.dumps),
     "python": table(str),
     "tuples": table(lambda names: str(tuple(names))),
@@ -35,6 +35,9 @@ FORMS = {
     "bare list": table(lambda names: f"[{', '.join(names)}]"),
     "columns": table(lambda names: "\t".join(flags(names)), "\t".join(NAMES)),
     "ticked": table(lambda names: "\t".join(["Oslo", *flags(names, ["", "x"])]), "\t".join(["town", *NAMES])),
+    "shares": table(lambda names: "\t".join(flags(names, ["0,25", "0.5"])), "\t".join(NAMES)),
+    "confidence": table(lambda names: "\t".join([*flags(names), "0.9"]), "\t".join([*NAMES, "sure"])),
+    "numbered": table(lambda names: "\t".join([*names, "", ""][:2]), "label\tlabel2"),
     "lines": "\n".join(json.dumps({"text": "day", "tags": names[::-1]}) for names in SETS),
     "cats": "\n".join(
         json.dumps({"text": "a", "cats": {n: float(n in names) for n in NAMES}}) for names in SETS
@@ -74,6 +77,26 @@ def test_a_name_may_hold_a_weaker_mark(reader):
         ["Board games"],
         ["Arts, crafts"],
     ]
+
+
+def test_a_hash_joins_labels_and_may_also_be_part_of_one(reader):
+    cells = ["C#", "#news", "Go", "C##Go", "#news#C#", "Go##news"]
+    names, found = sets(reader("a.csv", "text,label\n" + "".join(f"a,{cell}\n" for cell in cells)))
+    assert (names, found[3:]) == (["#news", "C#", "Go"], [["C#", "Go"], ["#news", "C#"], ["#news", "Go"]])
+
+
+@pytest.mark.parametrize(("name", "marks"), [("seen", ["no", "yes"]), ("is_read", "01"), ("done", "11")])
+def test_a_column_unlike_the_labels_is_not_taken_for_one(reader, name, marks):
+    content = table(
+        lambda names: "\t".join([*flags(names), marks[len(names) % 2]]), "\t".join([*NAMES, name])
+    )
+    with pytest.raises(UserError, match=rf"'wind', '{name}'.*data\.label=\["):
+        sets(reader("a.tsv", content))
+
+
+def test_how_shares_are_read_is_said(reader, caplog):
+    sets(reader("a.tsv", FORMS["shares"]))
+    assert "line 2: '0.5' under 'fog' is read as a share" in caplog.text
 
 
 def test_a_label_that_may_be_two_is_pointed_out(reader, caplog):

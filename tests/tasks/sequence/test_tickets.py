@@ -88,7 +88,9 @@ def test_new_input_may_have_other_columns(trained, capsys, tmp_path):
     assert "no column for the text (looked for 'subject')" in refusal(capsys, *start)
     assert "no column for the id" in refusal(capsys, *start, "data.text=message", "data.id=ticket")
     assert predict(trained, file, "data.text=message")["id"].tolist() == [0]
-    assert "has no column 'ticket'" in capsys.readouterr().err
+    tiny.write_table(file, [{"message": "a red cat", "case": "T-7"}])
+    assert "has no column 'ticket'" in refusal(capsys, *start, "data.text=message")
+    assert main([*start, "data.text=message", 'data.id=""', "out=numbered"]) == 0
 
 
 @pytest.mark.parametrize(

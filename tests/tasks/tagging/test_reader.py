@@ -11,7 +11,7 @@ from seqeval.metrics.sequence_labeling import get_entities
 from bertlab.data.columns import Columns
 from bertlab.errors import UserError
 from bertlab.tasks.tagging.reader import read_entities, survey_types
-from bertlab.tasks.tagging.tags import Scheme, entities_in
+from bertlab.tasks.tagging.tags import Scheme, entities_in, iob2_tags
 from tests.data.workbook_files import xlsx_bytes
 
 TEXT = "Ada Byron saw New York Oslo"
@@ -47,6 +47,27 @@ FORMS = {
     "bioes.tsv": "word\ttag\n" + columns("B-PER E-PER O B-LOC E-LOC S-LOC") + "\t\n",
     "bilou.train": "\ufeff" + columns("B-PER L-PER O B-LOC L-LOC U-LOC").replace("\n", " \r\n"),
     "numbered.iob2": "# text = Ada\n" + columns(IOB2, "{n}\t{word}\t{tag}\t-"),
+    "suffixes.txt": columns("PER-B PER-I O LOC-B LOC-I LOC-B"),
+    "newdoc.conll": "# newdoc\n# from the news\n#begin document (a)\n" + columns(IOB2, "{word} {tag}"),
+    "source.tsv": "#\tthe news\t[May]\n" + columns(IOB2, "{n}\t{word}\t{tag}"),
+    "note.conll": "# checked\n" + columns(IOB2, "{word} {tag}"),
+    "nested.tsv": columns([f"{tag}\t{'B-GIVEN' if tag == 'B-PER' else 'O'}" for tag in IOB2]),
+    "tags-first.txt": columns(IOB2, "{tag}\t{word}"),
+    "quoted.tsv": columns(IOB2, '"{word}"\t"{tag}"'),
+    "by-type.jsonl": json.dumps(
+        {
+            "text": TEXT,
+            "label": {"PER": {"Ada Byron": [[0, 8]]}, "LOC": {"Oslo": [[23, 26]], "New York": [[14, 22]]}},
+        }
+    ),
+    "inclusive.jsonl": json.dumps(
+        {
+            "text": TEXT,
+            "entities": [
+                {"start_idx": a, "end_idx": b - 1, "type": c, "entity": TEXT[a:b]} for a, b, c in SPANS
+            ],
+        }
+    ),
     "names.jsonl": json.dumps({"tokens": TEXT.split(), "ner_tags": IOB2}),
     "numbers.jsonl": json.dumps({"tokens": TEXT.split(), "ner_tags": [3, 4, 0, 1, 2, 1]}),
     "pandas.csv": f'tokens,ner_tags\n"{TEXT.split()}","{IOB2}"\n',
@@ -96,7 +117,9 @@ def test_offsets_may_count_an_emoji_twice(reader, start, quote):
     ("name", "content", "message"),
     [
         ("a.conll", "a\tO\nb\tO\n\nc\tO\nd\n", "line 5: it has 1 columns"),
-        ("a.conll", "a\tB-X\nb\tO\n\nc\tO\nd\to\n", "line 4: the tag of 'd' is 'o'"),
+        ("a.conll", "a\tB-X\nb\tO\n\nc\tO\nd\tX\n", "line 4: the tag of 'd' is 'X'"),
+        ("a.csv", "text,tags,tags2\na b,B-X O,O B-Y\n", r"'tags', 'tags2'.*data\.label"),
+        ("a.csv", "word,outer,inner\na,B-X,B-Y\nb,I-X,O\nc,O,O\n", r"'outer', 'inner'.*data\.label"),
         ("a.conll", "a\tO\nb\tO\n", "has no entity"),
         ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1.*2 words and 1 tags"),
         ("a.jsonl", '{"tokens": ["a"], "tags": [1]}', "is a number.*task.labels"),
@@ -107,7 +130,7 @@ def test_offsets_may_count_an_emoji_twice(reader, start, quote):
         ),
         ("a.jsonl", '{"text": "ab", "label": [[1, 3, "X"]]}', "does not lie in the text's 2"),
         ("a.json", studio("ab cd", [[0, 2, "X"]], text="cd"), "covers 'ab', not 'cd'"),
-        ("a.json", '[{"data": {"text": "a"}, "annotations": []}]', "tags .* are missing"),
+        ("a.json", '[{"data": {"text": "a"}, "annotations": []}]', "No row .* has an annotation"),
     ],
 )
 def test_faults_are_named(reader, name, content, message):
@@ -181,10 +204,57 @@ def test_a_broken_word_takes_its_sentence_with_it(reader):
     assert found(reader("a.csv", content, skip_broken=True)) == [[("LOC", "Oslo")]]
 
 
-def test_what_prodigy_rejects_is_not_learnt(reader):
-    row = {"text": TEXT, "spans": SPANS, "_task_hash": 1, "answer": "reject"}
-    with pytest.raises(UserError, match="are missing"):
-        found(reader("a.jsonl", json.dumps(row)))
+@pytest.mark.parametrize("tags", ["B I O B I B", "B E O B E S", "X-B X-I O Y-B Y-I Y-B"])
+def test_prefixes_alone_or_last_are_read_as_seqeval_reads_them(reader, tags):
+    words, theirs = TEXT.split(), get_entities(tags.split(), suffix="-" in tags)
+    expected = [(name.replace("_", "entity"), " ".join(words[a : b + 1])) for name, a, b in theirs]
+    assert found(reader("a.txt", columns(tags, "{word} {tag}"))) == [expected]
+
+
+def test_a_model_with_plain_prefixes_has_one_type():
+    scheme = Scheme(["B", "I", "O"])
+    assert (scheme.types, scheme.spell("entity", 3), scheme.outside) == (["entity"], [0, 1, 1], 2)
+
+
+def test_a_letter_is_a_type_for_a_model_that_has_it_as_one(reader):
+    (one,) = read_entities(reader("a.conll", "cystic B\nfibrosis I\n"), ["B", "I"], ())
+    assert [entity.type for entity in one.entities] == ["B", "I"]
+
+
+def test_the_spellings_of_a_type_are_one_type(reader):
+    own = reader("a.conll", "a B-Café\nb i-CAFÉ\nc o\n\nd B-Cafe\u0301.\n\ne B-Café\n")
+    assert survey_types(own) == {"Café"}
+    assert [one.entities for one in read_entities(own, {"Café"}, ())][:2] == [
+        [("Café", 0, 3)],
+        [("Café", 0, 1)],
+    ]
+
+
+def test_a_type_may_hold_a_space_or_a_line_break(reader):
+    content = "In -X- _ O\nNew -X- _ B-Place name\nYork -X- _ I-Place name\n"
+    assert found(reader("a.conll", content)) == [[("Place name", "New York")]]
+    own = reader("a.jsonl", json.dumps({"text": "Oslo", "label": [[0, 4, "Place\nname"]]}))
+    types = Scheme(iob2_tags(survey_types(own))).types
+    assert [one.entities for one in read_entities(own, types, ())] == [[("Place name", 0, 4)]]
+
+
+def test_a_hash_or_a_hashtag_may_begin_a_sentence(reader):
+    examples = read_entities(reader("a.conll", "# O\na O\n\n#Oslo B-LOC\nb O\n"), None, ())
+    assert [one.text for one in examples] == ["# a", "#Oslo b"]
+
+
+@pytest.mark.parametrize(
+    ("form", "warns"),
+    [("{word} B-NP {tag}", False), ("{word} {tag} B-NP", False), ("{word} {tag} {tag}", True)],
+)
+def test_only_a_second_column_of_entities_is_pointed_out(reader, caplog, form, warns):
+    assert found(reader("a.conll", columns(IOB2, form))) == [FOUND]
+    assert ("columns 2, 3 hold entities" in caplog.text) == warns
+
+
+def test_offsets_hold_after_accents_were_parted_from_their_letters(reader):
+    row = {"text": "Zoe\u0308 saw Oslo", "label": [[0, 3, "PER"], [8, 12, "LOC"]]}
+    assert found(reader("a.jsonl", json.dumps(row))) == [[("PER", "Zoe\u0308"), ("LOC", "Oslo")]]
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
