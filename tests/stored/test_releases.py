@@ -138,6 +138,11 @@ def test_a_run_holds_out_the_same_rows_and_predicts_as_it_did(name):
     assert_same_dev_results(run("eval", "again", f"checkpoint={name}").path, name)
 
 
+@each_stored("student", "classify", "tag", "embedding", "lora", "mlm", "asr")
+def test_a_finished_run_finds_its_data_unchanged(name):
+    assert main([read_json("commands.json")[name][0], f"resume={name}"]) == 0
+
+
 @each_release
 def test_results_say_what_each_class_was_mistaken_for():
     lines = read_lines(Path("classify/predictions/dev.jsonl"))

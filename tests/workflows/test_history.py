@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from bertlab.cli import main
+from bertlab.workflows.history import refuse_changed_data
 from tests.contract.test_contract import signal_in_step
-from tests.running import refusal, run
+from tests.running import ROOT, refusal, run
 from tests.tiny import WORDS, read_lines, write_lines
 
 
@@ -118,8 +119,17 @@ def test_a_finished_run_does_not_stand_for_edited_data(keys, capsys):
 
 
 @pytest.mark.slow
-def test_nor_does_a_finished_grid(keys, capsys, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+@pytest.mark.parametrize("kind", ["mlm", "asr", "rank"])
+def test_the_same_data_is_never_taken_for_changed(own_task, kind):
+    command = "pretrain" if kind == "mlm" else "train"
+    first = run(command, "run", *own_task(kind), "data.limit=6")
+    assert main([command, "resume=run"]) == 0
+    refuse_changed_data(run("eval", "scored", f"checkpoint={first.path}"), "")
+
+
+@pytest.mark.slow
+def test_a_finished_grid_does_not_stand_for_edited_data(keys, capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     command = ["train", "-m", *keys, "logger=csv", "seed=range(1)", "out=grid"]
     assert main(command) == main(command) == 0
     write_lines(Path("tickets.jsonl"), tickets(61))
