@@ -321,7 +321,7 @@ def _column(header: Header, reader: SplitReader, name: str, required: bool) -> s
     if required:
         return header.require((), name, holds="group", key="data.group")
     if (column := header.find((), name)) is None:
-        reader.remark("group", f"{header.path} has no column {name!r}, so its groups cannot be checked.")
+        reader.warn("group", f"{header.path} has no column {name!r}, so its groups cannot be checked.")
     return column
 
 

@@ -159,8 +159,6 @@ class SplitReader:
         """Of a choice that the files left open, once for each topic."""
         self._log(logging.WARNING, topic, message)
 
-    remark = warn  # To go.
-
     def inform(self, topic: str, message: str) -> None:
         """Of how a healthy file was read, likewise."""
         self._log(logging.INFO, topic, message)
