@@ -83,7 +83,7 @@ wikiqa_caches:
 
 mrpc_speed:
   table: speed
-  run: ["against_trainer.py mrpc {DATA}/glue/MRPC/train.tsv --peers grouped dynamic --warmup-steps 4 --steps 8 --rounds 2"]
+  run: ["against_trainer.py mrpc {DATA}/glue/MRPC/train.tsv --peers grouped dynamic --warmup-steps 4 --steps 12"]
   find: &both_trainers
     - &own '^bertlab +(?P<rate>[\d.]+) +(?P<mb>[\d,]+)'
     - &dynamic '^Trainer, dynamic padding +[\d.]+ +(?P<dynamic_mb>[\d,]+) +(?P<dynamic>.*\))'
@@ -92,13 +92,13 @@ mrpc_speed:
     Training on MRPC: &leads "{dynamic} dynamic padding, {grouped} length grouping; {mb} MB against {dynamic_mb} and {grouped_mb}"
 wnut17_speed:
   table: speed
-  run: ["against_trainer.py wnut17 {DATA}/ner/wnut17/wnut17train.conll --warmup-steps 4 --steps 8 --rounds 2"]
+  run: ["against_trainer.py wnut17 {DATA}/ner/wnut17/wnut17train.conll --warmup-steps 4 --steps 12"]
   find: *both_trainers
   rows:
     Training a tagger on WNUT-17: *leads
 goemotions_speed:
   table: speed
-  run: ["against_trainer.py goemotions {DATA}/goemotions/train.tsv --warmup-steps 4 --steps 8 --rounds 2"]
+  run: ["against_trainer.py goemotions {DATA}/goemotions/train.tsv --warmup-steps 4 --steps 12"]
   find: *both_trainers
   rows:
     Multi-label training on GoEmotions: *leads
@@ -114,6 +114,18 @@ modernbert_speed:
   find: [*own, *dynamic]
   rows:
     Training ModernBERT base on GoEmotions: *lead
+mpnet_speed:
+  table: speed
+  run: ["against_trainer.py mrpc {DATA}/glue/MRPC/train.tsv --model mpnet --peers dynamic --warmup-steps 2 --steps 6 --rounds 2"]
+  find: [*own, *dynamic]
+  rows:
+    Training `mpnet` on MRPC: *lead
+deberta_speed:
+  table: speed
+  run: ["against_trainer.py mrpc {DATA}/glue/MRPC/train.tsv --model deberta_v3_xsmall --peers dynamic --warmup-steps 2 --steps 6"]
+  find: [*own, *dynamic]
+  rows:
+    Training `deberta_v3_xsmall` on MRPC: *lead
 tagging_speed:
   table: speed
   run: ["tagging.py speed {DATA}/ner/wnut17/emerging.dev.conll --model dslim/bert-base-NER --rounds 2"]
