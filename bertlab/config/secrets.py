@@ -8,12 +8,16 @@ WITHHELD = "<withheld>"
 
 _GROUPS = ("logger", "callbacks", "trainer")
 _NAME = (
-    r"(?:\w*_)?(?:password|passwd|pwd|secret|token|credentials?|authorization|webhook(?:_url)?"
-    r"|(?:api|access|secret|private)_?key)"
+    r"(?!(?:bos|eos|cls|sep|pad|unk|mask)_token)"  # These are a tokenizer's.
+    r"(?:\w*(?:password|passwd|pwd|secret|token|credentials?|webhook(?:_?url)?"
+    r"|(?:api|access|secret|private)_?key)|(?:\w*_)?auth(?:orization)?)"
 )
-_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)")
-# In a command line, or in the query of an address.
-_ASSIGNED = re.compile(rf"(?i)(\b{_NAME}\s*[=:]\s*)(?:'[^']*'|\"[^\"]*\"|[^\s,&}}]+)")
+# A user with a password or, on the web, a token alone. Azure has its container's name there.
+_IN_URL = re.compile(r"(?<=://)[^/\s:@]*:(?!\d+/)\S+(?=@)|(?:(?<=http://)|(?<=https://))[^/\s]+(?=@)")
+# In a command line, a header, or the query of an address.
+_ASSIGNED = re.compile(
+    rf"(?i)(\b{_NAME}\s*[=:]\s*)(?:'[^']*'|\"[^\"]*\"|\[[^]]*]|{{[^}}]*}}|(?:bearer |basic )?[^\s,&}}]+)"
+)
 
 
 def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,14 +30,16 @@ def masked(text: str) -> str:
 
 
 def _withheld(name: str, value: Any) -> Any:
+    is_part = isinstance(value, Mapping) and {"_target_", "_object_"} & value.keys()  # Named by its user.
+    if (
+        value
+        and value is not True
+        and not is_part
+        and re.fullmatch(_NAME, name.replace("-", "_"), re.IGNORECASE)
+    ):
+        return WITHHELD
     if isinstance(value, Mapping):
         return {key: _withheld(str(key), one) for key, one in value.items()}
     if isinstance(value, list):
-        return [_withheld(name, one) for one in value]
-    if (
-        value is not None
-        and not isinstance(value, bool)
-        and re.fullmatch(_NAME, name.replace("-", "_"), re.I)
-    ):
-        return WITHHELD
+        return [_withheld("", one) for one in value]
     return masked(value) if isinstance(value, str) else value

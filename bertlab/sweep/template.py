@@ -88,7 +88,7 @@ def label(point: Point) -> str:
 def _short(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
-    return "/".join(str(value).split("/")[-2:])  # Enough of a path to tell two runs apart.
+    return "/".join(masked(str(value)).split("/")[-2:])  # Enough of a path to tell two runs apart.
 
 
 def _shared_logger(logger: Mapping[str, Any], folder: Path, group: str, name: str) -> dict[str, str]:

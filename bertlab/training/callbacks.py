@@ -50,8 +50,8 @@ class Reporting(pl.Callback):
 
     def on_train_batch_end(self, *_: Any) -> None:
         learner, progress = self._learner, self._learner.progress
-        if learner.replayer and (failure := learner.replayer.failure) and not self._has_told_of_graphs:
-            log.warning("A CUDA graph could not be recorded, so the run goes on without any: %s", failure)
+        if learner.replayer and (failures := learner.replayer.failures) and not self._has_told_of_graphs:
+            log.warning("A CUDA graph could not be recorded, so the run goes on without any: %s", failures[0])
             self._has_told_of_graphs = True
         is_due = progress.step % learner.settings.log_every == 0 or learner.is_done
         if is_due:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -27,6 +27,7 @@ FEWEST_UPDATES_FOR_GRAPHS = 100
 # A fast path may stray from the exact gradient three times as far as the plain path does in the same
 # precision, plus a little. One number may be near exact by chance, so the loss has a fixed tolerance.
 _GRADIENT_SLACK, _GRADIENT_TOLERANCE, _LOSS_TOLERANCE = 3.0, 1e-3, 0.02
+_ROUNDING_OF_16_BIT_WEIGHTS = 0.03
 _LOSS_SCALE = 256.0  # Keeps fp16 gradients from vanishing.
 
 
@@ -65,16 +66,25 @@ class FastPaths:
         flash = is_proven and not obstacle if settings.flash_attention is None else settings.flash_attention
         return cls(flash or graphs, graphs)
 
+    def as_before(self, settings: TrainSettings, earlier: Sequence[str]) -> Self:
+        """For a resumed run. A default turns nothing on that was off, as dropout would draw other masks."""
+        kept = {
+            name: is_on and (name in earlier or bool(getattr(settings, name)))
+            for name, is_on in asdict(self).items()
+        }
+        return type(self)(kept["flash_attention"] or kept["cuda_graphs"], kept["cuda_graphs"])
+
     @contextmanager
     def applied(self, networks: Sequence[Network], precision: Precision) -> Iterator[None]:
         """A graph holds the addresses of the weights, so it lasts only while those stay where they are."""
         packed = [one for one in networks if isinstance(one, PackedNetwork)]
         before = [(one.uses_flash_attention, one.replayer) for one in packed]
+        failures: list[str] = []
         for network in packed:
             network.uses_flash_attention = self.flash_attention and network.suits_flash_attention
             network.replayer = None
             if self.cuda_graphs and network.uses_flash_attention:
-                network.enable_cuda_graphs(precision.products)
+                network.enable_cuda_graphs(precision.products, failures)
         try:
             yield
         finally:
@@ -89,6 +99,8 @@ class FastPaths:
         with _without_dropout(learner):
             exact = _run(learner, batch, PLAIN, precision.exact)
             rounding = exact.distance(_run(learner, batch, PLAIN, precision))
+            if precision.weights.itemsize == 2:  # There is no exact result to measure it by.
+                rounding = _ROUNDING_OF_16_BIT_WEIGHTS
 
             def fault_of(paths: FastPaths) -> str | None:
                 try:
@@ -162,17 +174,19 @@ def _run(learner: Learner, batch: Any, paths: FastPaths, precision: Precision) -
     network, criterion = learner.network, learner.criterion
     counts = criterion.counts(batch)
     with paths.applied([network, *criterion.networks], precision), precision.kernels():
-        for _ in range(2 if paths.cuda_graphs else 1):  # A graph is recorded when a shape comes again.
+        # A graph is recorded when a shape comes again. Other tokens show one that has kept its inputs.
+        other = replace(batch, inputs=replace(batch.inputs, host_tokens=batch.inputs.host_tokens // 2))
+        for one in [other, other, batch, batch] if paths.cuda_graphs else [batch]:
             learner.zero_grad()
             with precision.autocast():
-                totals = criterion(network(batch.inputs, criterion.keep_states), batch)
+                totals = criterion(network(one.inputs, criterion.keep_states), one)
             terms = [
-                criterion.weight(term) * one / max(counts.get(term, 1), 1) for term, one in totals.items()
+                criterion.weight(term) * total / max(counts.get(term, 1), 1) for term, total in totals.items()
             ]
             loss = torch.stack(terms).sum()
             (loss * _LOSS_SCALE).backward()
-        if learner.replayer and learner.replayer.failure:
-            raise RuntimeError(learner.replayer.failure)
+        if learner.replayer and learner.replayer.failures:
+            raise RuntimeError(learner.replayer.failures[0])
     named = learner.named_parameters()
     return _Result(loss.item(), {name: one.grad for name, one in named if one.grad is not None})
 

@@ -8,7 +8,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +104,8 @@ class Training:
         if settings.resume and run.last_checkpoint.is_file():
             self.store.restore()
             log.info("Resuming after step %d.", self.learner.progress.step)
+            self.fast_paths = self.fast_paths.as_before(settings, self.learner.progress.fast_paths)
+        self.learner.progress.fast_paths = [name for name, is_on in asdict(self.fast_paths).items() if is_on]
 
     def fit(self, loggers: Loggers, write_model: Callable[[Path, Mapping[str, Tensor]], None]) -> Validation:
         """Train to the last step, or until patience runs out."""

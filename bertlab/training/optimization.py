@@ -171,11 +171,13 @@ class TableGradient:
         else:
             self._buffer.index_fill_(0, self._is_read.nonzero()[:, 0], 0)
         self._is_read.fill_(False)
-        self.weight.grad = self._buffer
+        self.weight.grad = self._buffer if self.weight.requires_grad else None  # A callback may freeze it.
 
     def read_rows(self) -> Tensor:
         """[rows that were read, hidden]: all that counts toward the gradient's norm."""
         assert self.weight.grad is not None
+        if self._is_shared:
+            self._is_read |= self.weight.grad.any(1)
         return self.weight.grad.index_select(0, self._is_read.nonzero()[:, 0])
 
     def _note_rows(self, gradient: Tensor) -> Tensor:

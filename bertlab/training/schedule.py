@@ -20,6 +20,7 @@ class Progress:
     skipped_updates: int = 0
     overflows_in_a_row: int = 0
     was_stopped: bool = False  # For good, by a callback.
+    fast_paths: list[str] = field(default_factory=list)  # The names of those that the run takes.
     # For each update since the last row of the curve: by name, a mean and how many items it covers.
     unlogged: list[dict[str, tuple[float, int]]] = field(default_factory=list)
     validations: list[dict[str, Any]] = field(default_factory=list)  # Each has a `step` and its `metrics`.

@@ -53,7 +53,7 @@ def assert_as_exact_as_the_plain_path(head, device, dtype, *fast_paths):
     if "compilation" in fast_paths:
         tuned.enable_compilation()
     if "cuda_graphs" in fast_paths:
-        tuned.enable_cuda_graphs(dtype)
+        tuned.enable_cuda_graphs(dtype, [])
     runs = [(exact, torch.float32), (plain, dtype), (tuned, dtype)]
     results = [logits_and_gradient(network, random_batch(head, device), kind) for network, kind in runs]
     for expected, theirs, ours in zip(*results, strict=True):
@@ -108,9 +108,9 @@ def assert_replays_equal_direct_passes(device, head, join, passes, is_compiled=F
     direct, replayed = (build_network(deepcopy(model), tokenizer, head, layout).train() for _ in range(2))
     for network in (direct, replayed):
         network.uses_flash_attention = True
-    replayed.enable_cuda_graphs(dtype)
+    replayed.enable_cuda_graphs(dtype, [])
     if is_compiled:  # Both must run one compiled graph, since another would draw other dropout.
-        direct.enable_cuda_graphs(dtype)
+        direct.enable_cuda_graphs(dtype, [])
         direct.replayer._may_record = lambda: False
         for network in (direct, replayed):
             network.enable_compilation()

@@ -145,7 +145,7 @@ def test_16_bit_prediction_casts_each_weight_once_and_follows_its_changes():
     network.load_state_dict(other.state_dict())
     assert torch.equal(predict(network)[0], predict(other)[0])
     with torch.no_grad():
-        for name, weight in network.train().named_parameters():
+        for name, weight in network.named_parameters():
             weight.copy_(before[name])
     assert torch.equal(predict(network.eval())[0], first)
 

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from bertlab.cli import main
+from bertlab.data.batch import PackedBatch
 from bertlab.models.io.load import build_network
 from bertlab.models.io.stored import HEAD_CLASSES
 from bertlab.models.network import PlainNetwork
@@ -70,6 +71,15 @@ def test_the_last_layer_knows_where_its_few_queries_stand(model_type, changes):
     assert_equal_with_gradients(
         network, network(replace(batch, predicted=predicted)).logits.tokens, model, expected
     )
+
+
+@pytest.mark.parametrize("lengths", [[1], [2, 2], [6, 3, 30]])
+def test_short_texts_have_more_filler_queries_than_keys(lengths):
+    model, tokenizer = stock("deberta-v2", "ForMaskedLM", position_buckets=256, max_relative_positions=512)
+    ids = np.arange(5, 5 + sum(lengths))
+    batch = PackedBatch(np.stack([ids, 0 * ids]), np.array([[one, 0] for one in lengths]), np.array([0]))
+    expected = model(torch.tensor(ids[None, : lengths[0]])).logits[0, :1]
+    torch.testing.assert_close(build_network(model, tokenizer, "masked")(batch).logits.tokens, expected)
 
 
 @pytest.mark.parametrize(

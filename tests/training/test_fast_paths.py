@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from bertlab.cli import main
 from bertlab.models.packed import cuda_graphs
 from bertlab.training import fast_paths
 from tests import tiny
+from tests.contract.test_contract import signal_in_step
 from tests.gpu import conftest as stand_ins
 from tests.running import assert_same_weights, run
 
@@ -49,6 +51,17 @@ def test_an_architecture_that_has_not_passed_on_a_card_stays_plain(own_task, tmp
         False,
         False,
     )
+
+
+def test_a_run_that_began_on_the_plain_path_resumes_on_it(own_task, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(fast_paths, "_is_proven", lambda _: False)
+        unbroken = run("train", "unbroken", *own_task(), LONG_ENOUGH)
+        signal_in_step(patch, 1)
+        broken = run("train", "broken", *own_task(), LONG_ENOUGH, status=143)
+    assert main(["train", "resume=broken"]) == 0
+    assert paths_of(broken) == (False, False)
+    assert_same_weights(broken, unbroken)
 
 
 def test_scoring_takes_the_path_of_prediction(own_task, monkeypatch):
@@ -98,6 +111,14 @@ class StaleRecording:
         self.backward = lambda gradients: replayer.flat_gradient.zero_()
 
 
+class RecordingOfItsInputs:
+    """A graph that reads the batch which it was recorded on."""
+
+    def __init__(self, replayer, kind, plan):
+        direct = cuda_graphs._Direct(replayer._weights, kind)
+        self.forward, self.backward = lambda _: direct.forward(plan), direct.backward
+
+
 def _failing_capture(replayer, kind, plan):
     raise RuntimeError("operation not permitted when stream is capturing")
 
@@ -106,6 +127,7 @@ def _failing_capture(replayer, kind, plan):
     ("record", "reason"),
     [
         (_failing_capture, "is capturing"),
+        (lambda *arguments: RecordingOfItsInputs(*arguments), "on a test batch"),
         (lambda replayer, kind, _: StaleRecording(replayer, kind), "off by"),
     ],
 )

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from pytorch_lightning import Callback
 from safetensors.torch import load_file
 
+import bertlab
 from bertlab.config.settings import LossScaleSettings, OptimSettings, ScheduleSettings
 from bertlab.data.sampler import Batching, MicroBatcher, Updates, epoch_order
 from bertlab.models.io.load import build_network
@@ -193,3 +195,14 @@ def test_the_word_table_learns_as_with_a_dense_gradient(own_task, monkeypatch, o
     dense = checkpoint(run("train", "dense", *arguments))
     torch.testing.assert_close(sparse["state_dict"], dense["state_dict"], atol=1e-9, rtol=0)
     torch.testing.assert_close(sparse["optimizer"]["state"], dense["optimizer"]["state"], atol=1e-9, rtol=0)
+
+
+def test_a_word_table_that_a_callback_freezes_stays_as_it_is(own_task):
+    class Freezer(Callback):
+        def on_train_batch_end(self, trainer, learner, *_):
+            table = learner.network.model.get_input_embeddings().weight.requires_grad_(False)
+            seen.append(table.clone())
+
+    seen = []
+    bertlab.train(*own_task(), "logger=none", callbacks=[Freezer()], out="run")
+    assert len(seen) == 3 and torch.equal(seen[0], seen[-1])

@@ -231,8 +231,8 @@ class GroupedAttention(Attention):
 
     @property
     def longest(self) -> int:
-        """No query is further than this from a key of its group."""
-        return max(width for *_, width in self.keys_and_values.shapes)
+        """The widest grid. Filler queries can make theirs wider than the keys'."""
+        return max(width for *_, width in (*self.keys_and_values.shapes, *self.queries.shapes))
 
     @torch.compiler.disable  # Its groups differ from batch to batch.
     def __call__(

@@ -40,10 +40,15 @@ class Replayer:
     """The first batch of each kind runs directly, which also warms the kernels up. The second is recorded."""
 
     def __init__(
-        self, network: nn.Module, compute: Callable[..., list[Tensor]], products: torch.dtype
+        self,
+        network: nn.Module,
+        compute: Callable[..., list[Tensor]],
+        products: torch.dtype,
+        failures: list[str],
     ) -> None:
+        """A failed recording joins `failures`, after which no replayer that shares them uses a graph."""
         self.recording_seconds = 0.0
-        self.failure: str | None = None  # Why a recording failed. From then on, every pass runs directly.
+        self.failures = failures
         self._weights = _Weights(_Computation(network, compute), products)
         self._network = network
         self._recordings: dict[_Kind, _Recording] = {}
@@ -67,11 +72,13 @@ class Replayer:
         adds = learns and self._weights.claim_gradients()
         kind = _Kind(plan.layout, keep_states, self._network.training, learns, adds)
         self._sightings[kind] += 1
-        if self._sightings[kind] == 2 and not self.failure and self._may_record():
+        if self._sightings[kind] == 2 and not self.failures and self._may_record():
             try:
                 self._recordings[kind] = self._record(kind, plan)
             except RuntimeError as error:
                 self._give_up(error)
+        if self.failures:
+            self._recordings.clear()
         if kind in self._recordings:
             return _Pass.apply(self._anchor, self._recordings[kind], plan)
         before = torch.cuda.memory_allocated()
@@ -98,8 +105,7 @@ class Replayer:
         return recording
 
     def _give_up(self, error: RuntimeError) -> None:
-        self.failure = first_line(error) or type(error).__name__
-        self._recordings.clear()
+        self.failures.append(first_line(error) or type(error).__name__)
         if self.flat_gradient.is_cuda:  # The generator's state would still count as being captured.
             generator = torch.cuda.default_generators[self.flat_gradient.device.index]
             generator.graphsafe_set_state(generator.clone_state())

@@ -26,13 +26,12 @@ def use_fast_kernels(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear
-            module.register_load_state_dict_post_hook(Linear.forget_cast)
         elif type(module) is nn.Dropout:
             module.__class__ = Dropout
 
 
 class Linear(nn.Linear):
-    _cast: tuple[Tensor, Tensor | None] | None = None
+    _cast: tuple[Any, Tensor, Tensor | None] | None = None  # What it was made from, a weight and a bias.
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, *self.operands())
@@ -45,16 +44,16 @@ class Linear(nn.Linear):
         dtype = torch.get_autocast_dtype(device.type)
         if self.training or not _is_only_predicting() or self.weight.dtype == dtype:
             return self.weight, self.bias
-        if self._cast is None or (self._cast[0].dtype, self._cast[0].device) != (dtype, device):
-            self._cast = self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype)
-        return self._cast
-
-    def forget_cast(self, *_: Any) -> None:
-        self._cast = None
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # A graph would outlive it.
+            return self.weight, self.bias
+        origin = [dtype, *((one.data_ptr(), one.is_inference() or one._version) for one in self.parameters())]
+        if self._cast is None or self._cast[0] != origin:
+            self._cast = origin, self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype)
+        return self._cast[1:]
 
     def train(self, mode: bool = True) -> Self:
-        if mode:
-            self.forget_cast()
+        if mode:  # A fused optimizer changes weights without counting up their version.
+            self._cast = None
         return super().train(mode)
 
 

@@ -52,9 +52,9 @@ class PackedNetwork(Network):
         """One graph serves all whole layers, for any number of tokens."""
         self._compiled = torch.compile(_through)
 
-    def enable_cuda_graphs(self, products: torch.dtype) -> None:
+    def enable_cuda_graphs(self, products: torch.dtype, failures: list[str]) -> None:
         """Call once the weights are on their device and any are frozen. It needs flash attention."""
-        self.replayer = Replayer(self, self.compute, products)
+        self.replayer = Replayer(self, self.compute, products, failures)
 
     def forward(self, batch: PackedBatch, keep_states: Sequence[int] = ()) -> Output:
         plan, kept = batch.plan(self.planner), tuple(keep_states)
