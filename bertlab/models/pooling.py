@@ -1,12 +1,12 @@
 """How the states of an input's tokens become its one vector.
 
-An embedding model that bertlab trains is a bare encoder whose config names a pooling, and its vectors have
-length 1. A `SentenceHead` can also follow the longer chains of sentence-transformers.
+An embedding model that bertlab trains is a bare encoder whose config names a pooling. Its network gives the
+pooled vectors. A `SentenceHead` can also follow the longer chains of sentence-transformers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,9 @@ from torch.nn.functional import normalize
 
 from bertlab.runs import atomic
 
-POOLING = "embedding_pooling"  # The config's key.
+POOLING, SENTENCE_SETTINGS = "embedding_pooling", "embedding_settings"  # The config's keys.
 Pooling = Literal["mean", "first"]
+Measure = Literal["cosine", "dot", "euclidean", "manhattan"]
 Mode = Literal[Pooling, "last", "max", "weighted_mean", "mean_sqrt_length"]
 
 
@@ -23,8 +24,12 @@ def pooling_of(config: Any) -> Pooling | None:
     return getattr(config, POOLING, None)
 
 
-def unit_vectors(_model: Any, pooled: Tensor) -> Tensor:
-    return normalize(pooled if pooled.element_size() > 2 else pooled.float(), dim=-1)
+def pooled_vectors(_model: Any, pooled: Tensor) -> Tensor:
+    """The network's head: only a change to at least 32 bits."""
+    return pooled if pooled.element_size() > 2 else pooled.float()
+
+
+unit_vectors = pooled_vectors  # To go, once architectures/registry.py imports the new name.
 
 
 def mean(states: Tensor, weights: Tensor) -> Tensor:
@@ -48,8 +53,15 @@ def pool(mode: Mode, states: Tensor, mask: Tensor) -> Tensor:
     return means * mask.sum(1, keepdim=True).sqrt() if mode == "mean_sqrt_length" else means
 
 
+def similarities(measure: Measure, firsts: Tensor, seconds: Tensor) -> Tensor:
+    """[..., m, width] and [..., n, width] to [..., m, n]. For the cosine, the vectors must have length 1."""
+    if measure in ("cosine", "dot"):
+        return firsts @ seconds.mT
+    return -torch.cdist(firsts, seconds, 2 if measure == "euclidean" else 1, "donot_use_mm_for_euclid_dist")
+
+
 def from_padded(model: Any, states: Tensor, mask: Tensor) -> Tensor:
-    return unit_vectors(model, pool(getattr(model.config, POOLING), states, mask))
+    return pooled_vectors(model, pool(getattr(model.config, POOLING), states, mask))
 
 
 class SentenceHead(nn.Module):
@@ -113,9 +125,27 @@ class Truncate(nn.Module):
         return vectors[:, : self.width]
 
 
+class SentenceSettings(NamedTuple):
+    """What a trained model says beside its pooling. A config holds it only if it is not this default."""
+
+    prompts: Mapping[str, str] = {}
+    default_prompt_name: str | None = None
+    similarity_fn_name: Measure = "cosine"
+    truncate_dim: int | None = None
+    normalize: bool = True
+    lower_case: bool = False
+
+    def store_in(self, config: Any) -> None:
+        vars(config).pop(SENTENCE_SETTINGS, None)
+        if self != SentenceSettings():
+            setattr(config, SENTENCE_SETTINGS, self._asdict())
+
+
 def write_sentence_files(folder: Path, config: Any, max_length: int) -> None:
     """For sentence-transformers, in the older of its two forms, which text-embeddings-inference needs."""
-    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    settings = SentenceSettings(**getattr(config, SENTENCE_SETTINGS, {}))._asdict()
+    normalizes, lower_case = settings.pop("normalize"), settings.pop("lower_case")
+    paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if normalizes else {})
     modules = [
         {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for number, (kind, path) in enumerate(paths.items())
@@ -127,6 +157,8 @@ def write_sentence_files(folder: Path, config: Any, max_length: int) -> None:
     }
     atomic.write_json(folder / "modules.json", modules)
     atomic.write_json(
-        folder / "sentence_bert_config.json", {"max_seq_length": max_length, "do_lower_case": False}
+        folder / "sentence_bert_config.json", {"max_seq_length": max_length, "do_lower_case": lower_case}
     )
+    if hasattr(config, SENTENCE_SETTINGS):
+        atomic.write_json(folder / "config_sentence_transformers.json", settings)
     atomic.write_json(folder / "1_Pooling/config.json", pooling)

@@ -4,7 +4,8 @@ epochs: 1
 task:
   _target_: bertlab.tasks.Embedding
   name: embedding
-  pooling: null      # mean or first; default: the starting model's own, or else mean
+  pooling: null      # mean or first, of the bare encoder; default: the starting model's own chain, or else mean
+  prompts: null      # put before the texts, as in {query:TEXT,document:TEXT}; default: the starting model's own
   scale: 20          # multiplies the cosines in the loss
   max_length: 256    # tokens per input without data.max_length; more if your own texts need it
   # These three are for queries with passages. Scored pairs select the weights by spearman.

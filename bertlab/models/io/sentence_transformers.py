@@ -17,7 +17,16 @@ from torch import nn
 
 from bertlab.errors import UserError
 from bertlab.models.io.stored import StoredModel
-from bertlab.models.pooling import Dense, Mode, Normalize, Pooling, SentenceHead, Truncate, pooling_of
+from bertlab.models.pooling import (
+    Dense,
+    Measure,
+    Mode,
+    Normalize,
+    Pooling,
+    SentenceHead,
+    Truncate,
+    pooling_of,
+)
 
 _SETTINGS = "config_sentence_transformers.json"
 _ENCODER_SETTINGS = [  # The first releases named the file after the architecture.
@@ -51,27 +60,39 @@ class SentenceRecipe:
     prompts: Mapping[str, str]  # By name. One of them is put before a text.
     default_prompt: str | None  # The name of the one for a text that asks for none.
     pools_prompt: bool
-    similarity: str
+    similarity: Measure
+
+    @property
+    def network_pooling(self) -> Pooling:
+        """The part of the chain that an embedding task's network runs. The task applies the rest."""
+        if self.head.modes not in (("mean",), ("first",)):
+            raise self.refusal(f"the pooling {'+'.join(self.head.modes)}", "task=embedding")
+        return "mean" if self.head.modes == ("mean",) else "first"
 
     @property
     def pooling(self) -> Pooling:
-        """For `task=embedding`, which scores the cosines of means or first tokens. It drops nothing else."""
-        modes, layers = self.head.modes, [type(one) for one in self.head.layers]
+        """For a task that has not seen this model, and so would drop whatever else it has."""
+        layers = {type(one) for one in self.head.layers}
         beyond = {
-            f"the pooling {'+'.join(modes)}": modes not in (("mean",), ("first",)),
-            "a layer after its pooling": bool({Dense, nn.LayerNorm} & set(layers)),
+            "a layer after its pooling": bool({Dense, nn.LayerNorm} & layers),
             "truncate_dim": Truncate in layers,
             "prompts": any(self.prompts.values()),
             f"the similarity {self.similarity}": self.similarity != "cosine",
-            "do_lower_case": self.lower_case and not _lowers_case(self.stored.tokenizer()),
+            "do_lower_case": self.needs_lower_casing,
         }
         if found := [name for name, applies in beyond.items() if applies]:
-            raise UserError(
-                f"{self.stored.location} has {' and '.join(found)}, which task=embedding cannot apply. "
-                "embed, serve and export can. To train or evaluate its bare encoder instead, add "
-                "task=embedding task.pooling=mean (or first)."
-            )
-        return "mean" if modes == ("mean",) else "first"
+            raise self.refusal(" and ".join(found), "distillation")
+        return self.network_pooling
+
+    @property
+    def needs_lower_casing(self) -> bool:
+        return self.lower_case and not _lowers_case(self.stored.tokenizer())
+
+    def refusal(self, part: str, use: str) -> UserError:
+        return UserError(
+            f"{self.stored.location} has {part}, which {use} cannot apply. embed, serve and export can. To "
+            "train or evaluate its bare encoder instead, add task=embedding task.pooling=mean (or first)."
+        )
 
 
 class _File(BaseModel):
@@ -86,7 +107,7 @@ _Empty = Annotated[dict[str, Any], Field(max_length=0)] | None
 class _Settings(BaseModel):
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
-    similarity_fn_name: str | None = None
+    similarity_fn_name: Measure | None = None
     truncate_dim: PositiveInt | None = None
 
 
@@ -138,6 +159,17 @@ def sentence_recipe(stored: StoredModel) -> SentenceRecipe | None:
             f"bertlab cannot make the vectors of {stored.location}: {reason}. For those of its bare encoder, "
             "give pooling=mean or, in train and eval, task.pooling=mean."
         ) from None
+
+
+def released_pooling(stored: StoredModel) -> Pooling:
+    """What earlier releases trained on: the first token if that was the whole chain, and else the mean."""
+    match stored.repository.read_json("modules.json", []):
+        case [_, {"path": path}, *rest] if all(one["type"].endswith(".Normalize") for one in rest):
+            config = stored.repository.read_json(f"{path}/config.json", {})
+            switched_on = [mode for mode, (_, switch) in _MODES.items() if config.get(switch)]
+            if config.get("pooling_mode", switched_on == ["cls"] and "cls") == "cls":
+                return "first"
+    return "mean"
 
 
 def _read_chain(stored: StoredModel, modules: list[tuple[str, PurePosixPath]]) -> SentenceRecipe:
@@ -222,7 +254,7 @@ def _with_weights(stored: StoredModel, folder: PurePosixPath, layer: Any) -> Any
         layer.load_state_dict({key: one.float() for key, one in load_file(file).items()}, assign=True)
     except (SafetensorError, RuntimeError) as error:
         raise _Unusable(f"{name} does not fit its module ({str(error).splitlines()[-1].strip()})") from None
-    return layer
+    return layer.requires_grad_(False)
 
 
 def _read(stored: StoredModel, name: str, schema: type[FileT]) -> FileT:

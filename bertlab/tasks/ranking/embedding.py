@@ -1,18 +1,18 @@
-"""Embeddings: each text becomes one vector by itself, and the cosine of two vectors scores their pair."""
+"""Embeddings: each text becomes one vector by itself, and the similarity of two vectors scores their pair."""
 
-import logging
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor
-from torch.nn.functional import cross_entropy
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize
 
+from bertlab.config.settings import TrainSettings
 from bertlab.data.batch import Batch, positions_in, to_device
 from bertlab.data.features import Encoded, Features
 from bertlab.data.reader import SplitReader
@@ -20,10 +20,12 @@ from bertlab.data.sampler import Drawable
 from bertlab.data.texts import are_lone_texts, has_scored_pairs, read_texts
 from bertlab.data.tokenizer import InputEncoder, Tokens
 from bertlab.errors import UserError
+from bertlab.interop.load import with_converted_weights
 from bertlab.models.heads import Head
 from bertlab.models.io.load import pooler_of
+from bertlab.models.io.sentence_transformers import SentenceRecipe, released_pooling, sentence_recipe
 from bertlab.models.io.stored import StoredModel
-from bertlab.models.pooling import Pooling
+from bertlab.models.pooling import Measure, Normalize, Pooling, SentenceSettings, Truncate, similarities
 from bertlab.runs.scores import excerpt
 from bertlab.tasks.base import EXCLUDED, OutputKind, TextTask, split_by, with_outputs
 from bertlab.tasks.metrics import correlations, defined
@@ -33,9 +35,9 @@ from bertlab.tasks.ranking.task import Rank, list_means
 from bertlab.training.criterion import Objective, Scores
 from bertlab.training.setup import TrainingSetup
 
-log = logging.getLogger(__name__)
-
 _SCORE_STEPS = 10**6  # Targets are whole numbers, and only the order of the scores counts.
+_QUERY_KEYS = ("metric", "candidates", "negatives")  # They do not apply to scored pairs.
+_DOCUMENT_PROMPTS = ("document", "passage", "corpus")  # By the names that sentence-transformers looks for.
 
 
 class Embedding(Rank):
@@ -50,8 +52,25 @@ class Embedding(Rank):
     loss: Literal["listwise"] = "listwise"
     candidates: PositiveInt = 20
     negatives: NonNegativeInt = 1
-    pooling: Pooling | None = None  # None: the starting model's own, or else the mean.
+    pooling: Pooling | None = None  # Of the bare encoder. None: the model's own chain, or else the mean.
     scale: PositiveFloat = 20.0  # Of the cosines, in the loss.
+    # These change the rows, so they are keys. None: the model's own, if it has any.
+    prompts: dict[str, str] | None = None
+    default_prompt: str | None = None  # The name of the one for scored pairs.
+    lower_case: bool | None = None
+    _chain: SentenceRecipe | None = None  # The model's own, once `for_model` has read it.
+    _predates_chains: bool = False
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _migrate_node(cls, node: Any, validate: Any) -> Any:
+        """A run of an earlier release, which took only the pooling of a chain, goes on as it began."""
+        is_earlier = isinstance(node, Mapping) and "loss" in node and "prompts" not in node
+        if is_earlier and issubclass(cls, Similarity):
+            node = {key: value for key, value in node.items() if key not in _QUERY_KEYS}
+        task = validate(node)
+        task._predates_chains |= is_earlier
+        return task
 
     @property
     def has_pairs(self) -> bool:
@@ -60,18 +79,79 @@ class Embedding(Rank):
 
     @property
     def head(self) -> Head:
-        return Head(self.head_kind, self.name, pooling=self.pooling)
+        return Head(
+            self.head_kind, self.name, pooling=self._chain.network_pooling if self._chain else self.pooling
+        )
 
     @property
     def output(self) -> OutputKind:
         return "vectors"
 
+    @property
+    def _measure(self) -> Measure:
+        return self._chain.similarity if self._chain else "cosine"
+
+    @property
+    def _layers(self) -> nn.Sequential:
+        return self._chain.head.layers if self._chain else nn.Sequential()
+
+    @property
+    def _is_normalized(self) -> bool:
+        return self._measure == "cosine" or any(isinstance(one, Normalize) for one in self._layers)
+
+    @property
+    def _scale(self) -> float:
+        """Vectors that are free to grow set their own scale."""
+        return self.scale if self._is_normalized else 1.0
+
+    @property
+    def _query_and_passage_prompts(self) -> tuple[str, str]:
+        prompts = self.prompts or {}
+        return prompts.get("query", ""), next(filter(None, map(prompts.get, _DOCUMENT_PROMPTS)), "")
+
+    def set_up(self, settings: TrainSettings, seen: np.ndarray) -> TrainingSetup:
+        start = with_converted_weights(settings.model).pretrained
+        return TextTask.set_up(self.for_model(StoredModel.open(start)) if start else self, settings, seen)
+
+    def for_model(self, stored: StoredModel, labels: Sequence[str] | None = None) -> Self:
+        if self._predates_chains and not self.pooling and not stored.recipe:
+            return self.but(pooling=released_pooling(stored))
+        if self.pooling or (chain := sentence_recipe(stored)) is None:
+            return self
+        own = {name: text for name, text in chain.prompts.items() if text} or None
+        prompts = own if self.prompts is None else self.prompts
+        if prompts and not chain.pools_prompt:
+            raise chain.refusal("a pooling that leaves out the prompt", "task=embedding")
+        default = self.default_prompt or chain.default_prompt
+        task = self.but(
+            prompts=prompts,
+            default_prompt=default if default in (prompts or ()) else None,
+            lower_case=chain.needs_lower_casing or None,
+        )
+        task._chain = chain
+        return task
+
     def fitted(self, reader: SplitReader) -> Any:
+        if type(self) not in (Embedding, Similarity):
+            return self
         kind = Similarity if not reader.source.beside and has_scored_pairs(reader) else Embedding
-        return kind.model_construct(**dict(self)) if type(self) in (Embedding, Similarity) else self
+        task = kind.model_construct(**dict(self))
+        task._chain = self._chain
+        return task
 
     def adjusted(self, setup: TrainingSetup, start: StoredModel | None, *, has_labels: bool) -> TrainingSetup:
-        """Nothing reads the pooler, but transformers would warn of a model that lacks it."""
+        if self._chain and not all(isinstance(one, Normalize | Truncate) for one in self._layers):
+            raise self._chain.refusal("a layer after its pooling", "training")
+        width = next((one.width for one in self._layers if isinstance(one, Truncate)), None)
+        SentenceSettings(
+            self.prompts or {},
+            self.default_prompt,
+            self._measure,
+            width,
+            self._is_normalized,
+            bool(self.lower_case),
+        ).store_in(setup.network.model.config)
+        # Nothing reads the pooler, but transformers would warn of a model that lacks it.
         return replace(setup, kept_weights=pooler_of(start)) if start else setup
 
     def example_from(self, given: Any, number: int) -> RankExample:
@@ -86,6 +166,13 @@ class Embedding(Rank):
                 "their vectors, use bertlab embed. To train on them as queries, give data.corpus=FILE."
             )
         return super().read(reader)
+
+    def encode(self, examples: Sequence[RankExample], encoder: InputEncoder) -> list[Encoded]:
+        encoded = super().encode(list(map(self._as_the_model_reads, examples)), encoder)
+        return [
+            one._replace(record=one.record | {"query": excerpt(example.query)})
+            for one, example in zip(encoded, examples, strict=True)
+        ]
 
     def training_rows(self, rows: Features, *, reads_labels: bool, is_taught: bool) -> Drawable:
         lists = CandidateLists(
@@ -108,7 +195,8 @@ class Embedding(Rank):
         rights = to_device(np.flatnonzero(places[places > 0] == 1), logits.device)  # Among the passages.
         query_texts, passage_texts = batch.targets[queries], batch.targets[passages]
         with torch.autocast(logits.device.type, enabled=False):
-            scores = self.scale * logits[queries] @ logits[passages].T  # [queries, passages]
+            vectors = self._vectors(logits)
+            scores = self._scale * similarities(self._measure, vectors[queries], vectors[passages])
             # A passage is no negative if any row has it as right for this query, or if it is the query.
             same_query = (query_texts[:, None] == query_texts).float()
             is_right = same_query @ (passage_texts[rights, None] == passage_texts).float() > 0
@@ -116,15 +204,17 @@ class Embedding(Rank):
         return {"label": cross_entropy(scores.masked_fill(is_excluded, EXCLUDED), rights, reduction="sum")}
 
     def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Batch, temperature: float) -> Tensor:
+        """Half the squared distance, which for vectors of length 1 is one less their cosine."""
+        logits, teacher = self._vectors(logits), self._vectors(teacher)
         if logits.shape != teacher.shape:
             raise UserError(
                 f"The student's vectors have {logits.shape[1]} numbers and the teacher's {teacher.shape[1]}. "
                 "Give it the teacher's width, or learn from the teacher's states with distill.alpha=0."
             )
-        return self.scale * list_means(1 - (logits * teacher).sum(1), batch.sequences_per_row).sum()
+        return self._scale * list_means((logits - teacher).square().sum(1) / 2, batch.sequences_per_row).sum()
 
     def per_row(self, logits: Tensor, batch: Batch) -> Sequence[np.ndarray]:
-        return split_by(logits, batch.sequences_per_row)
+        return split_by(self._vectors(logits.cpu()), batch.sequences_per_row)
 
     def rows_for(
         self, example: RankExample, query: list[int], passages: Sequence[list[int]], encoder: InputEncoder
@@ -138,11 +228,28 @@ class Embedding(Rank):
         return rows, max(map(len, [query, *passages])) > room
 
     def scores_of(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        vectors = np.concatenate(outputs)
-        return vectors[1:] @ vectors[0]
+        vectors = torch.from_numpy(np.concatenate(outputs))
+        return similarities(self._measure, vectors[:1], vectors[1:])[0].numpy()
 
     def loss_of(self, scores: Tensor, grades: Tensor) -> float:
-        return super().loss_of(self.scale * scores, grades)
+        return super().loss_of(self._scale * scores, grades)
+
+    def _vectors(self, pooled: Tensor) -> Tensor:
+        vectors = self._layers(pooled)
+        return normalize(vectors, dim=-1) if self._measure == "cosine" else vectors
+
+    def _as_the_model_reads(self, example: RankExample) -> RankExample:
+        if not (self.prompts or self.lower_case):
+            return example
+        query_prompt, prompt = self._query_and_passage_prompts
+        cased = str.lower if self.lower_case else str
+        candidates, missed = (
+            tuple(replace(one, text=cased(prompt + one.text)) for one in some)
+            for some in (example.candidates, example.missed)
+        )
+        return replace(
+            example, query=cased(query_prompt + example.query), candidates=candidates, missed=missed
+        )
 
 
 class Similarity(Embedding):
@@ -153,6 +260,16 @@ class Similarity(Embedding):
     @property
     def objective(self) -> Objective:
         return Objective("spearman", beside=["pearson"])
+
+    @property
+    def _query_and_passage_prompts(self) -> tuple[str, str]:
+        """Neither text is the query."""
+        prompt = (self.prompts or {}).get(self.default_prompt or "", "")
+        return prompt, prompt
+
+    def texts_of(self, example: RankExample) -> list[str]:
+        """Only a whole pair counts as a repeat."""
+        return [example.query, example.candidates[0].text]
 
     def read(self, reader: SplitReader) -> Iterator[RankExample]:
         for pair in read_texts(reader, None, pairs=True):
@@ -178,14 +295,18 @@ class Similarity(Embedding):
         return encoded
 
     def training_rows(self, rows: Features, *, reads_labels: bool, is_taught: bool) -> Drawable:
-        for key in ("metric", "candidates", "negatives"):
+        for key in _QUERY_KEYS:
             if getattr(self, key) != type(self).model_fields[key].default:
-                log.warning("task.%s has no effect on scored pairs, which are judged by spearman.", key)
+                raise UserError(
+                    f"task.{key} is for queries with passages, and these are scored pairs. Leave it out."
+                )
         return rows
 
     def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:
-        cosines = (logits[::2] * logits[1::2]).sum(1)
-        return {"label": len(batch) * _cosent(self.scale * cosines, batch.targets[::2])}
+        with torch.autocast(logits.device.type, enabled=False):
+            vectors = self._vectors(logits)[:, None]  # [texts, 1, width]
+            scores = similarities(self._measure, vectors[::2], vectors[1::2]).flatten()
+        return {"label": len(batch) * _cosent(self._scale * scores, batch.targets[::2])}
 
     def agreement(self, own: Sequence[Any], taught: Sequence[Any]) -> float | None:
         return TextTask.agreement(self, own, taught)
@@ -196,9 +317,9 @@ class Similarity(Embedding):
         ]
         scores = Scores(lines)
         if labelled := [(line["prediction"], line["label"]) for line in lines if "label" in line]:
-            cosines, labels = torch.tensor(labelled, dtype=torch.float64).T
-            scores.metrics = correlations(["spearman", "pearson"], cosines, labels)
-            scores.metrics["loss"] = defined(_cosent(self.scale * cosines, labels))
+            found, labels = torch.tensor(labelled, dtype=torch.float64).T
+            scores.metrics = correlations(["spearman", "pearson"], found, labels)
+            scores.metrics["loss"] = defined(_cosent(self._scale * found, labels))
         return scores
 
 

@@ -68,7 +68,8 @@ def test_without_dropout_and_shuffling_it_learns_what_sentence_transformers_lear
         rows = [{"anchor": a, "positive": b} for a, b in texts]
     start = tiny.save_model("start", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
     file = tiny.write_lines(Path("rows.jsonl"), rows)
-    keys = [f"data.train={file}", f"data.dev={file}", f"model.pretrained={start}", "task.negatives=0"]
+    keys = [f"data.train={file}", f"data.dev={file}", f"model.pretrained={start}"]
+    keys += ["task.negatives=0"] * (loss is not CoSENTLoss)
     keys += [f"batch_size={count}", f"epochs={updates}", "lr=1e-3", "optim.eps=1e-8", "select=last"]
     own = run("train", "own", "task=embedding", *keys)
 
@@ -140,10 +141,8 @@ def test_a_model_of_sentence_transformers_scores_pairs_by_its_cosine(tiny_bert):
     assert answer["prediction"] == pytest.approx(query @ passage, abs=1e-5)
 
 
-def test_scored_pairs_point_out_the_settings_for_queries(scored, caplog):
-    run("train", "run", *scored, "task.negatives=5")
-    warnings = [one for one in caplog.messages if "no effect" in one]
-    assert warnings == ["task.negatives has no effect on scored pairs, which are judged by spearman."]
+def test_scored_pairs_refuse_the_settings_for_queries(scored, capsys):
+    assert "task.negatives is for queries" in refusal(capsys, "train", *scored, "task.negatives=5")
 
 
 def test_scored_pairs_and_a_teacher_do_not_depend_on_the_micro_batch_size(scored):
