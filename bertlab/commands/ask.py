@@ -1,5 +1,6 @@
 """`bertlab ask`: put questions to a passage cache, or to a file of passages."""
 
+import logging
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,8 @@ from bertlab.commands.predict import output_file
 from bertlab.config.schema import Files, Location
 from bertlab.config.settings import InputSettings, LoadSettings
 from bertlab.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _SHOWN_CHARACTERS = 200
 
@@ -61,8 +64,10 @@ def run(settings: AskSettings) -> None:
     if questions:
         with output_file(chosen, "ask", "answers.jsonl") as file:
             answer_file(ask, questions, data, file)
+    elif answers := ask(question=str(settings.question)):
+        print(*map(_answer_line, answers), sep="\n")
     else:
-        print(*map(_answer_line, ask(question=str(settings.question))), sep="\n")
+        log.info("No passage shares a word with the question.")
 
 
 def _answer_line(answer: dict[str, Any]) -> str:
@@ -72,7 +77,8 @@ def _answer_line(answer: dict[str, Any]) -> str:
     found = f"{found:.3f}" if isinstance(found, float) else repr(found)
     passage = " ".join(answer["passage"].split())
     ending = "..." * (len(passage) > _SHOWN_CHARACTERS)
-    return printable(f"{found}  [{answer['id']}] {passage[:_SHOWN_CHARACTERS]}{ending}")
+    mark = " (truncated)" if answer["truncated"] else ""
+    return printable(f"{found}{mark}  [{answer['id']}] {passage[:_SHOWN_CHARACTERS]}{ending}")
 
 
 COMMAND = Command(

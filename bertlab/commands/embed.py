@@ -1,4 +1,4 @@
-"""`bertlab embed`: write sentence and token vectors."""
+"""`bertlab embed`: write a vector for each input."""
 
 from typing import Literal
 
@@ -16,11 +16,15 @@ class EmbedSettings(InferenceSettings):
     normalize: bool | None
     prompt_name: str | None
     tokens: bool
+    preset: Literal["ernie"] | None
 
 
 def run(settings: EmbedSettings) -> None:
     from bertlab.data.sources import open_files
 
+    if settings.preset:
+        pooling = "pooler" if settings.pooling == "auto" else settings.pooling
+        settings = settings.but(pooling=pooling, tokens=True)
     data = settings.data
     with new_folder(settings.out) as folder:
         source = open_files(settings.input, split="test", encoding=data.encoding)
@@ -38,7 +42,7 @@ COMMAND = Command(
     EmbedSettings,
     run,
     examples=[
-        "checkpoint=ERNIE_stable-1.0.1 input=pairs.tsv out=vectors",
-        "checkpoint=sentence-transformers/all-MiniLM-L6-v2 input=lines.txt out=vectors tokens=false",
+        "checkpoint=ERNIE_stable-1.0.1 input=pairs.tsv out=vectors preset=ernie",
+        "checkpoint=sentence-transformers/all-MiniLM-L6-v2 input=lines.txt out=vectors",
     ],
 )

@@ -1,3 +1,5 @@
+"""`bertlab push`: upload a model to the Hugging Face Hub."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -16,10 +18,10 @@ class PushSettings(Settings):
 
 def run(settings: PushSettings) -> None:
     from bertlab.interop.hub import push
+    from bertlab.reports.model_card import public_card
 
-    print(
-        push(Path(settings.checkpoint), settings.repo, private=settings.private, overwrite=settings.overwrite)
-    )
+    options = settings.model_dump(include={"private", "overwrite"})
+    print(push(Path(settings.checkpoint), settings.repo, public_card, **options))
 
 
 COMMAND = Command(PushSettings, run, examples=["checkpoint=outputs/RUN repo=OWNER/NAME"])

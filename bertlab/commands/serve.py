@@ -1,14 +1,12 @@
 """`bertlab serve`: answer HTTP requests with a model."""
 
-import logging
 import os
 import socket
 from importlib.util import find_spec
 from ipaddress import ip_address
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from bertlab.commands import Command
 from bertlab.config.schema import Location
@@ -18,8 +16,6 @@ from bertlab.errors import UserError
 if TYPE_CHECKING:
     from bertlab.serving.service import Service
 
-log = logging.getLogger(__name__)
-
 KEY_VARIABLE = "BERTLAB_API_KEY"
 
 
@@ -28,10 +24,13 @@ class ServeSettings(LoadSettings):
     pooling: Literal["auto", "pooler", "mean", "first"] | None
     max_length: PositiveInt | None
     host: Annotated[str, Field(min_length=1)]
+    auth: bool
     port: Annotated[int, Field(ge=0, le=65535)]
     max_body_bytes: PositiveInt
     max_inputs: PositiveInt
+    max_tokens: PositiveInt
     max_requests: PositiveInt
+    timeout: PositiveFloat
 
 
 def run(settings: ServeSettings) -> None:
@@ -39,47 +38,47 @@ def run(settings: ServeSettings) -> None:
         raise UserError(f"Serving needs {', '.join(absent)}. Install the extra: pip install 'bertlab[serve]'")
     if (key := os.environ.get(KEY_VARIABLE)) is not None and not key.strip():
         raise UserError(f"{KEY_VARIABLE} is empty. Give it a key, or unset it to serve without one.")
-    with _listener(settings.host, settings.port) as listener:
-        if key is None and not ip_address(listener.getsockname()[0]).is_loopback:
-            log.warning(
-                "Anyone who can reach host=%s may use this model. Set %s.", settings.host, KEY_VARIABLE
-            )
-
+    with _listener(settings.host, settings.port, may_be_public=bool(key) or not settings.auth) as listener:
         from bertlab.serving.app import serve
         from bertlab.serving.gate import Limits
         from bertlab.training.runtime.process import tune_for_work
 
         service = service_for(settings)
         tune_for_work()
-        serve(service, Limits(settings.max_body_bytes, settings.max_requests, key and key.strip()), listener)
+        limits = Limits(settings.max_body_bytes, settings.max_requests, settings.timeout, key and key.strip())
+        serve(service, limits, listener)
 
 
 def service_for(settings: ServeSettings) -> "Service":
     from bertlab.inference.embedder import Embedder
     from bertlab.inference.predictor import load_text_model
     from bertlab.interop.load import open_model
+    from bertlab.runs.publishing import public_name
     from bertlab.serving.service import Service
 
     checkpoint = settings.checkpoint
     options = settings.model_dump(include={"precision", "batch_size", "max_length"})
     options["device"] = settings.accelerator
-    name = Path(checkpoint).name if Path(checkpoint).exists() else checkpoint
+    name, limits = public_name(checkpoint), (settings.max_inputs, settings.max_tokens)
     if not settings.pooling and open_model(checkpoint).head is not None:
-        return Service(
-            load_text_model(checkpoint, index=settings.index, **options), name, settings.max_inputs
-        )
+        return Service(load_text_model(checkpoint, index=settings.index, **options), name, *limits)
     if settings.index:
         raise UserError(f"index= is for a model with separated layers, and {name} is served for its vectors.")
     embedder = Embedder(checkpoint, pooling=settings.pooling or "auto", normalize=False, **options)
-    return Service(embedder.pipeline, name, settings.max_inputs)
+    return Service(embedder.pipeline, name, *limits)
 
 
-def _listener(host: str, port: int) -> socket.socket:
+def _listener(host: str, port: int, *, may_be_public: bool) -> socket.socket:
     """Before the model is loaded, so that a port in use shows at once."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        address = socket.getaddrinfo(host, port, family)[0][4]
+        if not (may_be_public or ip_address(address[0]).is_loopback):
+            raise UserError(
+                f"Anyone who can reach host={host} could use this model. Set {KEY_VARIABLE} to a key that "
+                "clients must send, or add auth=false if that is meant."
+            )
+        listener = socket.create_server(address, family=family)
     except OSError as error:
         raise UserError(f"Cannot listen at host={host} port={port}: {error}. Choose another.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or a reply's body waits for an ACK.

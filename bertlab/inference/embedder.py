@@ -15,7 +15,7 @@ from torch import Tensor
 from bertlab.data.batch import Batch, pad, starts_of, to_device
 from bertlab.data.features import Encoded
 from bertlab.data.tokenizer import Budgets, InputEncoder
-from bertlab.errors import UserError, did_you_mean
+from bertlab.errors import UserError, counted, did_you_mean
 from bertlab.inference.pipeline import Pipeline, each_input
 from bertlab.interop.load import open_model
 from bertlab.models.encoder import BareEncoder
@@ -53,7 +53,8 @@ def embed(checkpoint: str | os.PathLike[str], inputs: Iterable[Input], **options
 class Embedder:
     """An encoder, loaded once. `layer` counts from the embeddings at 0, or from the top at -1.
 
-    With `pooling="auto"`, a sentence-transformers model brings its own modules, prompts and `max_length`.
+    With `pooling="auto"`, a sentence-transformers model brings its own modules, prompts and `max_length`,
+    and any other gives the mean.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class Embedder:
         tokenizer, depth = stored.tokenizer(), stored.config.num_hidden_layers
         if not -depth - 1 <= layer <= depth:
             raise UserError(f"layer={layer}, but the model has the layers 0 (its embeddings) to {depth}.")
-        self.layer, self.tokenizer = layer % (depth + 1), tokenizer
+        self.layer = layer % (depth + 1)
         own = sentence_recipe(stored) if pooling == "auto" and self.layer == depth else None
         if own and own.lower_case:
             add_lower_casing(tokenizer)
@@ -95,7 +96,7 @@ class Embedder:
         head.to(number_format.device, torch.float32).eval()
         task = VectorTask(head, own).with_prompt(prompt_name)
         runner = Runner(partial(self.network, first_only=task.first_only), number_format, batch_size)
-        self.pipeline = Pipeline(task, encoder, runner)
+        self.pipeline = Pipeline(task, tokenizer, encoder, runner)
         self.pipeline.chunk_size = batch_size * _BATCHES_PER_CHUNK
         self.pooling = "pooler" if self.network.pooler in list(head.layers) else "+".join(head.modes)
         self.normalize, self.prompt, self.max_length = head.normalizes, task.prompt, encoder.max_length
@@ -103,8 +104,10 @@ class Embedder:
 
     def embed(self, inputs: Iterable[Input], *, prompt_name: str | None = None) -> np.ndarray:
         """float32, [inputs, width]. A lone text counts as a list of one."""
+        is_first_cut = not self.pipeline.truncated
         vectors = [embedding.vector for embedding in self.stream(inputs, prompt_name=prompt_name)]
-        self.pipeline.warn_of_cuts()
+        if is_first_cut and (count := self.pipeline.truncated):  # An array has no place to say so.
+            log.warning("Cut %s to the limit of %d tokens.", counted(count, "input"), self.max_length)
         return np.stack(vectors) if vectors else np.empty((0, self.width), np.float32)
 
     def stream(
@@ -121,19 +124,14 @@ class Embedder:
         return pipeline.results((task.example_from(one, n) for n, one in enumerate(each_input(inputs))), task)
 
     def _plain_head(self, pooling: Pooling, hidden_size: int) -> SentenceHead:
-        head = SentenceHead(["mean" if pooling == "mean" else "first"], hidden_size)
-        if pooling in ("mean", "first"):
-            return head
-        if self.network.pooler is None:
-            obstacle = f"{self.checkpoint} has no pooler"
-        elif not self.network.is_whole:
-            obstacle = "The pooler reads only the top layer"
-        else:
-            head.append(self.network.pooler)
-            return head
+        """Not the pooler by default: unless a task has tuned it, it only says which sentence comes next."""
+        head = SentenceHead(["first" if pooling in ("first", "pooler") else "mean"], hidden_size)
         if pooling == "pooler":
-            raise UserError(f"{obstacle}. Use pooling=mean or pooling=first.")
-        log.info("%s, so each input's vector is that of its first token.", obstacle)
+            if self.network.pooler is None:
+                raise UserError(f"{self.checkpoint} has no pooler. Use pooling=mean or pooling=first.")
+            if not self.network.is_whole:
+                raise UserError("The pooler reads only the top layer. Use pooling=mean or pooling=first.")
+            head.append(self.network.pooler)
         return head
 
 

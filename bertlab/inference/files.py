@@ -1,7 +1,9 @@
 """A loaded model between files: what `bertlab predict`, `index`, `ask` and `embed` do."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import tee
 from pathlib import Path
@@ -17,9 +19,9 @@ from bertlab.data.sources import Source
 from bertlab.data.texts import read_inputs
 from bertlab.errors import UserError, counted
 from bertlab.inference.cache.shortlist import PassageList
-from bertlab.inference.cache.store import StateType
+from bertlab.inference.cache.store import Entry, StateType
 from bertlab.inference.embedder import Embedder
-from bertlab.inference.predictor import Predictor
+from bertlab.inference.predictor import Predictor, with_distinct_ids
 from bertlab.inference.transcriber import Transcriber
 from bertlab.inference.writers import with_kept_columns, write_embeddings, write_predictions
 from bertlab.tasks.ranking.collection import read_corpus, read_queries
@@ -73,8 +75,21 @@ def index_file(
     model: Predictor, source: Source, data: InputSettings, out: Path, dtype: StateType | None
 ) -> None:
     source = source.laid_out(data.columns, data.sheet)
-    passages = model.task.passages_in(source, data.text or data.text_pair, data.id)
-    added = model.index(tqdm(passages, "index", unit=" passages", leave=False, disable=None), out, dtype)
+    read = partial(model.task.passages_in, column=data.text or data.text_pair, id=data.id)
+    # Reading is cheap, and input that is refused halfway should leave the cache as it was.
+    count = sum(1 for _ in with_distinct_ids(read(source), source.description))
+
+    def entries() -> Iterator[Entry]:
+        if source.class_root:  # Each of its files is one text.
+            yield from (Entry(*passage, source.class_root) for passage in read(source))
+            return
+        for file in source.files:
+            with suppress(UserError):  # All have been read once, so it can only be that this one is empty.
+                yield from (Entry(*passage, file) for passage in read(replace(source, files=(file,))))
+
+    added = model.add(
+        tqdm(entries(), "index", count, unit=" passages", leave=False, disable=None), out, dtype
+    )
     cache = model.cache
     assert cache is not None and model.cached_passages is not None
     model.cached_passages.prepare()  # Now, so that a cache which is later read-only has its BM25 index.

@@ -1,7 +1,7 @@
 """The way of new texts through a model: examples, rows of tokens, each row's output, and results."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -10,7 +10,7 @@ import numpy as np
 from bertlab.data.batch import Batch
 from bertlab.data.features import Encoded, Row, chunked, collate
 from bertlab.data.tokenizer import InputEncoder, unknown_token_warnings
-from bertlab.errors import UserError, counted
+from bertlab.errors import UserError
 from bertlab.tasks.base import OutputKind
 from bertlab.training.evaluation import Runner
 
@@ -37,13 +37,11 @@ TaskT = TypeVar("TaskT", bound=Codec)
 
 
 class Pipeline(Generic[TaskT]):
-    def __init__(self, task: TaskT, encoder: InputEncoder, runner: Runner) -> None:
-        self.task, self.encoder, self.runner = task, encoder, runner
+    def __init__(self, task: TaskT, tokenizer: Any, encoder: InputEncoder, runner: Runner) -> None:
+        self.task, self.tokenizer, self.encoder, self.runner = task, tokenizer, encoder, runner
         self.chunk_size = runner.batch_size * BATCHES_PER_CHUNK
         self.truncated = 0  # How many examples have been cut so far.
-        # A server's queue in front of `outputs`, where the rows of all requests meet.
-        self.queue: Callable[[Sequence[Row]], Sequence[Any]] | None = None
-        self._warned: set[str] = set()
+        self._has_warned = False
 
     def results(self, examples: Iterable[Any], task: Codec) -> Iterator[Any]:
         """In order, and in bounded memory. `task` is the form of `self.task` that made these examples."""
@@ -52,25 +50,22 @@ class Pipeline(Generic[TaskT]):
             self.truncated += sum(example.truncated for example in encoded)
             rows = [row for example in encoded for row in example.rows]
             self._warn_of_unknown_tokens(rows)
-            outputs = (self.queue or self.outputs)(rows)
-            yield from map(task.decode, encoded, by_example(encoded, outputs))
+            for example, outputs in zip(encoded, by_example(encoded, self.outputs(rows)), strict=True):
+                yield self.decode(task, example, outputs)
 
     def outputs(self, rows: Sequence[Row]) -> list[Any]:
         lengths = np.array([self._sort_key(row) for row in rows])
         return self.runner.outputs(lengths, lambda some: collate([rows[n] for n in some]), self.task.per_row)
 
-    def warn_of_cuts(self) -> None:
-        if self.truncated and "cuts" not in self._warned:
-            self._warned.add("cuts")
-            inputs = counted(self.truncated, "input")
-            log.warning("Cut %s to the limit of %d tokens.", inputs, self.encoder.max_length)
+    def decode(self, task: Codec, example: Encoded, outputs: Sequence[Any]) -> Any:
+        return task.decode(example, outputs)
 
     def _warn_of_unknown_tokens(self, rows: Sequence[Row]) -> None:
-        if "unknown" not in self._warned:
+        if not self._has_warned:
             ids = np.fromiter(chain.from_iterable(row["input_ids"] for row in rows), np.int64)
             counts = self.encoder.token_kinds.tally(np.bincount(ids))
             for warning in unknown_token_warnings(counts, "these inputs"):
-                self._warned.add("unknown")
+                self._has_warned = True
                 log.warning("%s", warning)
 
     def _sort_key(self, row: Row) -> int:

@@ -4,7 +4,7 @@ import heapq
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +12,22 @@ import numpy as np
 
 from bertlab.data.batch import PackedBatch
 from bertlab.data.columns import candidates, joined, plain
-from bertlab.data.features import Row, chunked
+from bertlab.data.features import Encoded, Row, chunked
 from bertlab.data.rows import BrokenRow
 from bertlab.data.tokenizer import encodable
 from bertlab.errors import UserError, counted
 from bertlab.inference.cache.indexer import Indexer
 from bertlab.inference.cache.shortlist import CachedPassages, PassageList
-from bertlab.inference.cache.store import Passage, PassageCache, StateType
-from bertlab.inference.pipeline import Pipeline, each_input
+from bertlab.inference.cache.store import Entry, Passage, PassageCache, StateType
+from bertlab.inference.pipeline import Codec, Pipeline, each_input
 from bertlab.inference.transcriber import Transcriber
 from bertlab.interop.load import open_model
 from bertlab.models.decomposed.network import DecomposedNetwork, Segment
 from bertlab.models.io.load import build_network, trained_model
+from bertlab.models.io.sentence_transformers import scores_by_sigmoid
 from bertlab.models.io.stored import StoredModel
-from bertlab.tasks.base import TextTask
-from bertlab.tasks.calibration import Calibration
+from bertlab.tasks.base import RankingKey, TextTask
+from bertlab.tasks.calibration import Calibration, sigmoid
 from bertlab.tasks.registry import task_of
 from bertlab.tasks.setup import stored_input_encoder
 from bertlab.training.evaluation import Runner
@@ -90,7 +91,8 @@ class Predictor(Pipeline[TextTask]):
         self.network.to(precision.device, precision.weights)
         self.cache: PassageCache | None = None
         self.cached_passages: CachedPassages | None = None
-        super().__init__(task, encoder, Runner(self.network, precision, batch_size))
+        self.has_sigmoid = task.output == "scores" and scores_by_sigmoid(stored)
+        super().__init__(task, tokenizer, encoder, Runner(self.network, precision, batch_size))
 
     def predict(self, inputs: Iterable[Any]) -> list[Prediction]:
         """One prediction for each input, in order, as the lines of `predictions.jsonl`.
@@ -98,14 +100,13 @@ class Predictor(Pipeline[TextTask]):
         An input is a text, a `(text, text_pair)` or `(question, context)` tuple, or a dict with those
         keys; for multiple choice, a dict with `context`, `question` and `options`. A reranker also
         takes `(query, candidates)`. A dict's `id` is kept, and it may have the columns of training.
-        A lone text or dict counts as a list of one.
+        A lone text, dict or pair counts as a list of one. `truncated` says whether an input was cut.
         """
-        inputs = list(each_input(inputs))
+        inputs = [inputs] if self._is_one_pair(inputs) else list(each_input(inputs))
         task = self.task.for_inputs(inputs)
         inputs = with_usual_keys(inputs, task)
-        predictions = list(self.results((task.example_from(one, n) for n, one in enumerate(inputs)), task))
-        self.warn_of_cuts()
-        return with_own_ids(inputs, predictions)
+        examples = (task.example_from(one, number) for number, one in enumerate(inputs))
+        return with_own_ids(inputs, self.results(examples, task))
 
     def index(self, passages: Passages, out: StrPath, dtype: StateType | None = None) -> int:
         """Add texts or `(id, text)` pairs to the cache in the folder `out`, and answer from it from now on.
@@ -113,10 +114,7 @@ class Predictor(Pipeline[TextTask]):
         Returns how many texts were new. Without ids, they are numbered in the order of indexing. An id
         that is indexed again gets the new text.
         """
-        checked = _warning_of_shared_ids(_as_passages(passages))
-        cache, added = self.indexer.index(checked, self._segments_for, Path(out).expanduser(), dtype)
-        self.answer_from(cache)
-        return added
+        return self.add((Entry(*one) for one in _as_passages(passages)), out, dtype)
 
     def ask(
         self,
@@ -149,10 +147,28 @@ class Predictor(Pipeline[TextTask]):
         chosen: Iterable[Passage] = searched if candidates is None else searched.best(question, candidates)
         if ids is not None and self.cache is not None:
             chosen = self.cache.passages(map(_plain_id, ids))
-        answers = self._answers(question, chosen)
-        return (
-            sorted(answers, key=key, reverse=True) if top_k is None else heapq.nlargest(top_k, answers, key)
-        )
+        return best_answers(self._answers(question, chosen), key, top_k)
+
+    def add(self, entries: Iterable[Entry], out: StrPath, dtype: StateType | None) -> int:
+        """As `index`, for passages that may come from a file."""
+        cut: set[int] = set()
+        segments_for = partial(self._segments_for, cut=cut)
+        cache, added = self.indexer.index(entries, segments_for, Path(out).expanduser(), dtype)
+        self.answer_from(cache)
+        if cut:
+            log.warning(
+                "The model reads only the start of %s, so what stands later in them is never scored. "
+                "Split such texts into shorter passages.", counted(len(cut), "long passage"),
+            )  # fmt: skip
+        return added
+
+    def accepts(self, given: Any) -> bool:
+        """Whether that is one valid input."""
+        try:
+            self.task.for_inputs([given]).example_from(given, 0)
+        except UserError:
+            return False
+        return True
 
     def pair_of(self, question: str, passage: str) -> tuple[str, str]:
         return (passage, question) if self.task.cached == "first" else (question, passage)
@@ -162,6 +178,12 @@ class Predictor(Pipeline[TextTask]):
         if self.cache is not None:
             self.indexer.repair(self.cache)
         return outputs
+
+    def decode(self, task: Codec, example: Encoded, outputs: Sequence[Any]) -> Prediction:
+        # A cross-encoder's task becomes another one for lists of candidates. Its scores must not change.
+        if self.has_sigmoid and type(task) is not type(self.task):
+            outputs = list(map(sigmoid, outputs))
+        return task.decode(example, outputs) | {"truncated": example.truncated}
 
     @cached_property
     def indexer(self) -> Indexer:
@@ -176,16 +198,26 @@ class Predictor(Pipeline[TextTask]):
         self.cache = self.indexer.network.store = cache
         self.cached_passages = CachedPassages(cache)
 
+    def _is_one_pair(self, inputs: Any) -> bool:
+        """A tuple is how a pair is written, and also a collection of inputs."""
+        if not (isinstance(inputs, tuple) and len(inputs) == 2 and self.accepts(inputs)):
+            return False
+        if isinstance(inputs[1], str) and self.accepts(inputs[0]):
+            raise UserError("This model takes both texts and pairs. Write [(a, b)] for one pair, or [a, b].")
+        return True
+
     def _answers(self, question: str, passages: Iterable[Passage]) -> Iterator[Prediction]:
         for chunk in chunked(passages, self.chunk_size):
-            predictions = self.predict([self.pair_of(question, text) for _, text in chunk])
-            for (passage_id, text), prediction in zip(chunk, predictions, strict=True):
-                yield prediction | {"id": passage_id, "passage": text}
+            yield from as_answers(chunk, self.predict([self.pair_of(question, text) for _, text in chunk]))
 
-    def _segments_for(self, texts: Sequence[str]) -> list[Segment]:
-        """The cached side of the inputs that these passages will be part of."""
+    def _segments_for(self, texts: Sequence[str], cut: set[int]) -> list[Segment]:
+        """The cached side of these passages' inputs. `cut` gets the hash of each that loses tokens."""
         encoder, is_first = self.encoder, self.indexer.network.layout.cached == "first"
-        parts = (part for ids in encoder.tokenize(texts) for part in self.task.cached_parts(ids, encoder))
+        parts = []
+        for text, ids in zip(texts, encoder.tokenize(texts), strict=True):
+            parts += (own := self.task.cached_parts(ids, encoder))
+            if sum(map(len, own)) < len(ids) or own[-1] != ids[len(ids) - len(own[-1]) :]:
+                cut.add(hash(text))
         rows = [(encoder.join(part, []) if is_first else encoder.join([], part))._asdict() for part in parts]
         return self.indexer.cached_segments(PackedBatch.of(rows)) if rows else []
 
@@ -227,26 +259,37 @@ def with_own_ids(inputs: Iterable[Any], predictions: Iterable[Prediction]) -> li
     ]
 
 
+def as_answers(passages: Iterable[Passage], predictions: Iterable[Prediction]) -> Iterator[Prediction]:
+    for (passage_id, text), prediction in zip(passages, predictions, strict=True):
+        yield prediction | {"id": passage_id, "passage": text}
+
+
+def best_answers(answers: Iterable[Prediction], key: RankingKey, count: int | None) -> list[Prediction]:
+    return sorted(answers, key=key, reverse=True) if count is None else heapq.nlargest(count, answers, key)
+
+
 def _as_passages(passages: Iterable[Any]) -> Iterator[tuple[Any, str]]:
-    for given in passages.items() if isinstance(passages, Mapping) else each_input(passages):
+    def passage_from(given: Any) -> tuple[Any, str]:
         passage = (None, given) if isinstance(given, str) else given
         if not (isinstance(passage, Sequence) and len(passage) == 2 and isinstance(passage[1], str)):
             raise UserError(f"A passage should be a text or an (id, text) pair, not {given!r:.80}.")
-        yield None if passage[0] is None else _plain_id(passage[0]), encodable(passage[1])
+        return None if passage[0] is None else _plain_id(passage[0]), encodable(passage[1])
+
+    given = passages.items() if isinstance(passages, Mapping) else each_input(passages)
+    return with_distinct_ids(map(passage_from, given), "The input")
 
 
-def _warning_of_shared_ids(passages: Iterable[tuple[Any, str]]) -> Iterator[tuple[Any, str]]:
+def with_distinct_ids(passages: Iterable[tuple[Any, str]], holder: str) -> Iterator[tuple[Any, str]]:
+    """Passages without ids get numbers, which those of the others could collide with."""
     hashes: dict[Any, int] = {}
-    shared = []
     for own, text in passages:
-        if own is not None and hashes.setdefault(own, hash(text)) != hash(text):
-            shared.append(own)
+        if hashes.setdefault(own, hash(text)) != hash(text) and own is not None:
+            raise UserError(f"{holder} has two passages with the id {own!r}. Give each passage its own id.")
+        if None in hashes and len(hashes) > 1:
+            raise UserError(
+                f"{holder} has passages with an id and others without (see {text[:40]!r}). Give ids to all."
+            )
         yield own, text
-    if shared:
-        log.warning(
-            "%s replaced an earlier one with the same id, such as %r. Give each passage its own id.",
-            counted(len(shared), "passage"), shared[0],
-        )  # fmt: skip
 
 
 def _plain_id(given: Any) -> str | int:

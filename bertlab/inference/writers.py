@@ -3,11 +3,13 @@
 import csv
 import json
 import math
+import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import tee
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from bertlab.data.texts import TextExample
 from bertlab.errors import UserError, did_you_mean
 from bertlab.inference.embedder import Embedder, Embedding
 from bertlab.runs import atomic
+from bertlab.runs.checksums import checksum_of
 from bertlab.runs.spreadsheet import as_text
 
 EMBEDDINGS_FORMAT = 1
@@ -30,12 +33,14 @@ Predict = Callable[[Iterable[Any]], Iterable[Mapping[str, Any]]]
 def write_predictions(predictions: Iterable[Mapping[str, Any]], out: Path) -> int:
     """In the format of the suffix, whole or not at all. Returns their number."""
     count, is_csv = 0, out.suffix.lower() == ".csv"
-    # The byte-order mark makes Excel read a CSV file as UTF-8.
-    encoding = "utf-8-sig" if is_csv else "utf-8"
+    out.parent.mkdir(parents=True, exist_ok=True)
+    # A file without a name is gone with its process, however that ends.
     with (
-        atomic.atomic_path(out) as aside,
-        aside.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
+        atomic.writing_to(out),
+        TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", newline="", dir=out.parent) as file,
     ):
+        if is_csv:
+            file.write("\ufeff")  # It makes Excel read the file as UTF-8.
         table = csv.writer(file)
         for count, prediction in enumerate(
             tqdm(predictions, "predict", unit=" inputs", leave=False, disable=None), 1
@@ -47,6 +52,9 @@ def write_predictions(predictions: Iterable[Mapping[str, Any]], out: Path) -> in
             if count == 1:
                 table.writerow(map(as_text, values))
             table.writerow(map(_cell, values.values()))
+        file.seek(0)
+        with atomic.atomic_path(out) as aside, aside.open("w", encoding="utf-8", newline="") as named:
+            shutil.copyfileobj(file, named)
     return count
 
 
@@ -155,8 +163,16 @@ def write_embeddings(
                 add_offset(np.array([token_count]))
     keys = ("checkpoint", "pooling", "layer", "normalize", "prompt", "max_length")
     about = {"format": EMBEDDINGS_FORMAT, **{key: getattr(embedder, key) for key in keys}}
-    atomic.write_json(folder / "embeddings.json", about | {"rows": rows, "truncated": truncated})
+    atomic.write_json(
+        folder / "embeddings.json",
+        about | {"rows": rows, "truncated": truncated, "crc32": checksums_in(folder)},
+    )
     return rows, truncated
+
+
+def checksums_in(folder: Path) -> dict[str, int]:
+    """By file name, for whichever program reads these files later."""
+    return {file.name: checksum_of(file) for file in sorted(folder.iterdir())}
 
 
 @contextmanager

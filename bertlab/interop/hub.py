@@ -1,16 +1,21 @@
 """A model folder and its card, as one commit to a repository on the Hugging Face Hub."""
 
+import json
 import logging
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 
 from httpx2 import HTTPError
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 
-from bertlab.errors import RunError, UserError
+from bertlab.errors import RunError, UserError, first_line
 from bertlab.models.io.load import listed
-from bertlab.models.io.stored import StoredModel, first_line
+from bertlab.models.io.sentence_transformers import sentence_recipe
+from bertlab.models.io.stored import CHECKSUMS, StoredModel
 from bertlab.resources import VERSION
+from bertlab.runs.publishing import without_paths
 
 log = logging.getLogger(__name__)
 
@@ -20,22 +25,26 @@ _MODEL_FILES = (
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
 )
-_MODULE_FILES = ("[0-9]*_*/config.json", "[0-9]*_*/model.safetensors")  # Of sentence-transformers' modules.
+_MODULE_FILES = (
+    "config.json",
+    "model.safetensors",
+)  # In the folder of each of sentence-transformers' modules.
+# Other forms of an earlier model, which some runtimes would prefer to the new one.
+_OTHER_FORMS = (
+    *("onnx/*", "openvino/*", "coreml/*", "[0-9]*_*/*", "*.onnx", "*.onnx?data", "*.gguf", "adapter_*"),
+    *("pytorch_model*", "tf_model*", "flax_model*", "rust_model.ot", CHECKSUMS),
+)
+
+Files = Mapping[str, Path | bytes]  # By their names in the repository.
 
 
-def push(checkpoint: Path, repo: str, *, private: bool, overwrite: bool) -> str:
-    """Returns the repository's address."""
+def push(
+    checkpoint: Path, repo: str, card_of: Callable[[Path], str | None], *, private: bool, overwrite: bool
+) -> str:
+    """Returns the repository's address. `card_of` gives a model folder's card as others may see it."""
     if not checkpoint.is_dir():
         raise UserError(f"checkpoint={checkpoint} is not a run or a model folder on this machine.")
-    folder = Path(StoredModel.open(str(checkpoint)).location)
-    found = {one.relative_to(folder).as_posix(): one for one in sorted(folder.rglob("*")) if not one.is_dir()}
-    files = {name: file for name, file in found.items() if _is_of_model(name)}
-    if not any(name.endswith(".safetensors") and "/" not in name for name in files):
-        raise UserError(f"{folder} has no weights as safetensors. Make them with bertlab convert.")
-    if links := [file for file in files.values() if file.is_symlink()]:
-        raise UserError(f"{links[0]} is a link, which could lead to any file. Copy the file into its place.")
-    if others := sorted(found.keys() - files.keys()):
-        log.info("Left out, as no part of the model: %s", listed(others))
+    files = _public_files(StoredModel.open(str(checkpoint)), card_of)
     try:
         return _upload(HfApi(), files, repo, private, overwrite)
     except HFValidationError as error:
@@ -51,7 +60,30 @@ def push(checkpoint: Path, repo: str, *, private: bool, overwrite: bool) -> str:
         raise RunError(f"Cannot reach the Hub: {first_line(error)}") from error
 
 
-def _upload(hub: HfApi, files: dict[str, Path], repo: str, private: bool, overwrite: bool) -> str:
+def _public_files(stored: StoredModel, card_of: Callable[[Path], str | None]) -> Files:
+    folder = Path(stored.location)
+    # Reading the chain refuses one that would not load from the files that are sent.
+    modules = stored.repository.read_json("modules.json", []) if sentence_recipe(stored) else []
+    of_modules = {Path(module["path"], name).as_posix() for module in modules for name in _MODULE_FILES}
+    found = {one.relative_to(folder).as_posix(): one for one in sorted(folder.rglob("*")) if not one.is_dir()}
+    files = {name: file for name, file in found.items() if _is_of_model(name) or name in of_modules}
+    if not any(name.endswith(".safetensors") and "/" not in name for name in files):
+        raise UserError(f"{folder} has no weights as safetensors. Make them with bertlab convert.")
+    if links := [file for file in files.values() if file.is_symlink()]:
+        raise UserError(f"{links[0]} is a link, which could lead to any file. Copy the file into its place.")
+    if others := sorted(found.keys() - files.keys() - {CHECKSUMS}):
+        log.info("Left out, as no part of the model: %s", listed(others))
+    public: dict[str, Path | bytes] = dict(files)
+    for name in files.keys() & {"config.json", "tokenizer_config.json"}:
+        config = json.loads(files[name].read_bytes())
+        if (cleaned := without_paths(config)) != config:
+            public[name] = json.dumps(cleaned, indent=2).encode()
+    if (card := card_of(folder)) is not None:
+        public["README.md"] = card.encode()
+    return public
+
+
+def _upload(hub: HfApi, files: Files, repo: str, private: bool, overwrite: bool) -> str:
     address = hub.create_repo(repo, private=private, exist_ok=True)
     about = hub.model_info(address.repo_id)
     if private and not about.private:
@@ -60,7 +92,10 @@ def _upload(hub: HfApi, files: dict[str, Path], repo: str, private: bool, overwr
         )
     if about.private and not private:
         raise UserError(f"{repo} is private already, with all its history. Make it public on the Hub first.")
-    earlier = [one.rfilename for one in about.siblings or () if _is_of_model(one.rfilename)]
+    present = [one.rfilename for one in about.siblings or ()]
+    earlier = [
+        name for name in present if _is_of_model(name) or any(fnmatch(name, one) for one in _OTHER_FORMS)
+    ]
     if earlier and not overwrite:
         raise UserError(f"{repo} has a {earlier[0]} already. Choose another repo=, or add overwrite=true.")
     # An earlier model's thresholds or weights must not outlive it.
@@ -75,5 +110,4 @@ def _upload(hub: HfApi, files: dict[str, Path], repo: str, private: bool, overwr
 
 
 def _is_of_model(name: str) -> bool:
-    patterns = {0: _MODEL_FILES, 1: _MODULE_FILES}.get(name.count("/"), ())
-    return any(map(Path(name).match, patterns))
+    return "/" not in name and any(fnmatch(name, pattern) for pattern in _MODEL_FILES)

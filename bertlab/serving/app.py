@@ -1,8 +1,10 @@
 """The application: its routes, its gate, and how each kind of error is answered."""
 
 import logging
+import math
 import signal
 import socket
+import sys
 from typing import Any
 
 import uvicorn
@@ -17,12 +19,15 @@ from bertlab.errors import RunError, UserError
 from bertlab.resources import VERSION
 from bertlab.serving import cohere, hugging_face, openai, own
 from bertlab.serving.gate import Gate, Limits
-from bertlab.serving.service import Refusal, Service
+from bertlab.serving.refusal import Refusal
+from bertlab.serving.service import Service
 
 log = logging.getLogger(__name__)
 
 _DIALECTS = (hugging_face.router, openai.router, cohere.router, own.router)
 _MOST_PROBLEMS = 3  # In one message.
+# A pass gives up Python's lock at each of its operations, and waits this long for it if a thread is busy.
+_SWITCH_SECONDS = 1e-4
 
 
 def build_app(service: Service, limits: Limits) -> FastAPI:
@@ -44,13 +49,19 @@ def build_app(service: Service, limits: Limits) -> FastAPI:
 
 def server_for(service: Service, limits: Limits) -> uvicorn.Server:
     config = uvicorn.Config(
-        build_app(service, limits), log_config=None, access_log=False, lifespan="off", ws="none"
+        build_app(service, limits),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=math.ceil(limits.seconds),
     )
     return uvicorn.Server(config)
 
 
 def serve(service: Service, limits: Limits, listener: socket.socket) -> None:
-    """Until SIGTERM or Ctrl-C. What is in flight by then is still answered."""
+    """Until SIGTERM or Ctrl-C. What is in flight by then is still answered, within the time limit."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
     server = server_for(service, limits)
     # uvicorn raises the signal again once it has stopped in good order, which is no failure.
     before = signal.signal(signal.SIGTERM, server.handle_exit)
@@ -61,7 +72,7 @@ def serve(service: Service, limits: Limits, listener: socket.socket) -> None:
         server.run([listener])
     finally:
         signal.signal(signal.SIGTERM, before)
-        service.batcher.close()
+        service.workers.close()
 
 
 def _refuse(scope: Scope, refusal: Refusal) -> Response:

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
+from weakref import ref
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from bertlab.data.features import Row
 
 _MOST_LANES = 2
 _PATIENCE = 0.1  # Of the time that the last pass took.
+_LULL_SECONDS = 1.0  # After so long without work, a batcher needs no cores kept free.
 
 
 @dataclass(eq=False)
@@ -33,6 +36,7 @@ class Batcher:
 
     Cores share a small batch badly, as each of them goes through all the weights for a few rows. So with
     several requests at hand, the `cores` divide into lanes that run their own passes. A lone request has all.
+    While its `rival` is busy, a batcher leaves it a lane's share of the cores.
     """
 
     def __init__(
@@ -50,6 +54,8 @@ class Batcher:
         self._open_rows = 0  # Waiting, or in a pass.
         self._changed = threading.Condition()
         self._is_closed = False
+        self._last_pass = -math.inf
+        self.rival: Batcher | None = None
         self._threads = [
             threading.Thread(target=self._work, name="bertlab-model", daemon=True) for _ in range(self._lanes)
         ]
@@ -60,9 +66,13 @@ class Batcher:
     def is_alive(self) -> bool:
         return all(thread.is_alive() for thread in self._threads)
 
+    @property
+    def is_busy(self) -> bool:
+        return self._open_rows > 0 or time.monotonic() - self._last_pass < _LULL_SECONDS
+
     def submit(self, rows: Sequence[Row]) -> Future[list[np.ndarray]]:
+        """Cancelling the future drops the rows that still wait."""
         job = _Job(rows, sorted(range(len(rows)), key=lambda index: len(rows[index]["input_ids"])))
-        job.result.set_running_or_notify_cancel()  # From here on, only the lanes settle it.
         if not rows:
             job.result.set_result([])
             return job.result
@@ -70,6 +80,7 @@ class Batcher:
             self._jobs.append(job)
             self._open_rows += len(rows)
             self._changed.notify_all()
+        job.result.add_done_callback(partial(self._drop, ref(job)))  # A cycle would keep its rows alive.
         return job.result
 
     def close(self) -> None:
@@ -92,13 +103,16 @@ class Batcher:
             self._run(batch)
             self._end_turn(batch, lanes, time.monotonic() - started)
 
+    def _open_lanes(self) -> int:
+        return self._free_lanes - bool(self._lanes > 1 and self.rival and self.rival.is_busy)
+
     def _next_turn(self) -> tuple[_Batch, int] | None:
         """A batch, and how many lanes it has taken."""
         with self._changed:
-            self._changed.wait_for(lambda: self._free_lanes if self._jobs else self._is_closed)
+            self._changed.wait_for(lambda: self._open_lanes() > 0 if self._jobs else self._is_closed)
             if not self._jobs:
                 return None
-            lanes = self._free_lanes if len(self._jobs) == 1 else 1
+            lanes = max(self._open_lanes(), 1) if len(self._jobs) == 1 else 1
             self._free_lanes -= lanes
             # A lane that took more than its share would leave the other with passes of a row or two.
             size = min(math.ceil(self._open_rows * lanes / self._lanes), self._batch_size)
@@ -117,6 +131,7 @@ class Batcher:
         answered = len({job for job, _ in batch if job.result.done()})
         with self._changed:
             self._open_rows -= len(batch)
+            self._last_pass = time.monotonic()
             self._changed.wait_for(
                 lambda: self._is_closed or sum(len(job.waiting) for job in self._jobs) >= answered,
                 _PATIENCE * seconds,
@@ -139,14 +154,17 @@ class Batcher:
         with self._changed:
             for (job, index), output in zip(batch, outputs, strict=True):
                 job.outputs[index] = output
-                if len(job.outputs) == len(job.rows):
+                if len(job.outputs) == len(job.rows) and job.result.set_running_or_notify_cancel():
                     job.result.set_result([job.outputs[number] for number in range(len(job.rows))])
 
     def _fail(self, job: _Job, error: Exception) -> None:
         with self._changed:
-            if job.result.done():  # It has failed in the other lane too.
-                return
-            if job.waiting:
+            # It may have failed in the other lane too.
+            if not job.result.done() and job.result.set_running_or_notify_cancel():
+                job.result.set_exception(error)
+
+    def _drop(self, reference: Callable[[], _Job | None], _result: Future) -> None:
+        with self._changed:
+            if (job := reference()) and job.waiting:
                 self._jobs.remove(job)
                 self._open_rows -= len(job.waiting)
-            job.result.set_exception(error)

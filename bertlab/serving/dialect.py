@@ -1,13 +1,14 @@
 """What the routes of all the APIs share: request bodies, replies, and the form of an error."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
-from bertlab.serving.service import Refusal, Service
+from bertlab.serving.refusal import Refusal
+from bertlab.serving.service import Result, Service
 
 _ERROR_TYPES = {
     400: "Empty",
@@ -44,10 +45,31 @@ class Json(Response):
         return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()
 
 
+def reply(content: Any, results: Sequence[Result]) -> Json:
+    """For an API whose JSON has no place to say how many inputs were cut."""
+    return Json(content, headers={"X-Truncated-Inputs": str(sum(one.truncated for one in results))})
+
+
 class Body(BaseModel):
     """A field that the server does not know is refused, rather than left without effect."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        """Some clients send every field that they have, with null for those that were not set."""
+        return (
+            {key: one for key, one in given.items() if one is not None} if isinstance(given, dict) else given
+        )
+
+
+def _finite(given: Any) -> Any:
+    try:
+        json.dumps(given, allow_nan=False)
+    except ValueError:
+        raise ValueError("JSON has no NaN or Infinity, so send null for those") from None
+    return given
 
 
 def _no_token_ids(given: Any) -> Any:
@@ -67,4 +89,5 @@ async def _service(request: Request) -> Service:
 
 
 Texts = Annotated[str | list[str], BeforeValidator(_no_token_ids)]
+SENT_BACK = AfterValidator(_finite)  # For a field of which the reply repeats a part.
 Served = Annotated[Service, Depends(_service)]

@@ -1,5 +1,6 @@
-"""What every request passes before its body is read: the key, the limits, and the counters."""
+"""What every request passes through: the key, the limits, the counters, and its client's presence."""
 
+import asyncio
 import hmac
 import time
 from collections.abc import Callable
@@ -9,16 +10,18 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from bertlab.serving.service import Refusal
+from bertlab.serving.refusal import Refusal
 
-# Neither a probe nor a browser's address bar sends a key.
-_OPEN_PATHS = ("/health", "/docs", "/openapi.json")
+# Neither a probe, a scraper nor a browser's address bar sends a key.
+_OPEN_PATHS = ("/", "/health", "/ping", "/metrics", "/docs", "/openapi.json")
+_HUNG_UP = 499  # As nginx counts it.
 
 
 @dataclass(frozen=True)
 class Limits:
     body_bytes: int
     requests: int
+    seconds: float  # For a body to arrive, and for a request to finish once the server stops.
     key: str | None = None
 
     def too_large(self) -> Refusal:
@@ -47,7 +50,7 @@ class Gate:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        started, status = time.perf_counter(), 500
+        started, status = time.perf_counter(), 0
 
         async def noting_status(message: Message) -> None:
             nonlocal status
@@ -58,17 +61,49 @@ class Gate:
         is_work = refusal is None and scope["method"] == "POST"
         self._in_flight += is_work
         try:
-            await (self._refuse(scope, refusal) if refusal else self._app)(scope, receive, noting_status)
+            refusal = refusal or await self._answer(scope, receive, noting_status)
+            if refusal and not status:
+                await self._refuse(scope, refusal)(scope, receive, noting_status)
         finally:
             self._in_flight -= is_work
             # Never the client's own path, since those are endless.
             route = getattr(scope.get("route"), "path", "none")
-            self._requests.labels(route, status).inc()
+            self._requests.labels(route, status or 500).inc()
             self._seconds.labels(route).observe(time.perf_counter() - started)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> Refusal | None:
+        """Run the route for as long as anyone waits for it. Returns what ended it early, if anything did."""
+        deadline = asyncio.timeout(self._limits.seconds)
+        watchers: list[asyncio.Task[None]] = []
+
+        async def watch() -> None:
+            await receive()  # After the body, the only message is that the client has gone.
+            deadline.reschedule(0)
+
+        async def receive_then_watch() -> Message:
+            message = await receive()
+            if not (message.get("more_body") or watchers or deadline.expired()):
+                deadline.reschedule(None)
+                watchers.append(asyncio.create_task(watch()))
+            return message
+
+        try:
+            async with deadline:
+                await self._app(scope, receive_then_watch, send)
+        except TimeoutError:
+            if watchers:
+                return Refusal(_HUNG_UP, "The client has hung up.")
+            return Refusal(408, f"The body did not arrive within timeout={self._limits.seconds:g} seconds.")
+        except asyncio.CancelledError:  # By uvicorn, whose patience after SIGTERM has run out.
+            return Refusal(503, "The server is stopping. Send the request again.")
+        finally:
+            for watcher in watchers:
+                watcher.cancel()
+        return None
 
     def _refusal(self, scope: Scope) -> Refusal | None:
         headers, limits = Headers(scope=scope), self._limits
-        if limits.key and scope["path"] not in _OPEN_PATHS:
+        if limits.key and not (scope["method"] in ("GET", "HEAD") and scope["path"] in _OPEN_PATHS):
             scheme, _, key = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(
                 key.encode("latin-1"), limits.key.encode()

@@ -1,14 +1,19 @@
 """The routes of text-embeddings-inference, and the one that huggingface_hub's InferenceClient posts to."""
 
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from pydantic import PositiveInt
 
 from bertlab.errors import UserError
-from bertlab.serving.dialect import Body, Dialect, Json, Served, Texts
-from bertlab.serving.service import Result, Service
+from bertlab.models.pooling import Measure, similarities
+from bertlab.serving.dialect import Body, Dialect, Json, Served, Texts, reply
+from bertlab.serving.entities import Aggregation, Strategy
+from bertlab.serving.service import Cut, Result, Service
 from bertlab.tasks.calibration import log_softmax, sigmoid
+from bertlab.tasks.tagging.tags import OUTSIDE
 
 router = Dialect("text-embeddings-inference and huggingface_hub")
 
@@ -16,22 +21,41 @@ Function = Literal["sigmoid", "softmax", "none"]
 
 
 class _Truncating(Body):
-    truncate: bool | None = None  # False refuses an input that is too long.
-    truncation_direction: Literal["right", "Right"] = "right"
+    truncate: bool = True  # False refuses an input that is too long.
+    truncation_direction: Literal["right", "Right", "left", "Left"] = "right"
 
     @property
-    def may_cut(self) -> bool:
-        return self.truncate is not False
+    def cut(self) -> Cut:
+        if not self.truncate:
+            return None
+        return "left" if self.truncation_direction.lower() == "left" else "right"
 
 
 class _Embedding(_Truncating):
     normalize: bool = True
     dimensions: PositiveInt | None = None
     prompt_name: str | None = None
+    encoding_format: Literal["float"] = "float"
 
 
 class Embed(_Embedding):
     inputs: Texts
+
+
+class Sentences(Body):
+    source_sentence: str
+    sentences: list[str]
+
+
+class Similarity(Body):
+    inputs: Sentences
+    parameters: _Embedding = _Embedding()
+
+
+class Tokenize(Body):
+    inputs: Texts
+    add_special_tokens: bool = True
+    prompt_name: str | None = None
 
 
 class Predict(_Truncating):
@@ -49,28 +73,68 @@ class Rerank(_Truncating):
 class Parameters(Body):
     top_k: PositiveInt | None = None
     function_to_apply: Function | None = None
-    aggregation_strategy: Literal["first", "simple"] | None = None
+    aggregation_strategy: Strategy = "first"
+    ignore_labels: list[str] = [OUTSIDE]
+    stride: int | None = None  # It asks for all of a long text to be read, as it always is.
+    max_answer_len: PositiveInt | None = None
+    max_question_len: PositiveInt | None = None
+    handle_impossible_answer: bool | None = None
 
 
 class Pipeline(_Embedding):
-    inputs: str | dict[str, Any] | list[str | dict[str, Any]]
+    """It may also be the request for the model's own route of text-embeddings-inference."""
+
+    inputs: str | dict[str, Any] | list[str | list[str] | dict[str, Any]] | None = None
     parameters: Parameters = Parameters()
+    options: dict[Literal["wait_for_model", "use_cache"], bool] = {}  # They change no answer.
+    raw_scores: bool = False
+    query: str | None = None
+    texts: list[str] | None = None
+    return_text: bool = False
 
 
+_SPAN_KEYS = {  # The pipeline's names for the task's keys.
+    "max_answer_len": "max_answer_length",
+    "max_question_len": "query_length",
+    "handle_impossible_answer": "unanswerable",
+}
+_FOR_ALL = {"inputs", "parameters", "options", *_Truncating.model_fields}
 # For each kind of model that the route / serves, the options that apply.
 _OPTIONS = {
-    "vectors": {"normalize", "dimensions", "prompt_name"},
-    "classes": {"top_k", "function_to_apply"},
-    "scores": {"top_k", "function_to_apply"},
-    "entities": {"aggregation_strategy"},
-    "answers": set(),
+    "vectors": {*_Embedding.model_fields},
+    "classes": {"top_k", "function_to_apply", *Rerank.model_fields},
+    "scores": {"top_k", "function_to_apply", *Rerank.model_fields},
+    "entities": {"aggregation_strategy", "ignore_labels", "stride"},
+    "answers": {*_SPAN_KEYS},
 }
+_PAIR_OR_BATCH = 'Write a batch as [["a"], ["b"], ["c"]], and pairs as [["a", "b"]].'
 
 
 @router.post("/embed")
 async def embed(body: Embed, service: Served) -> Json:
     """A list of vectors, one for each text."""
-    return Json((await _vectors(service, body.inputs, body)).tolist())
+    vectors, results = await _vectors(service, body.inputs, body)
+    return reply(vectors.tolist(), results)
+
+
+@router.post("/similarity")
+async def similarity(body: Similarity, service: Served) -> Json:
+    """Of each sentence to the source, by the model's own measure."""
+    return await _similarities(service, body.inputs.source_sentence, body.inputs.sentences, body.parameters)
+
+
+@router.post("/tokenize")
+async def tokenize(body: Tokenize, service: Served) -> Json:
+    """Each text's tokens, uncut. `start` and `stop` count the bytes of UTF-8."""
+    texts, prompt = _listed(body.inputs), ""
+    service.check_count(len(texts))
+    if service.kind == "vectors" or body.prompt_name:
+        service.require("vectors")
+        prompt = service.pipeline.task.with_prompt(body.prompt_name).prompt
+    tokens = await service.workers.map(
+        lambda one: _tokens(service, prompt + one, body.add_special_tokens), texts
+    )
+    return Json(tokens)
 
 
 @router.post("/predict")
@@ -79,77 +143,112 @@ async def predict(body: Predict, service: Served) -> Json:
     service.require("classes", "scores")
     given = body.inputs
     is_batch = isinstance(given, list) and not any(isinstance(one, str) for one in given)
-    if isinstance(given, list) and not is_batch and len(given) > 2:
-        raise UserError('A list of texts is one pair. Write a batch as [["a"], ["b"], ["c"]].')
-    results = await service.run(given if is_batch else [given], truncate=body.may_cut)
+    if isinstance(given, list) and not is_batch and len(given) > 1 and not service.model.accepts(given):
+        raise UserError(f"A list of texts is one pair. {_PAIR_OR_BATCH}")
+    results = await service.run(given if is_batch else [given], body.cut)
     labels = [_labels(service, result, "none" if body.raw_scores else None) for result in results]
-    return Json(labels if is_batch else labels[0])
+    return reply(labels if is_batch else labels[0], results)
 
 
 @router.post("/rerank")
 async def rerank(body: Rerank, service: Served) -> Json:
     """Each text's index with its score, best first."""
-    ranked = await service.ranked(body.query, body.texts, raw=body.raw_scores, truncate=body.may_cut)
-    return Json(
-        [
-            {"index": index, "score": score} | ({"text": body.texts[index]} if body.return_text else {})
-            for index, score in ranked
-        ]
-    )
+    documents = [[text] for text in body.texts]
+    ranked, results = await service.ranked(body.query, documents, body.cut, raw=body.raw_scores)
+    scores = [
+        {"index": index, "score": score} | ({"text": body.texts[index]} if body.return_text else {})
+        for index, score in ranked
+    ]
+    return reply(scores, results)
 
 
 @router.post("/")
 async def pipeline(body: Pipeline, service: Served) -> Json:
-    """The answer of the transformers pipeline for this kind of model."""
+    """The answer of the transformers pipeline for this kind of model. With `query` and `texts`, /rerank."""
     service.require(*_OPTIONS)
-    given = set(body.parameters.model_dump(exclude_none=True))
-    given |= body.model_dump(include=_OPTIONS["vectors"], exclude_unset=True, exclude_none=True).keys()
-    if service.kind == "answers" and body.parameters.top_k == 1:
+    options = body.parameters
+    given = (body.model_fields_set | options.model_fields_set) - _FOR_ALL
+    if service.kind == "answers" and options.top_k == 1:
         given.remove("top_k")
     for name in sorted(given - _OPTIONS[service.kind]):
         raise UserError(f"{name} does not apply to a model that gives {service.kind}. Leave it out.")
-    if service.kind == "vectors":
-        return Json((await _vectors_or_similarities(service, body)).tolist())
-    results = await service.run(
-        body.inputs if isinstance(body.inputs, list) else [body.inputs], truncate=body.may_cut
-    )
-    if service.kind in ("classes", "scores"):
-        options = body.parameters
-        return Json([_labels(service, one, options.function_to_apply)[: options.top_k] for one in results])
-    answers = [(_entities if service.kind == "entities" else _span)(one.prediction) for one in results]
-    return Json(answers if isinstance(body.inputs, list) else answers[0])
+    if body.inputs is None and body.query is not None and body.texts is not None:
+        return await rerank(Rerank(**body.model_dump(include=set(Rerank.model_fields))), service)
+    if body.inputs is None or given & {"query", "texts"}:
+        raise UserError("Send inputs or, to rerank, query and texts.")
+    match service.kind, body.inputs:
+        case "vectors", {"source_sentence": str(source), "sentences": list(others)}:
+            return await _similarities(service, source, others, body)
+        case "vectors", texts:
+            vectors, results = await _vectors(service, texts, body)
+            return reply(vectors.tolist(), results)
+        case "classes" | "scores", _:
+            return await _classified(service, body)
+        case "entities", texts:
+            aggregation = Aggregation(service.model, options.aggregation_strategy, options.ignore_labels)
+            results = await service.run(_listed(texts), body.cut, decode=aggregation)
+            answers = [one.prediction for one in results]
+        case _:
+            task = service.model.task.but(**{_SPAN_KEYS[name]: getattr(options, name) for name in given})
+            results = await service.run(_listed(body.inputs), body.cut, task)
+            answers = [_span(one.prediction) for one in results]
+    return reply(answers if isinstance(body.inputs, list) else answers[0], results)
 
 
-async def _vectors(service: Service, texts: Any, options: _Embedding) -> np.ndarray:
-    texts = texts if isinstance(texts, list) else [texts]
-    vectors, _ = await service.vectors(
-        texts,
-        options.dimensions,
-        normalize=options.normalize,
-        truncate=options.may_cut,
-        prompt_name=options.prompt_name,
-    )
-    return vectors
+def _listed(inputs: Any) -> list[Any]:
+    return inputs if isinstance(inputs, list) else [inputs]
 
 
-async def _vectors_or_similarities(service: Service, body: Pipeline) -> np.ndarray:
-    match body.inputs:
-        case {"source_sentence": str(source), "sentences": list(others)}:
-            recipe = service.pipeline.task.recipe
-            if (similarity := recipe.similarity if recipe else "cosine") not in ("cosine", "dot"):
-                raise UserError(f"This model compares vectors by the similarity {similarity}. Use /embed.")
-            if "normalize" not in body.model_fields_set:
-                body = body.model_copy(update={"normalize": similarity == "cosine"})
-            vectors = await _vectors(service, [source, *others], body)
-            return vectors[1:] @ vectors[0]
-    return await _vectors(service, body.inputs, body)
+async def _vectors(service: Service, texts: Any, options: _Embedding) -> tuple[np.ndarray, list[Result]]:
+    chosen = options.model_dump(include={"normalize", "prompt_name"})
+    return await service.vectors(_listed(texts), options.dimensions, cut=options.cut, **chosen)
+
+
+async def _similarities(service: Service, source: str, others: list[Any], options: _Embedding) -> Json:
+    service.require("vectors")
+    recipe = service.pipeline.task.recipe
+    measure: Measure = recipe.similarity if recipe else "cosine"
+    if "normalize" not in options.model_fields_set:
+        options = options.model_copy(update={"normalize": measure == "cosine"})
+    vectors, results = await _vectors(service, [source, *others], options)
+    first, rest = torch.from_numpy(vectors).split([1, len(others)])
+    return reply(similarities(measure, first, rest)[0].tolist(), results)
+
+
+def _tokens(service: Service, text: str, with_specials: bool) -> list[dict[str, Any]]:
+    ((ids, offsets),) = service.encoder.tokenize_with_offsets([text])
+    byte_at = list(accumulate((len(character.encode()) for character in text), initial=0))
+    tokens = [
+        {"id": one, "text": text[start:end], "special": False, "start": byte_at[start], "stop": byte_at[end]}
+        for one, (start, end) in zip(ids, offsets.tolist(), strict=True)
+    ]
+    around = service.encoder.join([]).input_ids if with_specials else []
+    specials = [
+        {"id": one, "text": name, "special": True, "start": None, "stop": None}
+        for one, name in zip(around, service.pipeline.tokenizer.convert_ids_to_tokens(around), strict=True)
+    ]
+    lead = service.encoder.leading_specials
+    return specials[:lead] + tokens + specials[lead:]
+
+
+async def _classified(service: Service, body: Pipeline) -> Json:
+    """Two texts are a pair to text-embeddings-inference, and a batch to transformers."""
+    inputs, model = _listed(body.inputs), service.model
+    is_pair = len(inputs) == 2 and all(isinstance(one, str) for one in inputs) and model.accepts(inputs)
+    if is_pair and service.kind == "classes" and model.accepts(inputs[0]):
+        raise UserError(f"This model takes both texts and pairs. {_PAIR_OR_BATCH}")
+    results = await service.run([inputs] if is_pair else inputs, body.cut)
+    function = "none" if body.raw_scores else body.parameters.function_to_apply
+    labels = [_labels(service, one, function)[: body.parameters.top_k] for one in results]
+    return reply(labels[0] if is_pair else labels, results)
 
 
 def _labels(service: Service, result: Result, function: Function | None) -> list[dict[str, Any]]:
     if service.kind == "scores" and isinstance(result.prediction["prediction"], list):
         raise UserError("This route scores one pair at a time. To rank several passages, use /rerank.")
-    head, logits = service.model.task.head, result.output.astype(np.float64)
-    match function or ("softmax" if head.labels and not head.multi_label else "sigmoid"):
+    head, logits = service.model.task.head, result.logits.astype(np.float64)
+    usual = "softmax" if head.labels and not head.multi_label else "sigmoid"
+    match function or ("none" if service.is_regression else usual):
         case "softmax":
             scores = np.exp(log_softmax(logits))
         case "sigmoid":
@@ -160,17 +259,6 @@ def _labels(service: Service, result: Result, function: Function | None) -> list
     return [{"label": names[n], "score": float(scores[n])} for n in np.argsort(-logits, kind="stable")]
 
 
-def _entities(prediction: dict[str, Any]) -> Any:
-    return [
-        {
-            "entity_group": one["type"],
-            "word": one["text"],
-            **{key: one[key] for key in ("score", "start", "end")},
-        }
-        for one in prediction["prediction"]
-    ]
-
-
-def _span(prediction: dict[str, Any]) -> Any:
+def _span(prediction: dict[str, Any]) -> dict[str, Any]:
     text, start = prediction["prediction"], prediction["start"] or 0
     return {"answer": text, "score": prediction["probability"], "start": start, "end": start + len(text)}

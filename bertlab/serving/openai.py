@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from bertlab.serving.dialect import Body, Dialect, Json, Served, Texts
+from bertlab.serving.dialect import Body, Dialect, Json, Served, Texts, reply
 
 router = Dialect("OpenAI", error_body=lambda message, kind: {"error": {"message": message, "type": kind}})
 
@@ -16,6 +16,7 @@ class Embeddings(Body):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: PositiveInt | None = None
     user: str | None = None
+    truncate: bool = False  # Not OpenAI's, which always refuses a text that is too long.
 
 
 @router.post("/v1/embeddings")
@@ -23,11 +24,12 @@ class Embeddings(Body):
 async def embeddings(body: Embeddings, service: Served) -> Json:
     """Vectors of length 1."""
     texts = [body.input] if isinstance(body.input, str) else body.input
-    vectors, tokens = await service.vectors(texts, body.dimensions)
+    vectors, results = await service.vectors(texts, body.dimensions, cut="right" if body.truncate else None)
+    tokens = sum(one.tokens for one in results)
     if body.encoding_format == "base64":
         listed = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
     else:
         listed = vectors.tolist()
     data = [{"object": "embedding", "index": index, "embedding": one} for index, one in enumerate(listed)]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return Json({"object": "list", "model": service.name, "data": data, "usage": usage})
+    return reply({"object": "list", "model": service.name, "data": data, "usage": usage}, results)

@@ -1,20 +1,21 @@
 """bertlab's own routes: the Python API's predictions, questions to a cache, and the server's state."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import PositiveInt
 
 from bertlab.resources import VERSION
-from bertlab.serving.dialect import Body, Dialect, Json, Served
-from bertlab.serving.service import Refusal
+from bertlab.serving.dialect import SENT_BACK, Body, Dialect, Json, Served
+from bertlab.serving.refusal import Refusal
 
 router = Dialect("bertlab")
 
 
 class Inputs(Body):
-    inputs: list[Any]
+    inputs: Annotated[list[Any], SENT_BACK]
+    truncate: bool = True  # False refuses an input that is too long.
 
 
 class Question(Body):
@@ -27,7 +28,7 @@ class Question(Body):
 @router.post("/predictions")
 async def predictions(body: Inputs, service: Served) -> Json:
     """What `bertlab.load(...).predict(inputs)` returns, for any text task."""
-    return Json(await service.predictions(body.inputs))
+    return Json(await service.predictions(body.inputs, "right" if body.truncate else None))
 
 
 @router.post("/ask")
@@ -37,8 +38,11 @@ async def ask(body: Question, service: Served) -> Json:
 
 
 @router.get("/health")
+@router.head("/health", include_in_schema=False)
+@router.api_route("/ping", methods=["GET", "HEAD"], include_in_schema=False)
+@router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
 async def health(service: Served) -> Json:
-    if not service.batcher.is_alive:
+    if not service.workers.are_alive:
         raise Refusal(503, "The model has stopped. Start the server again.")
     return Json({"status": "ok"})
 

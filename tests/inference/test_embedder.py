@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import tracemalloc
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -65,8 +66,10 @@ def test_every_layer_and_pooling(kind):
     means = torch.stack([one.mean(0) for one in states])
     found = bertlab.embed(folder, INPUTS, pooling="mean", normalize=True, device="cpu")
     assert_close(found, means / means.norm(dim=1, keepdim=True))
-    usual = [one.get("pooler_output", one.last_hidden_state[:, 0])[0] for one in outputs]
-    assert_close(bertlab.embed(folder, INPUTS, device="cpu"), usual)
+    assert_close(bertlab.embed(folder, INPUTS, device="cpu"), means)
+    if "pooler_output" in outputs[0]:
+        pooled = [one.pooler_output[0] for one in outputs]
+        assert_close(bertlab.embed(folder, INPUTS, pooling="pooler", device="cpu"), pooled)
 
 
 @pytest.mark.parametrize(("name", "layers"), [("ngrams", [1, 2, 3]), ("qa_apart", [3])])
@@ -84,7 +87,7 @@ def test_own_architectures_give_the_states_of_training(trained, name, layers):
 @pytest.mark.parametrize(("layer", "is_apart"), [(1, True), (2, True), (3, False)])
 def test_separated_layers_do_not_see_the_other_text(trained, layer, is_apart):
     pairs = [("what cat", "a red hill"), ("what cat", "the dog sings")]
-    first, second = bertlab.embed(trained("qa_apart").path, pairs, layer=layer, device="cpu")
+    first, second = bertlab.embed(trained("qa_apart").path, pairs, pooling="first", layer=layer, device="cpu")
     assert np.allclose(first, second, atol=1e-5) == is_apart
 
 
@@ -92,7 +95,7 @@ def test_ernies_files_in_input_order(tiny_bert):
     inputs = [('"red cat', "dog"), *INPUTS, ("cat " * 30, "dog " * 9)]
     rows = "".join(f"{first}\t{second or ''}\t0\n" for first, second in inputs)
     Path("input.tsv").write_text(f"text_a\ttext_b\tlabel\n{rows}")
-    vectors = embed(tiny_bert, "input.tsv", "batch_size=2", "data.max_length=32")
+    vectors = embed(tiny_bert, "input.tsv", "preset=ernie", "batch_size=2", "data.max_length=32")
     outputs = stock(tiny_bert, inputs, truncation=True, max_length=32)
     tokens, offsets = np.load("vectors/top_layer_emb.npy"), np.load("vectors/offsets.npy")
     assert (vectors.dtype, tokens.dtype, offsets[-1]) == (np.float32, np.float32, len(tokens))
@@ -102,6 +105,7 @@ def test_ernies_files_in_input_order(tiny_bert):
     assert [row["truncated"] for row in read_lines(Path("vectors/rows.jsonl"))] == [False] * 12 + [True]
     about = json.loads(Path("vectors/embeddings.json").read_bytes())
     assert about.items() >= {"format": 1, "pooling": "pooler", "layer": 3, "rows": 13, "truncated": 1}.items()
+    assert about["crc32"]["cls_emb.npy"] == zlib.crc32(Path("vectors/cls_emb.npy").read_bytes())
 
 
 @pytest.mark.parametrize(
@@ -121,8 +125,8 @@ def test_ernies_files_in_input_order(tiny_bert):
 )
 def test_other_inputs(tiny_bert, name, content, overrides, inputs):
     Path(name).write_text(content)
-    vectors = embed(tiny_bert, name, "tokens=false", *overrides)
-    assert_close(vectors, [one.pooler_output[0] for one in stock(tiny_bert, inputs)])
+    vectors = embed(tiny_bert, name, *overrides)
+    assert_close(vectors, [one.last_hidden_state[0].mean(0) for one in stock(tiny_bert, inputs)])
     assert {file.name for file in Path("vectors").iterdir()} == {
         "cls_emb.npy",
         "rows.jsonl",
@@ -167,7 +171,7 @@ def test_no_random_weight_is_used(tiny_bert):
     weights = load_file(tiny_bert / "model.safetensors")
     del weights["pooler.dense.weight"], weights["pooler.dense.bias"]
     save_file(weights, folder / "model.safetensors")
-    assert bertlab.Embedder(folder).pooling == "first"
+    assert bertlab.Embedder(folder).pooling == "mean"
     with pytest.raises(bertlab.UserError, match="has no pooler"):
         bertlab.Embedder(folder, pooling="pooler")
     del weights["encoder.layer.1.output.dense.bias"]

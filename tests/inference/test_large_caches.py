@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import bertlab
+from bertlab.cli import main
 from bertlab.inference.cache.compression import Compression
 from tests import tiny
 from tests.running import refusal, run
@@ -69,13 +70,59 @@ def test_a_compressed_cache_answers_nearly_as_an_exact_one(student):
         bertlab.load(student, index="cache").predict(pairs[:1])
 
 
-def test_an_id_with_two_texts_in_one_call_is_pointed_out(student, caplog):
+def texts_in_cache(student):
+    return {one["passage"] for one in bertlab.load(student, index="cache").ask("what", top_k=None)}
+
+
+def index(student, name):
+    assert main(["index", f"checkpoint={student}", f"input={name}", "out=cache"]) == 0
+
+
+def test_no_passage_is_lost_to_an_id(student, capsys):
     model = bertlab.load(student)
     model.index([("a", "red"), ("b", "dog"), ("a", "red")], "cache")
-    model.index([("a", "cat")], "cache")
-    assert "replaced" not in caplog.text
-    model.index([("c", "hill"), ("b", "dog"), ("c", "blue")], "cache")
-    assert "1 passage replaced an earlier one with the same id, such as 'c'" in caplog.text
+    with pytest.raises(bertlab.UserError, match="two passages with the id 'c'"):
+        model.index([("c", "hill"), ("b", "dog"), ("c", "blue")], "cache")
+    with pytest.raises(bertlab.UserError, match="others without"):
+        model.index(["hill", (2, "blue")], "cache")
+    for name, text in (("x.csv", "hill"), ("y.csv", "blue")):
+        tiny.write_table(Path(name), [{"id": "c", "text": text}])
+    command = ["index", f"checkpoint={student}", "out=cache", "batch_size=1"]
+    assert "'c'" in refusal(capsys, *command, "input=[x.csv,y.csv]")
+    assert "'key'" in refusal(capsys, *command, "input=x.csv", "data.id=key")
+    assert texts_in_cache(student) == {"red", "dog"}
+
+
+def test_an_edited_file_replaces_its_own_passages_and_no_others(student, save):
+    bertlab.load(student).index(["green hill"], "cache")
+    save("texts/a.txt", "red cat\nblue dog\ngreen hill\nthe river\n")
+    save("texts/b.txt", "blue dog\n")
+    index(student, "texts")
+    save("texts/a.txt", "red bird\nthe river\n")
+    index(student, "texts/a.txt")
+    assert texts_in_cache(student) == {"red bird", "blue dog", "green hill", "the river"}
+    assert bertlab.load(student, index="cache").ask("cat", candidates=5) == []
+
+
+def test_only_passages_that_share_a_word_are_candidates(student):
+    model, passages = bertlab.load(student), ["red cat", "blue dog", "green bird"]
+    model.index(passages, "cache")
+    for given in (None, passages):
+        assert model.ask("zebra", given, candidates=2) == []
+        assert [one["passage"] for one in model.ask("birds", given, candidates=2)] == ["green bird"]
+
+
+def test_a_damaged_keyword_index_is_built_again_and_its_size_ignores_the_ids(student):
+    model = bertlab.load(student)
+    model.index({"a" * 100_000: "red cat", 7: "blue dog", "c": "green bird"}, "cache")
+    model.ask("dogs", candidates=1)
+    files = sorted(Path("cache").glob("bm25-*/*"))
+    assert 0 < sum(file.stat().st_size for file in files) < 10_000
+    for file in files:
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-8] + bytes([whole[-8] ^ 1]) + whole[-7:])
+        assert [one["id"] for one in bertlab.load(student, index="cache").ask("dogs", candidates=1)] == [7]
+        assert file.read_bytes() == whole or file.name == "checksums.json"
 
 
 def test_candidates_follow_the_passages_as_they_change(student):
@@ -89,10 +136,6 @@ def test_candidates_follow_the_passages_as_they_change(student):
     assert (found("dogs"), found("birds")) == ([7], ["c"])
     writer.index({"c": "river"}, "cache")
     assert found("river") == ["c"]
-    (index,) = Path("cache").glob("bm25-*")
-    (index / "ids.npy").write_bytes(b"")
-    with pytest.raises(bertlab.UserError, match="Delete it"):
-        bertlab.load(student, index="cache").ask("dogs", candidates=1)
 
 
 @pytest.mark.parametrize(

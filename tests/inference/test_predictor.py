@@ -53,7 +53,7 @@ def assert_same(predictions, expected, tolerance=1e-5):
     assert len(predictions) == len(expected)
     for prediction, line in zip(predictions, expected, strict=True):
         # On the rows that fitted the temperature, a scored line's confidence comes from the other rows.
-        for key in prediction.keys() - {"id", *["confidence"] * ("label" in line)}:
+        for key in prediction.keys() - {"id", "truncated", *["confidence"] * ("label" in line)}:
             assert prediction[key] == pytest.approx(line[key], abs=tolerance)
 
 
@@ -178,9 +178,9 @@ bertlab.load({str(model)!r}, batch_size=1000).index((f"the cat {{n}} runs" for n
 
 def test_an_id_names_one_passage_however_the_cache_is_extended(trained):
     checkpoint = trained("qa", "distill=labels_only")
-    for text in ("the red cat", "a blue dog"):
-        Path("passages.txt").write_text(text)
-        assert main(["index", f"checkpoint={checkpoint}", "input=passages.txt", "out=cache"]) == 0
+    for number, text in enumerate(["the red cat", "a blue dog"]):
+        Path(f"{number}.txt").write_text(text)
+        assert main(["index", f"checkpoint={checkpoint}", f"input={number}.txt", "out=cache"]) == 0
     model = bertlab.load(checkpoint)
     assert model.index({"a": "the hill", "b": "the hill", np.int64(7): "a house"}, "cache") == 2
     assert model.index([("a", "the river")], "cache") == 1
@@ -195,7 +195,7 @@ def test_the_passages_column_is_the_second_text_in_ask_and_index(trained, capsys
     column = "data.text_pair=summary"
     assert main(["index", checkpoint, "input=passages.jsonl", "out=cache", column, "data.id=key"]) == 0
     for source, own in ((["index=cache"], "k"), (["passages=passages.jsonl", column], 0)):
-        assert main(["ask", checkpoint, "question=what", *source]) == 0
+        assert main(["ask", checkpoint, "question=cat", *source]) == 0
         assert capsys.readouterr().out.endswith(f"[{own}] the red cat\n")
 
 
@@ -258,3 +258,42 @@ def test_a_lone_surrogate_is_a_users_mistake(trained):
         model.predict([("what", "a cat \ud83d")])
     with pytest.raises(bertlab.UserError, match="lone surrogate"):
         model.index({"same hash": "a cat \ud83d"}, "cache")
+
+
+@pytest.fixture
+def cross_encoder():
+    sigmoid = {"activation_fn": "torch.nn.modules.activation.Sigmoid"}
+    kind = transformers.AutoModelForSequenceClassification
+    return bertlab.load(tiny.save_model("model", "bert", kind, num_labels=1, sentence_transformers=sigmoid))
+
+
+def test_a_score_is_the_same_in_any_form_and_beside_any_other_input(cross_encoder):
+    pair = {"text": "a cat", "text_pair": "the dog"}
+    expected = transformers.pipeline("text-classification", "model")(pair)["score"]
+    (alone,) = cross_encoder.predict([pair])
+    beside, listed = cross_encoder.predict([pair, ("a cat", ["the dog"])])
+    tiny.write_lines(Path("lists.jsonl"), [{"query": "a cat", "passages": ["the dog", "the dog"]}])
+    assert main(["predict", "checkpoint=model", "input=lists.jsonl", "out=out.jsonl"]) == 0
+    from_file = tiny.read_lines(Path("out.jsonl"))[0]["scores"][0]
+    found = [alone["prediction"], beside["prediction"], *listed["scores"], from_file]
+    assert found == pytest.approx([expected] * 4, abs=1e-5)
+
+
+def test_a_lone_tuple_is_one_input_unless_it_could_be_two(cross_encoder, trained):
+    assert cross_encoder.predict(("cat", ["a", "b"])) == cross_encoder.predict([("cat", ["a", "b"])])
+    with pytest.raises(bertlab.UserError, match="both texts and pairs"):
+        cross_encoder.predict(("cat", "dog"))
+    model = bertlab.load(trained("classify"))
+    assert len(model.predict(("cat", "dog"))) == 1
+    assert len(model.predict((("cat", "dog"), ("red", "hill")))) == 2
+
+
+def test_nothing_is_cut_in_silence(trained, caplog):
+    model, passages = bertlab.load(trained("regress", "distill=labels_only")), ["a cat", "a cat " * 30]
+    caplog.clear()
+    assert [one["truncated"] for one in model.predict([("cat", text) for text in passages])] == [False, True]
+    model.index(passages[:1], "cache")
+    assert not [one for one in caplog.records if one.levelname == "WARNING"]
+    model.index(passages, "cache")
+    assert "only the start of 1 long passage," in caplog.text
+    assert {one["id"]: one["truncated"] for one in model.ask("cat")} == {0: False, 1: True}

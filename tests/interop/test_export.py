@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -12,6 +13,9 @@ import onnxruntime
 import pytest
 import torch
 import transformers
+from huggingface_hub import ModelCard
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules as st
 from tokenizers import Tokenizer
 
 import bertlab
@@ -52,6 +56,12 @@ class Server:
         return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": types}
 
 
+def assert_nothing_local():
+    for file in Path("served").iterdir():
+        for folder in (ROOT, sys.prefix, Path.cwd().parent.name, Path.cwd().parents[1].name):
+            assert str(folder).encode() not in file.read_bytes().replace(b"\\", b""), file
+
+
 def stock(folder, auto_class, inputs):
     with torch.no_grad():
         return auto_class.from_pretrained(folder)(**{name: torch.tensor(one) for name, one in inputs.items()})
@@ -63,7 +73,7 @@ def test_choice_and_span_graphs(trained, name, head):
     inputs = {key: one[None] if name == "choice" else one for key, one in server.padded(PAIRS).items()}
     expected = stock(trained(name).model, getattr(transformers, f"AutoModel{head}"), inputs)
     np.testing.assert_allclose(server.run("model.onnx", **inputs), expected.to_tuple(), atol=1e-4)
-    assert str(ROOT).encode() not in Path("served/model.onnx").read_bytes()
+    assert_nothing_local()
 
 
 def test_the_documented_server_cuts_a_pair_as_training_does(trained):
@@ -89,8 +99,36 @@ def test_int8_classifier_with_its_labels_and_card(trained):
     assert operations.count("MatMulInteger") >= 18  # Six in each layer.
     assert server.about.items() >= {"format": 1, "weights": "int8", "labels": ["maybe", "no", "yes"]}.items()
     card = Path("served/README.md").read_text()
-    assert card.startswith((folder.model / "README.md").read_text())
+    assert (folder.model / "README.md").read_text().partition("# Model card")[2] in card
+    assert ModelCard(card).data.library_name == "onnx"
+    assert_nothing_local()
     assert "int8" in card
+
+
+def test_a_cross_encoders_sigmoid_is_in_the_graph():
+    auto_class, named = transformers.AutoModelForSequenceClassification, {"activation_fn": "torch.nn.Sigmoid"}
+    save_model("model", "bert", auto_class, num_labels=1, num_hidden_layers=1, sentence_transformers=named)
+    server = Server("model")
+    inputs = server.padded(PAIRS)
+    expected = stock("model", auto_class, inputs).logits.sigmoid()
+    np.testing.assert_allclose(server.run("model.onnx", **inputs)[0], expected, atol=1e-5)
+
+
+def test_int8_vectors_that_point_elsewhere_are_refused(monkeypatch, capsys):
+    start = save_model("start", num_hidden_layers=1)
+    modules = [st.Transformer(start), st.Pooling(32), st.Normalize()]
+    SentenceTransformer(modules=modules, device="cpu").save("model", create_model_card=False)
+
+    def scramble(path):
+        model, rng = onnx.load(path), np.random.default_rng(0)
+        for weight in model.graph.initializer:
+            if len(weight.dims) == 2 and weight.data_type == onnx.TensorProto.FLOAT:
+                weight.raw_data = rng.normal(size=weight.dims).astype(np.float32).tobytes()
+        onnx.save(model, path)
+
+    monkeypatch.setattr(onnx_export, "quantise", scramble)
+    assert main(["export", "checkpoint=model", "out=served", "int8=true"]) == 1
+    assert "does not bear int8=true" in capsys.readouterr().err
 
 
 def test_an_architecture_on_the_plain_path():

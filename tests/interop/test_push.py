@@ -3,13 +3,18 @@
 import base64
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules as st
 
 from bertlab.cli import main
 from tests.hub_standin import Handler, HubStandin
 from tests.running import refusal, run
+from tests.stored.make import FOLDER, HERE
+from tests.stored.test_releases import RELEASES
 
 PUSH = ["push", "checkpoint=run", "repo=team/tickets"]
 
@@ -62,28 +67,57 @@ def hub(trained, tmp_path, monkeypatch):
 
 def test_the_model_and_its_card_arrive_whole_and_private_and_nothing_else_does(hub, capsys):
     expected = {file.name: file.read_bytes() for file in Path("run/model").iterdir()}
+    config = json.loads(expected.pop("config.json"))
+    config["bertlab"]["model"] = Path(config["bertlab"]["model"]).name
+    del expected["checksums.json"]  # The Hub has its own.
     Path("run/model/customers.csv").write_text("secret")
     assert main(PUSH) == 0
+    assert json.loads(hub.files.pop("config.json")) == config
     assert (hub.files, hub.is_private) == (expected, True)
     assert {"README.md", "calibration.json"} < expected.keys()
     assert "customers.csv" in capsys.readouterr().err
 
 
 def test_an_earlier_model_is_replaced_only_on_request_and_leaves_nothing_behind(hub, capsys):
-    hub.files, hub.is_private = {"model.decomposed.safetensors": b"old", "LICENSE": b"MIT"}, True
+    old = ["model.decomposed.safetensors", "onnx/model.onnx", "pytorch_model.bin", "2_Dense/config.json"]
+    old += ["config_sentence_transformers.json"]
+    hub.files, hub.is_private = dict.fromkeys(old, b"old") | {"LICENSE": b"MIT"}, True
     assert "overwrite=true" in refusal(capsys, *PUSH)
     assert main([*PUSH, "overwrite=true"]) == 0
-    assert hub.files.keys() == {"LICENSE", *(file.name for file in Path("run/model").iterdir())}
+    assert hub.files.keys() ^ {file.name for file in Path("run/model").iterdir()} == {
+        "LICENSE",
+        "checksums.json",
+    }
 
 
-def test_the_modules_of_a_sentence_model_are_part_of_it(hub):
-    hub.files, hub.is_private = {"config_sentence_transformers.json": b"old prompts"}, True
-    Path("run/model/2_Dense").mkdir()
-    for name in ("config.json", "model.safetensors", "notes.txt"):
-        Path("run/model/2_Dense", name).write_text("{}")
-    assert main([*PUSH, "overwrite=true"]) == 0
-    assert {name for name in hub.files if "/" in name} == {"2_Dense/config.json", "2_Dense/model.safetensors"}
-    assert "config_sentence_transformers.json" not in hub.files
+def test_a_sentence_model_arrives_with_its_modules(hub, tiny_bert, save):
+    modules = [st.Transformer(str(tiny_bert)), st.Pooling(32), st.Dense(32, 8)]
+    model = SentenceTransformer(modules=modules, prompts={"query": "where "}, device="cpu")
+    model.save("model", create_model_card=False)
+    save("model/2_Dense/notes.txt", "secret")
+    assert main([*PUSH, "checkpoint=model"]) == 0
+    assert "2_Dense/notes.txt" not in hub.files
+    for name, content in hub.files.items():
+        save(f"pulled/{name}", content)
+    assert (
+        SentenceTransformer("pulled", device="cpu").encode_query("cat") == model.encode_query("cat")
+    ).all()
+
+
+def test_no_local_path_is_published(hub, tmp_path_factory):
+    assert main(PUSH) == 0
+    for content in hub.files.values():
+        assert tmp_path_factory.getbasetemp().name.encode() not in content.replace(b"\\", b"")
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_nor_one_that_a_release_wrote(hub, release):
+    with tarfile.open(FOLDER / f"{release}.tar.xz") as archive:
+        archive.extractall(members=[one for one in archive if "classify/model/" in one.name], filter="data")
+    assert HERE in Path("classify/model/README.md").read_text()
+    assert main([*PUSH, "checkpoint=classify/model"]) == 0
+    assert not [name for name, content in hub.files.items() if HERE.encode() in content]
+    assert b"| lr " in hub.files["README.md"]
 
 
 def test_it_is_public_only_on_request(hub, capsys):

@@ -32,8 +32,8 @@ def test_embeddings_are_paddles(real_data, paddle):
     pairs = zip(paddle["inputs"]["text_a"], paddle["inputs"]["text_b"], strict=True)
     rows = "".join(f"0\t{first}\t{second}\n" for first, second in pairs)
     Path("input.tsv").write_text(f"label\ttext_a\ttext_b\n{rows}", encoding="utf-8")
-    command = ["embed", f"checkpoint={real_data / 'ernie-tiny'}", "input=input.tsv"]
-    assert main([*command, "out=top"]) == main([*command, "out=bottom", "layer=0"]) == 0
+    command = ["embed", f"checkpoint={real_data / 'ernie-tiny'}", "input=input.tsv", "preset=ernie"]
+    assert main([*command, "out=top"]) == main([*command, "out=bottom", "layer=0", "pooling=first"]) == 0
     assert_close(np.load("top/cls_emb.npy"), paddle["encoder"]["cls_emb"])
     assert_close(np.load("top/top_layer_emb.npy"), paddle["encoder"]["top_layer_emb"])
     assert_close(np.load("bottom/top_layer_emb.npy"), paddle["encoder"]["embedding_output"])

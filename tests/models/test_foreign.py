@@ -82,18 +82,16 @@ def test_the_stated_limit_is_the_longest_input_that_runs():
         ({"sentence_transformers": {"activation_fn": "torch.nn.modules.activation.Sigmoid"}}, torch.sigmoid),
     ],
 )
-def test_a_cross_encoder_has_its_own_length_and_activation(caplog, config, function):
+def test_a_cross_encoder_has_its_own_length_and_activation(config, function):
     tiny.save_model("model", "bert", CLASSIFIER, num_labels=1, max_position_embeddings=200, **config)
     tokenizer = transformers.AutoTokenizer.from_pretrained("model", model_max_length=150)
     tokenizer.save_pretrained("model")
     logits = CLASSIFIER.from_pretrained("model")(
         **tokenizer("what", LONG, truncation=True, return_tensors="pt")
     )
-    model = bertlab.load("model")
-    for _ in range(2):
-        (prediction,) = model.predict([("what", LONG)])
-        assert prediction["prediction"] == pytest.approx(function(logits.logits).item(), abs=1e-5)
-    assert caplog.text.count("to the limit of 150 tokens") == 1
+    (prediction,) = bertlab.load("model").predict([("what", LONG)])
+    assert prediction["prediction"] == pytest.approx(function(logits.logits).item(), abs=1e-5)
+    assert prediction["truncated"]
 
 
 def sentence_model(pooling, *further):

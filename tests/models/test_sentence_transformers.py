@@ -94,7 +94,10 @@ def test_a_whole_chain_in_python_and_in_files(everything):
         bertlab.embed("model", TEXTS, normalize=True), everything.encode(TEXTS, normalize_embeddings=True)
     )
     Path("lines.txt").write_text("\n".join(TEXTS[:2]))
-    assert main(["embed", "checkpoint=model", "input=lines.txt", "out=out", "prompt_name=query"]) == 0
+    assert (
+        main(["embed", "checkpoint=model", "input=lines.txt", "out=out", "prompt_name=query", "tokens=true"])
+        == 0
+    )
     assert_close(np.load("out/cls_emb.npy"), everything.encode_query(TEXTS[:2]))
     tokens = everything.encode_query(TEXTS[:2], output_value="token_embeddings")
     assert_close(np.load("out/top_layer_emb.npy"), torch.cat(tokens))
@@ -106,7 +109,7 @@ def test_a_whole_chain_is_served(everything):
     with serving("model") as server:
         reply = server.post("/embed", json={"inputs": TEXTS, "prompt_name": "query", "normalize": False})
         assert_close(reply.json(), everything.encode_query(TEXTS))
-        data = server.post("/v1/embeddings", json={"input": TEXTS}).json()["data"]
+        data = server.post("/v1/embeddings", json={"input": TEXTS, "truncate": True}).json()["data"]
         assert_close([one["embedding"] for one in data], everything.encode(TEXTS, normalize_embeddings=True))
         reply = server.post("/", json={"inputs": {"source_sentence": TEXTS[0], "sentences": TEXTS}})
         vectors = everything.encode(TEXTS)
@@ -131,14 +134,77 @@ def test_a_whole_chain_is_exported(everything):
     assert_close(vectors, everything.encode_query(TEXTS))
 
 
-def test_training_drops_no_part_of_a_chain_unless_it_is_told_to(everything, own_task, capsys):
+def their_scores(model, query, passages):
+    return model.similarity(model.encode_query([query]), model.encode_document(passages))[0]
+
+
+def own_scores(checkpoint, query, passages):
+    answers = bertlab.load(checkpoint).ask(query, passages, top_k=None)
+    return [one["prediction"] for one in sorted(answers, key=lambda one: one["id"])]
+
+
+@pytest.mark.parametrize("measure", ["cosine", "dot", "euclidean", "manhattan"])
+def test_ranking_applies_the_prompts_the_layers_the_width_and_the_similarity(cased, measure):
+    torch.manual_seed(0)
+    saved(cased, "cls", [st.Dense(32, 16)], prompts=PROMPTS, truncate_dim=12, similarity_fn_name=measure)
+    edit("sentence_bert_config.json", do_lower_case=True)
+    expected = their_scores(theirs(), TEXTS[0], TEXTS[1:3])
+    assert_close(own_scores("model", TEXTS[0], TEXTS[1:3]), expected)
+    tiny.write_lines(Path("dev.jsonl"), [{"query": TEXTS[0], "passages": TEXTS[1:3], "labels": [1, 0]}])
+    scored = run(
+        "eval", "out", "checkpoint=model", "task=embedding", "data.dev=dev.jsonl", "data.max_length=24"
+    )
+    (line,) = tiny.read_lines(scored.predictions_file("dev"))
+    assert_close(line["scores"], expected.sort(descending=True).values)
+    assert line["query"] == TEXTS[0]
+
+
+@pytest.mark.parametrize("kind", ["rank", "regress"])
+def test_fine_tuning_uses_and_keeps_the_prompts_the_width_and_the_similarity(cased, own_task, kind):
+    settings = {"prompts": PROMPTS, "default_prompt_name": "query", "truncate_dim": 12}
+    saved(cased, similarity_fn_name="dot", **settings)
+    edit("sentence_bert_config.json", do_lower_case=True)
+    folder = run("train", "out", *own_task(kind), "task=embedding", "model.pretrained=model")
+    tuned = SentenceTransformer(str(folder.model), device="cpu")
+    assert {key: getattr(tuned, key) for key in settings} == settings
+    for checkpoint in (folder.path, folder.last_checkpoint):
+        assert_close(bertlab.embed(checkpoint, TEXTS), tuned.encode(TEXTS))
+    row, line = tiny.examples(kind, 7, seed=1)[0], tiny.read_lines(folder.predictions_file("dev"))[0]
+    if kind == "rank":
+        found, expected = line["scores"], their_scores(tuned, row["query"], row["passages"])
+    else:
+        found, expected = [line["prediction"]], [np.dot(*tuned.encode([row["text"], row["text_pair"]]))]
+    assert min(expected) > 1
+    assert_close(found, sorted(expected, reverse=True))
+
+
+def test_training_drops_no_part_of_a_chain_unless_it_is_told_to(tiny_bert, own_task, capsys):
     keys = [*own_task("regress"), "task=embedding", "model.pretrained=model", "max_steps=1"]
-    message = refusal(capsys, "train", *keys)
-    for part in ("pooling last+max", "a layer", "truncate_dim", "prompts", "similarity dot", "do_lower_case"):
-        assert part in message
-    with pytest.raises(bertlab.UserError, match="task=embedding cannot apply"):
-        bertlab.load("model")
+    for chain, part in [
+        ({"mode": "max"}, "the pooling max"),
+        ({"include_prompt": False, "prompts": PROMPTS}, "leaves out the prompt"),
+        ({"layers": [st.Dense(32, 8)]}, "a layer after its pooling"),
+    ]:
+        saved(tiny_bert, **chain)
+        assert part in refusal(capsys, "train", *keys)
     assert bertlab.Embedder(run("train", "bare", *keys, "task.pooling=mean").path).width == 32
+
+
+@pytest.mark.parametrize(("has_dense", "pooling"), [(False, "first"), (True, "mean")])
+def test_a_run_of_an_earlier_release_resumes_on_the_bare_encoder(tiny_bert, own_task, has_dense, pooling):
+    """Those took only a chain's pooling, or the mean if it had other layers, and stored no choice."""
+    saved(tiny_bert, "cls", [st.Dense(32, 8)] * has_dense, prompts=PROMPTS)
+    keys = [*own_task("regress"), "task=embedding", "model.pretrained=model", f"task.pooling={pooling}"]
+    folder = run("train", "out", *keys)
+    expected, config = folder.predictions_file("dev").read_text(), folder.read_config()
+    added = ("prompts", "default_prompt", "lower_case")
+    config["task"] = {key: one for key, one in config["task"].items() if key not in added}
+    config["task"] |= {"pooling": None, "negatives": 5}
+    folder.write_config(config, "train")
+    for _ in range(2):  # The first resume writes the config anew.
+        folder.results_file.unlink()
+        assert main(["train", "resume=out"]) == 0
+        assert folder.predictions_file("dev").read_text() == expected
 
 
 def rename_module(number, **changes):

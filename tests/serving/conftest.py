@@ -37,6 +37,7 @@ def models(tmp_path_factory, tiny_bert):
         "classes": (classifier, {"id2label": labels}),
         "labels": (classifier, {"id2label": labels, "problem_type": "multi_label_classification"}),
         "scores": (classifier, {"num_labels": 1}),
+        "stars": (classifier, {"num_labels": 1, "problem_type": "regression"}),
         "entities": (transformers.AutoModelForTokenClassification, {"id2label": tags}),
         "answers": (transformers.AutoModelForQuestionAnswering, {}),
         "choice": (transformers.AutoModelForMultipleChoice, {}),
@@ -52,19 +53,21 @@ def serving(checkpoint, *overrides, key=None):
     request = Request("serve", COMMAND.schema, (f"checkpoint={checkpoint}", "accelerator=cpu", *overrides))
     settings = validate(COMMAND.schema, request.compose())
     service = service_for(settings)
-    server = server_for(service, Limits(settings.max_body_bytes, settings.max_requests, key))
+    server = server_for(
+        service, Limits(settings.max_body_bytes, settings.max_requests, settings.timeout, key)
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
             with httpx.Client(base_url=address, timeout=120, trust_env=False) as client:
-                client.address, client.service = address, service
+                client.address, client.service, client.server = address, service, server
                 yield client
         finally:
             server.should_exit = True
             thread.join(120)
-            service.batcher.close()
+            service.workers.close()
 
 
 @pytest.fixture

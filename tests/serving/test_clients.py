@@ -92,17 +92,92 @@ def test_classes_are_the_pipelines(serve, models, kind):
     assert batch == list(map(roughly, expected))
 
 
-def test_entities_and_answers_through_huggingface_hub(serve, models):
+def test_answers_through_huggingface_hub(serve, models):
     text = "the cat and a dog sleeps near the red river"
-    entities = hub_client(serve("entities")).token_classification(text, aggregation_strategy="first")
-    theirs = transformers.pipeline("ner", models["entities"], aggregation_strategy="first")(text)
-    assert theirs
-    assert [(one.entity_group, one.start, one.end, one.score) for one in entities] == roughly(
-        (one["entity_group"], one["start"], one["end"], one["score"]) for one in theirs
-    )
     answer = hub_client(serve("answers")).question_answering(QUERY, text, top_k=1)
     (expected,) = bertlab.load(models["answers"]).predict([(QUERY, text)])
     assert answer.answer == text[answer.start : answer.end] == expected["prediction"]
+    brief = hub_client(serve("answers")).question_answering(QUERY, text, max_answer_len=1)
+    assert len(brief.answer.split()) == 1 < len(answer.answer.split())
+
+
+@pytest.mark.parametrize("ignored", [None, [], ["PET", "B-PET"]])
+def test_entities_by_each_strategy_are_the_pipelines(serve, models, ignored):
+    text = "the cat and a zebra of 1984 sleeps near the bigger river, whose quick foxes jump over lazy dogs"
+    client, pipeline = hub_client(serve("entities")), transformers.pipeline("ner", models["entities"])
+    found = set()
+    for strategy in ("none", "simple", "first", "average", "max"):
+        options = {"aggregation_strategy": strategy, "ignore_labels": ignored}
+        keys = ("entity", "index") if strategy == "none" else ("entity_group",)
+        own, theirs = (
+            [tuple(one[key] for key in (*keys, "start", "end", "score")) for one in entities]
+            for entities in (client.token_classification(text, **options), pipeline(text, **options))
+        )
+        assert own == roughly(theirs)
+        found.add(tuple(own))
+    assert len(found) == 5
+
+
+def test_a_regression_is_its_own_number_on_every_route(serve, models):
+    server, pair = serve("stars"), [QUERY, TEXTS[0]]
+    stars = transformers.pipeline("text-classification", models["stars"])(
+        {"text": QUERY, "text_pair": TEXTS[0]}
+    )
+    documents = {"query": QUERY, "documents": TEXTS[:1]}
+    found = [
+        server.post("/predict", json={"inputs": pair}).json()[0]["score"],
+        server.post("/", json={"inputs": pair}).json()[0]["score"],
+        server.post("/rerank", json={"query": QUERY, "texts": TEXTS[:1]}).json()[0]["score"],
+        server.post("/v2/rerank", json=documents).json()["results"][0]["relevance_score"],
+        server.post("/predictions", json={"inputs": [pair]}).json()[0]["prediction"],
+    ]
+    assert found == roughly([stars["score"]] * 5)
+
+
+def test_a_long_document_has_the_score_of_its_best_chunk(serve, models):
+    server, words = serve("scores", "max_length=15"), [*tiny.WORDS, "a", "b"][::-1]
+    # Beside the query's 4 tokens and 3 special ones, 8 fit.
+    pairs = [{"text": QUERY, "text_pair": " ".join(words[start : start + 8])} for start in (0, 6, 12)]
+    scores = [one["score"] for one in transformers.pipeline("text-classification", models["scores"])(pairs)]
+    assert max(scores) > scores[0] + 1e-3
+    request = {"query": QUERY, "documents": [" ".join(words)]}
+    (whole,) = (
+        cohere.ClientV2("none", base_url=server.address).rerank(model="a", priority=0, **request).results
+    )
+    (first,) = cohere.Client("none", base_url=server.address).rerank(max_chunks_per_doc=1, **request).results
+    assert [whole.relevance_score, first.relevance_score] == roughly([max(scores), scores[0]])
+    request["max_tokens_per_doc"] = 9
+    assert server.post("/v2/rerank", json=request).headers["X-Truncated-Inputs"] == "1"
+    assert server.post("/v2/rerank", json=request | {"truncate": False}).status_code == 413
+
+
+def test_openai_sends_as_many_texts_as_it_may_and_none_is_cut_unasked(serve):
+    server = serve("vectors", "max_length=8", "batch_size=256")
+    embeddings = openai.OpenAI(base_url=f"{server.address}/v1", api_key="none").embeddings
+    assert len(embeddings.create(model="any", input=["cat"] * 2048).data) == 2048
+    with pytest.raises(openai.APIStatusError, match="Input 1 does not fit 8 tokens"):
+        embeddings.create(model="any", input=["cat", "cat " * 7])
+    assert embeddings.create(model="any", input="cat " * 7, extra_body={"truncate": True}).data
+
+
+def test_the_other_routes_and_fields_of_text_embeddings_inference(serve, models):
+    server, raw = (
+        serve("vectors", "max_length=5"),
+        bertlab.embed(models["vectors"], ["under the hill", "cat"]),
+    )
+    options = {"truncation_direction": "left", "encoding_format": "float", "normalize": False}
+    np.testing.assert_allclose(hub_client(server).feature_extraction(TEXTS[1], **options), raw[:1], atol=1e-5)
+    reply = server.post(
+        "/similarity", json={"inputs": {"source_sentence": "under the hill", "sentences": ["cat"]}}
+    )
+    assert reply.json() == roughly([raw[0] @ raw[1] / np.linalg.norm(raw, axis=1).prod()])
+    (tokens,) = server.post("/tokenize", json={"inputs": "北 Cat"}).json()
+    assert [one.pop("id") for one in tokens] == tiny.wordpiece()("北 Cat").input_ids
+    assert [tuple(one.values()) for one in tokens] == [
+        ("[CLS]", True, None, None), ("北", False, 0, 3), ("Cat", False, 4, 7), ("[SEP]", True, None, None),
+    ]  # fmt: skip
+    reranker, request = serve("scores"), {"query": QUERY, "texts": TEXTS}
+    assert reranker.post("/", json=request).json() == reranker.post("/rerank", json=request).json()
 
 
 def test_any_task_gives_the_predictions_of_the_python_api(serve, models):
@@ -117,8 +192,9 @@ def test_a_cache_is_asked_and_reranks(serve, own_task):
     model = bertlab.load("student")
     model.index(dict(zip("abc", TEXTS, strict=True)), "cache")
     server = serve("student", "index=cache", "max_inputs=3")
-    reply = server.post("/ask", json={"question": QUERY, "candidates": 2})
-    assert reply.json() == roughly(model.ask(QUERY, candidates=2))
+    reply = server.post("/ask", json={"question": "red dog", "candidates": 2})
+    assert reply.json() == roughly(model.ask("red dog", candidates=2))
+    assert server.post("/ask", json={"question": "zebra", "candidates": 2}).json() == []
     assert server.post("/rerank", json={"query": QUERY, "texts": TEXTS}).is_success
     assert (server.service.model.cache.hits, server.service.model.cache.misses) == (5, 0)
     assert server.post("/predictions", json={"inputs": [[QUERY, TEXTS * 2]]}).status_code == 413

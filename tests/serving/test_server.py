@@ -1,5 +1,6 @@
 """Shared batches, limits, and the life of the process."""
 
+import json
 import re
 import signal
 import socket
@@ -7,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from random import Random
 
 import httpx
@@ -17,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import bertlab
 from bertlab.serving.batching import Batcher
 from tests import tiny
-from tests.running import finish, refusal, start
+from tests.running import finish, refusal, run, start
 
 TEXT = {"inputs": "a cat"}
 
@@ -35,10 +37,15 @@ def until(condition):
 
 
 @contextmanager
-def held(server):
-    """The model's passes wait until the block ends."""
+def held(server, from_tokens=0):
+    """The model's passes of at least so many tokens wait until the block ends."""
     release = threading.Event()
-    with server.service.model.network.register_forward_pre_hook(lambda *_: release.wait(120) and None):
+
+    def wait(_, inputs):
+        if inputs[0].token_count >= from_tokens:
+            release.wait(120)
+
+    with server.service.model.network.register_forward_pre_hook(wait):
         try:
             yield
         finally:
@@ -50,7 +57,9 @@ def test_requests_share_batches_and_none_depends_on_its_neighbours(serve, models
     texts = [tiny.sentence(rng, 40) for _ in range(16)]
     with ThreadPoolExecutor(17) as pool, held(server):
         replies = [pool.submit(server.post, "/predictions", json={"inputs": [text]}) for text in texts]
-        until(lambda: metric(server, "bertlab_batch_rows_sum") + len(server.service.batcher._jobs) == 16)
+        until(
+            lambda: metric(server, "bertlab_batch_rows_sum") + len(server.service.workers.short._jobs) == 16
+        )
         assert server.post("/predictions", json={"inputs": ["a", 7]}).status_code == 422
     alone = bertlab.load(models["classes"], batch_size=1).predict(texts)
     assert [one.result().json()[0]["scores"] for one in replies] == [
@@ -148,11 +157,14 @@ def test_each_bad_request_gets_its_status_and_cause(serve):
         ("/predict", {"json": {"inputs": "a " * 9, "truncate": False}}, 413, "does not fit 8 tokens"),
         ("/predict", {"json": {"inputs": ["a"] * 3}}, 422, "one pair"),
         ("/predict", {"json": TEXT | {"raw": True}}, 422, "raw: this server has no such field"),
-        ("/predict", {"json": TEXT | {"truncation_direction": "left"}}, 422, "truncation_direction"),
+        ("/predict", {"json": TEXT | {"truncation_direction": "up"}}, 422, "truncation_direction"),
+        ("/predictions", {"json": {"inputs": ["a", "a " * 9], "truncate": False}}, 413, "Input 1 does not"),
+        ("/predictions", {"content": b'{"inputs": [{"id": NaN, "text": "a"}]}', **as_json}, 422, "NaN"),
+        ("/", {"json": {"inputs": ["a", "b"]}}, 422, "both texts and pairs"),
         ("/predict", {"content": rb'{"inputs": "\ud800"}', **as_json}, 422, "surrogate|unicode"),
         ("/predict", {"content": b'{"inputs": NaN', **as_json}, 422, "JSON"),
         ("/predict", {"data": TEXT}, 422, "Content-Type"),
-        ("/", {"json": TEXT | {"parameters": {"stride": 3}}}, 422, "parameters.stride"),
+        ("/", {"json": TEXT | {"parameters": {"speed": 3}}}, 422, "parameters.speed"),
         ("/", {"json": TEXT | {"normalize": True}}, 422, "normalize does not apply"),
         ("/embed", {"json": TEXT}, 424, "Use /predict"),
         ("/rerank", {"json": {"query": "a", "texts": ["b"]}}, 424, "which text is better"),
@@ -188,7 +200,7 @@ def test_a_full_queue_refuses_at_once_and_stays_healthy(serve):
     assert [one.result().status_code for one in replies] == [200, 200]
 
 
-def test_the_key_guards_all_but_the_probe_and_the_manual(serve):
+def test_the_key_guards_all_but_the_probes_the_metrics_and_the_manual(serve):
     server = serve("vectors", key="sesame")
     for header in (
         {},
@@ -197,9 +209,103 @@ def test_the_key_guards_all_but_the_probe_and_the_manual(serve):
         {"Authorization": b"Bearer \xe9"},
     ):
         assert server.post("/embed", json=TEXT, headers=header).status_code == 401
-    assert [server.get(path).status_code for path in ("/metrics", "/health", "/docs")] == [401, 200, 200]
+    assert (server.get("/info").status_code, server.post("/", json=TEXT).status_code) == (401, 401)
+    assert {server.get(path).status_code for path in ("/metrics", "/docs")} == {200}
+    probes = (
+        server.request(method, path) for method in ("GET", "HEAD") for path in ("/health", "/ping", "/")
+    )
+    assert {reply.status_code for reply in probes} == {200}
     assert {"/embed", "/v1/embeddings", "/v2/rerank"} < server.get("/openapi.json").json()["paths"].keys()
     assert server.get("/info", headers={"Authorization": "Bearer sesame"}).json()["gives"] == "vectors"
+
+
+@contextmanager
+def sending(server, body, share=1):
+    """A request to /predictions, of whose body only that share is sent."""
+    content = json.dumps(body).encode()
+    head = "POST /predictions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+    head += f"Content-Length: {len(content)}"
+    with socket.create_connection(("127.0.0.1", server.base_url.port), timeout=120) as connection:
+        connection.sendall(f"{head}\r\n\r\n".encode() + content[: int(share * len(content))])
+        yield connection
+
+
+@pytest.mark.parametrize("kind", ["classes", "entities"])
+def test_a_short_request_is_answered_while_long_ones_stand_still(serve, models, kind, cores):
+    server, rng = serve(kind), Random(0)
+    texts = [f"{tiny.sentence(rng, 200)} {'cat ' * 20}" for _ in range(60)]
+    with ThreadPoolExecutor(3) as pool, held(server, from_tokens=20):
+        long = [pool.submit(server.post, "/predictions", json={"inputs": texts}) for _ in range(3)]
+        until(lambda: metric(server, "bertlab_batch_rows_count"))
+        assert server.post("/predictions", json={"inputs": ["a cat"]}).is_success
+        assert not any(one.done() for one in long)
+    expected = bertlab.load(models[kind]).predict(texts)
+    assert {one["truncated"] for one in expected} == {False, kind == "classes"}
+    for reply in long:
+        for own, one in zip(reply.result().json(), expected, strict=True):
+            assert (own["id"], own["truncated"]) == (one["id"], one["truncated"])
+            assert own["confidence"] == pytest.approx(one["confidence"], abs=1e-5)
+
+
+def test_a_text_over_the_cap_is_refused_only_where_all_of_it_would_be_read(serve):
+    at_cap, over = ({"inputs": ["cat " * count]} for count in (300, 301))
+    tagger = serve("entities", "max_tokens=300")
+    assert tagger.post("/predictions", json=at_cap).is_success
+    reply = tagger.post("/predictions", json=over)
+    assert (reply.status_code, "max_tokens=300" in reply.text) == (413, True)
+    assert serve("classes", "max_tokens=300").post("/predictions", json=over).json()[0]["truncated"]
+
+
+def test_the_rows_of_a_client_that_hung_up_are_dropped(serve):
+    server = serve("classes", "batch_size=2")
+    with held(server):
+        with sending(server, {"inputs": ["a cat " * 50] * 1000}):
+            until(lambda: metric(server, "bertlab_batch_rows_count"))
+        until(
+            lambda: (
+                metric(server, "bertlab_requests_in_flight") == 0 and not server.service.workers.long._jobs
+            )
+        )
+        begun = metric(server, "bertlab_batch_rows_sum")
+    assert server.post("/predictions", json={"inputs": ["a cat " * 50] * 10}).is_success
+    assert metric(server, "bertlab_batch_rows_sum") == begun + 10
+
+
+def test_a_stalled_upload_loses_its_place(serve):
+    server = serve("classes", "timeout=0.05")
+    with sending(server, {"inputs": ["a cat"]}, share=0.5) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 408"
+
+
+def test_a_stopping_server_does_not_wait_for_ever(serve, caplog):
+    server = serve("classes", "timeout=1")
+    with held(server), sending(server, {"inputs": ["a cat"]}) as connection:
+        until(lambda: metric(server, "bertlab_batch_rows_count"))
+        server.server.should_exit = True
+        assert connection.recv(12) == b"HTTP/1.1 503"
+    assert "Traceback" not in caplog.text
+
+
+def test_two_texts_for_a_model_of_lone_texts_get_the_hint_of_three(serve, own_task):
+    rows = [{"text": row["text"], "label": row["label"]} for row in tiny.examples("classify", 6)]
+    file = tiny.write_lines(Path("rows.jsonl"), rows)
+    run("train", "run", *own_task(), f"data.train={file}", f"data.dev={file}")
+    server = serve("run")
+    assert "Write a batch as" in server.post("/predict", json={"inputs": ["a", "b"]}).text
+    assert len(server.post("/", json={"inputs": ["a", "b"]}).json()) == 2
+
+
+def test_other_machines_need_a_key_unless_that_is_meant(capsys, monkeypatch):
+    def refuse(*_, **__):  # So that no test listens beyond loopback.
+        raise OSError("it got as far as listening")
+
+    monkeypatch.setattr(socket, "create_server", refuse)
+    monkeypatch.delenv("BERTLAB_API_KEY", raising=False)
+    command = ["serve", "checkpoint=any", "host=0.0.0.0"]
+    assert "auth=false" in refusal(capsys, *command)
+    assert "as far as listening" in refusal(capsys, *command, "auth=false")
+    monkeypatch.setenv("BERTLAB_API_KEY", "sesame")
+    assert "as far as listening" in refusal(capsys, *command)
 
 
 @pytest.mark.slow

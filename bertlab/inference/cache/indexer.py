@@ -1,6 +1,8 @@
 """Filling a passage cache with the lower layers of a decomposed model."""
 
 import hashlib
+import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,18 +17,20 @@ from torch import Tensor
 from bertlab.data.batch import PackedBatch
 from bertlab.data.features import chunked
 from bertlab.data.sampler import Rows
-from bertlab.errors import UserError
+from bertlab.errors import UserError, counted
 from bertlab.inference.cache.compression import (
     ENOUGH_TOKENS_PER_CHANNEL,
     FEWEST_TOKENS_PER_CHANNEL,
     Compression,
 )
-from bertlab.inference.cache.store import FILE_NAME, PassageCache, StateType, words_of
+from bertlab.inference.cache.store import FILE_NAME, Entry, PassageCache, StateType, text_digest, words_of
 from bertlab.models.decomposed.network import DecomposedNetwork, Segment, segments_of
 from bertlab.training.evaluation import Runner
 from bertlab.training.runtime.precision import Precision
 
-_Chunk = list[tuple[str | int | None, str]]  # Passages with their ids, for one transaction.
+log = logging.getLogger(__name__)
+
+_Chunk = list[Entry]  # For one transaction.
 
 
 @dataclass(frozen=True)
@@ -46,13 +50,13 @@ class Indexer:
 
     def index(
         self,
-        passages: Iterable[tuple[str | int | None, str]],
+        entries: Iterable[Entry],
         segments_for: Callable[[Sequence[str]], list[Segment]],
         folder: Path,
         dtype: StateType | None,
     ) -> tuple[PassageCache, int]:
         """The cache in `folder`, made if need be, and how many of the texts were new to it."""
-        chunks, compression = chunked(passages, self.runner.batch_size), None
+        chunks, compression = chunked(entries, self.runner.batch_size), None
         if dtype == "compressed" and not (folder / FILE_NAME).exists():  # So that a refusal leaves no cache.
             compression, chunks = self._fit_compression(chunks, segments_for)
         cache = PassageCache.create_or_open(
@@ -62,11 +66,17 @@ class Indexer:
             if compression is None:  # Its first writer was stopped early.
                 compression, chunks = self._fit_compression(chunks, segments_for)
             cache.set_compression(compression)
-        added = 0
+        added, by_file = 0, defaultdict(set)
         for chunk in chunks:
-            new = [text for text in dict.fromkeys(text for _, text in chunk) if text not in cache]
+            new = [text for text in dict.fromkeys(one.text for one in chunk) if text not in cache]
             cache.add(chunk, self.states(segments_for(new)))
             added += len(new)
+            for one in chunk:
+                if one.file:
+                    by_file[one.file].add(text_digest(one.text))
+        for file, digests in by_file.items():
+            if removed := cache.retain(file, digests):
+                log.info("Removed %s that %s no longer has.", counted(removed, "passage"), file)
         return cache, added
 
     def repair(self, cache: PassageCache) -> None:
@@ -92,7 +102,7 @@ class Indexer:
         sample: dict[Segment, Tensor] = {}
         while tokens < ENOUGH_TOKENS_PER_CHANNEL * width and (chunk := next(chunks, None)):
             taken.append(chunk)
-            sample |= self.states(segments_for([text for _, text in chunk]))
+            sample |= self.states(segments_for([one.text for one in chunk]))
             tokens = sum(map(len, sample.values()))
         if tokens < (fewest := FEWEST_TOKENS_PER_CHANNEL * width):
             raise UserError(

@@ -7,10 +7,11 @@ the rows that they ask for, and several processes can use it at once.
 import hashlib
 import json
 import logging
+import os
 import sqlite3
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
@@ -40,12 +41,22 @@ CREATE INDEX passages_by_text ON passages (digest);
 CREATE TABLE segments (digest BLOB UNIQUE NOT NULL, states BLOB NOT NULL, checksum INTEGER);
 CREATE TABLE compression (id INTEGER PRIMARY KEY, weights BLOB NOT NULL, checksum INTEGER);
 """
+# Which files have each text. Caches of earlier releases gain this table when they are next written to.
+_ORIGINS = "CREATE TABLE IF NOT EXISTS origins (digest BLOB, file BLOB, PRIMARY KEY (digest, file))"
 _PAGE = 256  # Passages read at a time.
 
 
 class Passage(NamedTuple):
     id: str | int
     text: str
+
+
+class Entry(NamedTuple):
+    """A passage on its way into a cache."""
+
+    id: str | int | None
+    text: str
+    file: Path | None = None  # Without an id, it stays only for as long as a file has it.
 
 
 class PassageCache:
@@ -133,31 +144,34 @@ class PassageCache:
             self._insert("compression", row, replace=False)
 
     def __contains__(self, text: str) -> bool:
-        return bool(self._query("SELECT 1 FROM passages WHERE digest = ?", _text_digest(text)))
+        return bool(self._query("SELECT 1 FROM passages WHERE digest = ?", text_digest(text)))
 
-    def passages(self, ids: Iterable[str | int] | None = None) -> Iterator[Passage]:
-        """Each text once, in the order of indexing and under its first id, or those with the given ids."""
-        columns = f"id, digest, text, {self._checksum_column}"
-        for passage_id in ids or ():
-            rows = self._query(f"SELECT {columns} FROM passages WHERE id = ?", json.dumps(passage_id))
-            if not rows:
+    def passages(self, ids: Iterable[str | int]) -> Iterator[Passage]:
+        for passage_id in ids:
+            if not (found := self._passages_where("id", json.dumps(passage_id))):
                 raise UserError(f"The cache {self.folder} has no passage with the id {passage_id!r}.")
-            yield from (self._checked_passage(*row) for row in rows)
+            yield from found
+
+    def at_rows(self, rows: Iterable[int]) -> list[Passage]:
+        return [passage for row in rows for passage in self._passages_where("rowid", row)]
+
+    def by_row(self) -> Iterator[tuple[int, Passage]]:
+        """Each text once, in the order of indexing and under its first id."""
         # No row's checksum shows that a damaged index has hidden it.
-        if ids is None and self._query("PRAGMA integrity_check(passages)") != [("ok",)]:
+        if self._query("PRAGMA integrity_check(passages)") != [("ok",)]:
             raise self._damage()
         last = 0
         page = f"""
-            SELECT rowid, {columns} FROM passages AS own
+            SELECT rowid, id, digest, text, {self._checksum_column} FROM passages AS own
             WHERE rowid > ?
                 AND NOT EXISTS (SELECT 1 FROM passages WHERE digest = own.digest AND rowid < own.rowid)
             ORDER BY rowid LIMIT ?
         """
-        while ids is None and (rows := self._query(page, last, _PAGE)):
+        while rows := self._query(page, last, _PAGE):
             last = rows[-1][0]
-            yield from (self._checked_passage(*row) for _, *row in rows)
+            yield from ((number, self._checked_passage(*row)) for number, *row in rows)
 
-    def add(self, passages: Iterable[tuple[str | int | None, str]], states: Mapping[Segment, Tensor]) -> None:
+    def add(self, entries: Iterable[Entry], states: Mapping[Segment, Tensor]) -> None:
         """One transaction, so a passage is never listed without its states.
 
         A known id gets the new text. A new text without an id gets the next free number.
@@ -167,16 +181,34 @@ class PassageCache:
                 digest, stored = _digest(segment), self._stored_form(segment, values)
                 row = {"digest": digest, "states": stored} | self._checksum(digest, stored)
                 self._insert("segments", row, replace=segment in self.damaged)
-            before = self._database.total_changes
-            for passage_id, text in passages:
+            self._query(_ORIGINS)
+            is_changed = False
+            for passage_id, text, file in entries:
+                origin = self._origin(file) if file and passage_id is None else b""  # Empty: for good.
+                self._query("INSERT OR IGNORE INTO origins VALUES (?, ?)", text_digest(text), origin)
                 if passage_id is not None or text not in self:
                     key = json.dumps(self._free_number() if passage_id is None else passage_id)
-                    passage = {"id": key, "digest": _text_digest(text), "text": text}
+                    passage = {"id": key, "digest": text_digest(text), "text": text}
                     self._insert(
                         "passages", passage | self._checksum(key.encode(), text.encode()), replace=True
                     )
-            if self._database.total_changes > before:
-                self._query(f"PRAGMA user_version = {self._query('PRAGMA user_version')[0][0] + 1:d}")
+                    is_changed = True
+            if is_changed:
+                self._count_change()
+
+    def retain(self, file: Path, digests: Container[bytes]) -> int:
+        """Remove the texts that only `file` had and that it no longer has. Returns their number."""
+        origin, removed = self._origin(file), 0
+        with self._lock, _explaining_faults(self.folder), self._database:
+            for (digest,) in self._query("SELECT digest FROM origins WHERE file = ?", origin):
+                if digest not in digests:
+                    self._query("DELETE FROM origins WHERE digest = ? AND file = ?", digest, origin)
+                    if not self._query("SELECT 1 FROM origins WHERE digest = ?", digest):
+                        self._query("DELETE FROM passages WHERE digest = ?", digest)
+                        removed += 1
+            if removed:
+                self._count_change()
+        return removed
 
     def read(self, segments: Sequence[Segment]) -> dict[Segment, Tensor]:
         """Damaged states count as absent, so the model computes them."""
@@ -201,6 +233,17 @@ class PassageCache:
         except UserError as error:  # It may be read-only, and the answers are right all the same.
             log.warning("%s", error)
         self.damaged.difference_update(states)
+
+    def _passages_where(self, column: str, value: Any) -> list[Passage]:
+        statement = f"SELECT id, digest, text, {self._checksum_column} FROM passages WHERE {column} = ?"
+        return [self._checked_passage(*row) for row in self._query(statement, value)]
+
+    def _origin(self, file: Path) -> bytes:
+        """Relative, so that a project can move together with its cache."""
+        return os.fsencode(os.path.relpath(file.absolute(), self.folder.absolute()))
+
+    def _count_change(self) -> None:
+        self._query(f"PRAGMA user_version = {self._query('PRAGMA user_version')[0][0] + 1:d}")
 
     def _stored_form(self, segment: Segment, states: Tensor) -> bytes:
         if self.dtype == "compressed":
@@ -250,7 +293,7 @@ class PassageCache:
         return {"checksum": zlib.crc32(content, zlib.crc32(key))} if self._has_checksums else {}
 
     def _checked_passage(self, key: Any, digest: Any, text: Any, checksum: Any) -> Passage:
-        is_whole = isinstance(key, str) and isinstance(text, str) and digest == _text_digest(text)
+        is_whole = isinstance(key, str) and isinstance(text, str) and digest == text_digest(text)
         if not is_whole or self._checksum(key.encode(), text.encode()).get("checksum") != checksum:
             raise self._damage(f" at the passage with the id {key}")
         return Passage(json.loads(key), text)
@@ -292,7 +335,7 @@ def _digest(segment: Segment) -> bytes:
     return hashlib.sha256(segment.tokens).digest()
 
 
-def _text_digest(text: str) -> bytes:
+def text_digest(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="replace")).digest()
 
 

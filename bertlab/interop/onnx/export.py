@@ -8,39 +8,28 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from bertlab.data.batch import Batch
-from bertlab.data.features import collate
 from bertlab.data.tokenizer import InputEncoder, Tokens
 from bertlab.errors import RunError
 from bertlab.interop.onnx.files import open_graph, quantise, run_graph, write_graph
-from bertlab.interop.onnx.graphs import ID_BYTES, Graph, PassageGraph, QuestionGraph, WholeGraph
+from bertlab.interop.onnx.graphs import (
+    ID_BYTES,
+    Graph,
+    PassageGraph,
+    QuestionGraph,
+    WholeGraph,
+    WindowedGraph,
+)
 from bertlab.models.architectures.registry import PER_TOKEN, HeadKind
 from bertlab.models.decomposed.network import Decomposition
-from bertlab.models.pooling import SentenceHead
 
-# The root-mean-square error allowed, as a share of the logits' own size (taken as at least 1).
+# The root-mean-square error allowed, as a share of the outputs' own size.
 FP32_TOLERANCE, INT8_TOLERANCE = 1e-4, 0.5
+_LEAST_LOGIT = 0.2  # Logits of random tokens may all lie near 0, which says nothing of their scale.
 
 _WORDS_IN_CHECK = 32  # Few, so that two texts share some.
 _LONGEST_CHECK = 1024  # A graph holds all attention scores at once, which at 8,192 tokens takes gigabytes.
 
 Arrays = dict[str, np.ndarray]
-
-
-class SentenceGraph(WholeGraph):
-    """With `masks_prompt`, a further input says which tokens are pooled."""
-
-    def __init__(
-        self, model: Any, reads_types: bool, sentence_head: SentenceHead, masks_prompt: bool
-    ) -> None:
-        super().__init__(model, "embedding", reads_types)
-        self.sentence_head = sentence_head
-        self._mask = "pooling_mask" if masks_prompt else "attention_mask"
-        self.axes[self._mask] = self.axes["attention_mask"]
-
-    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        ordinary = {name: one for name, one in inputs.items() if name != "pooling_mask"}
-        return (self.sentence_head(self.model.base_model(**ordinary)[0], inputs[self._mask]),)
 
 
 def task_graphs(
@@ -58,7 +47,7 @@ def task_graphs(
 @dataclass(frozen=True)
 class OnnxExport:
     graphs: Mapping[str, Graph]
-    reference: Callable[[Batch], Tensor]  # What bertlab itself gives.
+    reference: Callable[[Sequence[Tokens]], Tensor]  # What bertlab itself gives.
     tokenizer: Any
     encoder: InputEncoder
     layout: Decomposition | None
@@ -71,10 +60,15 @@ class OnnxExport:
     def head(self) -> HeadKind:
         return next(iter(self.graphs.values())).head
 
+    @property
+    def _has_windows(self) -> bool:
+        return any(isinstance(graph, WindowedGraph) for graph in self.graphs.values())
+
     def write(self, folder: Path, *, int8: bool) -> float:
         """Returns the largest difference of a logit from PyTorch's."""
         self.model.set_attn_implementation("eager")  # Exported, the fused kernel gains checks for NaN.
-        example = self._feeds(self._random_inputs(6, longest=24, options=3))
+        longest = 2 * self.encoder.max_length if self._has_windows else 24  # Not just one window.
+        example = self._feeds(self._random_inputs(6, longest, options=3))
         if self.layout is not None:
             passage, question = example
             width = self.model.config.hidden_size + ID_BYTES * (self.layout.join == "match")
@@ -96,15 +90,15 @@ class OnnxExport:
         for count, longest, options in (
             (1, 2, 1),
             (8, 40, 4),
-            (2, min(self.encoder.max_length, _LONGEST_CHECK), 2),
+            (2, min(self.encoder.max_length, _LONGEST_CHECK) * (3 if self._has_windows else 1), 2),
         ):
             questions = self._random_inputs(count, longest, options)
             found.append(self._onnx_logits(sessions, self._feeds(questions)).ravel())
-            batch = collate([{**one._asdict(), "target": 0} for question in questions for one in question])
-            expected.append(self.reference(batch).numpy().ravel())
+            expected.append(self.reference([one for group in questions for one in group]).numpy().ravel())
         reference = np.concatenate(expected)
         errors = np.abs(np.concatenate(found) - reference)
-        if not _root_mean_square(errors) <= tolerance * max(1.0, _root_mean_square(reference)):
+        size = max(_root_mean_square(reference), 0 if self.head == "embedding" else _LEAST_LOGIT)
+        if not _root_mean_square(errors) <= tolerance * size:
             advice = " This model does not bear int8=true." if tolerance == INT8_TOLERANCE else ""
             raise RunError(
                 f"The ONNX outputs differ from PyTorch's by up to {errors.max():.3g}, so nothing was "
@@ -129,8 +123,8 @@ class OnnxExport:
         words = rng.choice(words, _WORDS_IN_CHECK)
         lengths = [(longest, longest), *rng.integers(1, longest + 1, (count - 1, 2)).tolist()]
         inputs = [
-            self.encoder.join(*(rng.choice(words, size).tolist() for size in self.encoder.fit(*pair)))
-            for pair in lengths
+            self.encoder.join(*(rng.choice(words, size).tolist() for size in sizes))
+            for sizes in (pair[:1] if self._has_windows else self.encoder.fit(*pair) for pair in lengths)
         ]
         return [inputs[start : start + options] for start in range(0, count, options)]
 

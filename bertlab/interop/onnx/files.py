@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from bertlab.errors import UserError
+from bertlab.errors import UserError, first_line
 from bertlab.interop.onnx.graphs import Graph
-from bertlab.models.io.stored import first_line
 
 OPSET = 18
 

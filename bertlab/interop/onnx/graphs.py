@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bertlab.data.tokenizer import Side
+from bertlab.data.tokenizer import InputEncoder, Side
 from bertlab.models.architectures.registry import HeadKind, family_of
 from bertlab.models.decomposed.matching import NO_WORD, compare, matching_of
 from bertlab.models.decomposed.network import Decomposition
 from bertlab.models.network import layer_stack
-from bertlab.models.pooling import from_padded, mean
+from bertlab.models.pooling import SentenceHead, mean
 
 # With join=match, each token's id follows its state, a byte to a channel, which even fp16 keeps exactly.
 ID_BYTES = 4
@@ -40,9 +40,65 @@ class WholeGraph(Graph):
 
     def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         output = self.model(**inputs)
-        if self.head == "embedding":
-            return (from_padded(self.model, output[0], inputs["attention_mask"]),)
         return tuple(output[name] for name in self.outputs)
+
+
+class SigmoidGraph(WholeGraph):
+    """A cross-encoder whose files name a sigmoid."""
+
+    def __init__(self, model: Any, reads_types: bool) -> None:
+        super().__init__(model, "sequence", reads_types)
+        self.outputs = ["scores"]
+
+    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        return (self.model(**inputs).logits.sigmoid(),)
+
+
+class WindowedGraph(WholeGraph):
+    """A classifier of lone texts of any length: it cuts the windows itself, and averages their logits."""
+
+    def __init__(self, model: Any, reads_types: bool, encoder: InputEncoder, step: int, most: int) -> None:
+        """A window starts every `step` tokens, within a text's first `most`."""
+        super().__init__(model, "sequence", reads_types)
+        self._length, self._width = encoder.max_length, encoder.room(pair=False)
+        self._lead, self._step, self._most = encoder.leading_specials, step, most
+
+    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        length, specials = inputs["input_ids"].shape[1], self._length - self._width
+        sizes = inputs["attention_mask"].sum(1)[:, None, None] - specials  # [batch, 1, 1]
+        read = sizes.clamp(max=self._most)
+        # An export cannot count windows by the data, so there may be up to two too many, which get no weight.
+        starts = self._step * torch.arange((length + self._step - 1) // self._step)[:, None]  # [windows, 1]
+        is_needed = (starts == 0) | (starts + self._width - self._step < read)  # [batch, windows, 1]
+        places = torch.arange(torch.sym_min(length, self._length))
+        kept = (read - starts).clamp(0, self._width)
+        # Where each place of each window is in the input: before the text, in it, or after it.
+        sources = places + torch.where(
+            places < self._lead + kept, starts * (places >= self._lead), sizes - kept
+        )
+        mask = (places < kept + specials).long()  # [batch, windows, places]
+        windows = {
+            name: one.gather(1, (sources * mask).flatten(1)).view_as(mask) for name, one in inputs.items()
+        } | {"attention_mask": mask}
+        logits = self.model(**{name: one.flatten(0, 1) for name, one in windows.items()}).logits
+        logits = logits.view(*mask.shape[:2], -1)
+        return ((logits * is_needed).sum(1) / is_needed.sum(1),)
+
+
+class SentenceGraph(WholeGraph):
+    """With `masks_prompt`, a further input says which tokens are pooled."""
+
+    def __init__(
+        self, model: Any, reads_types: bool, sentence_head: SentenceHead, masks_prompt: bool
+    ) -> None:
+        super().__init__(model, "embedding", reads_types)
+        self.sentence_head = sentence_head
+        self._mask = "pooling_mask" if masks_prompt else "attention_mask"
+        self.axes[self._mask] = self.axes["attention_mask"]
+
+    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        ordinary = {name: one for name, one in inputs.items() if name != "pooling_mask"}
+        return (self.sentence_head(self.model.base_model(**ordinary)[0], inputs[self._mask]),)
 
 
 class _DecomposedGraph(Graph):

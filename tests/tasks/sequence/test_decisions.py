@@ -122,7 +122,7 @@ def test_eval_and_predict_give_transformers_scores_and_the_stored_confidence(key
 @pytest.mark.slow
 def test_the_documented_server_agrees_with_predict(trained, capsys):
     assert main(["export", f"checkpoint={trained.path}", "out=served"]) == 0
-    assert "average their logits" in capsys.readouterr().err
+    assert "average their logits" not in capsys.readouterr().err
     server, text = {}, "the red cat runs near a blue river " * 5
     exec(blocks("docs/classification.md", "python")[-1], server)
     (expected,) = bertlab.load(trained.path).predict(text)
