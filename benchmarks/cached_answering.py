@@ -28,7 +28,8 @@ from contest import python
 import bertlab
 from bertlab.inference.cache.store import FILE_NAME
 from bertlab.models.decomposed.matching import set_matching
-from bertlab.models.io.stored import Recipe, save_model
+from bertlab.models.io.save import save_model
+from bertlab.models.io.stored import Recipe
 from bertlab.tasks import Span
 from bertlab.tasks.setup import decomposition_for, input_encoder
 from bertlab.training.runtime.precision import Precision

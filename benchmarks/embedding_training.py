@@ -101,7 +101,8 @@ def theirs(model_name: str, file: Path, seed: int, out: Path) -> float:
 def own(model_name: str, file: Path, seed: int, out: Path) -> float:
     """Its dev split is only a formality, as the last weights are kept."""
     write_lines(dev := file.with_stem("dev"), read_lines(file)[:8])
-    keys = {"model.pretrained": model_name, "data.train": file, "data.dev": dev, "task.negatives": 0}
+    keys = {"model.pretrained": model_name, "data.train": file, "data.dev": dev}
+    keys |= {} if "score" in read_lines(file)[0] else {"task.negatives": 0}
     keys |= {"data.max_length": MAX_LENGTH, "batch_size": BATCH_SIZE, "lr": LR, "seed": seed, "out": out}
     keys["optim.eps"] = 1e-8  # The rival's default. Ours is BERT's, which changes the steps by about 6%.
     words = [f"{key}={value}" for key, value in keys.items()]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bertlab.data.batch import Batch
 from bertlab.distill.rows import StudentBatch
-from bertlab.models.architectures.registry import family_of
+from bertlab.models.architectures.registry import architecture_of
 from bertlab.models.decomposed.matching import MATCHING_MODULE
 from bertlab.models.network import Network, Output
 from bertlab.training.criterion import Criterion, Trainable
@@ -56,7 +56,9 @@ class Distillation(Criterion):
         self.projections = nn.ModuleList()
         if teacher is not None and weights.beta:
             own, taught = student.model.config, teacher.model.config
-            self._normalises_states = bool((family := family_of(taught)) and family.has_growing_states)
+            self._normalises_states = bool(
+                (architecture := architecture_of(taught)) and architecture.has_growing_states
+            )
             self.keep_states = range(first_layer, own.num_hidden_layers)
             self._teacher_layers = [
                 teacher_layer(layer, own.num_hidden_layers, taught.num_hidden_layers)

@@ -54,7 +54,7 @@ def set_up_student(
         given.check_weights()
     if given.teacher and given.epochs and (settings.max_steps or settings.time_budget):
         raise UserError("distill.epochs replaces max_steps and time_budget. Give only one of them.")
-    splits = Splits(task, settings.data, given.unlabelled, seen)
+    splits = Splits(task.starting_from(settings.model), settings.data, given.unlabelled, seen)
     teacher = open_model(given.teacher) if given.teacher else None
     if not splits.has_labels:
         splits.task = _as_taught(splits.task, teacher)

@@ -39,7 +39,7 @@ _USUAL_LENGTH = 512
 _BATCHES_PER_CHUNK, _BATCHES_PER_CHUNK_WITH_TOKENS = 32, 4
 
 
-class Embedding(NamedTuple):
+class EmbeddedText(NamedTuple):
     vector: np.ndarray  # [width]
     tokens: np.ndarray | None  # [length, hidden], special tokens included
     truncated: bool
@@ -112,7 +112,7 @@ class Embedder:
 
     def stream(
         self, inputs: Iterable[Input], *, tokens: bool = False, prompt_name: str | None = None
-    ) -> Iterator[Embedding]:
+    ) -> Iterator[EmbeddedText]:
         """Each input's vector and, if asked for, its token vectors: in order, and in bounded memory."""
         pipeline = self.pipeline
         if tokens:
@@ -215,9 +215,9 @@ class VectorTask:
         tokens = np.split(logits.float().cpu().numpy(), starts_of(batch.inputs.lengths)[1:])
         return list(zip(vectors, tokens, strict=True))
 
-    def decode(self, example: Encoded, outputs: Sequence[Any]) -> Embedding:
+    def decode(self, example: Encoded, outputs: Sequence[Any]) -> EmbeddedText:
         ((vector, tokens),) = outputs
-        return Embedding(vector, tokens, example.truncated)
+        return EmbeddedText(vector, tokens, example.truncated)
 
 
 def _input_encoder(stored: StoredModel, tokenizer: Any, max_length: int | None) -> InputEncoder:

@@ -17,7 +17,7 @@ from bertlab.inference.predictor import Predictor
 from bertlab.inference.writers import checksums_in
 from bertlab.interop.onnx.export import OnnxExport, task_graphs
 from bertlab.interop.onnx.graphs import SentenceGraph, SigmoidGraph, WindowedGraph
-from bertlab.models.architectures.registry import OWN_HEAD
+from bertlab.models.architectures.base import OWN_HEAD
 from bertlab.models.encoder import load_encoder
 from bertlab.models.io.load import trained_model
 from bertlab.models.io.stored import StoredModel

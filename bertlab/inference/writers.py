@@ -19,7 +19,7 @@ from bertlab.data.columns import candidates, joined_name, plain
 from bertlab.data.reader import SplitReader
 from bertlab.data.texts import TextExample
 from bertlab.errors import UserError, did_you_mean
-from bertlab.inference.embedder import Embedder, Embedding
+from bertlab.inference.embedder import EmbeddedText, Embedder
 from bertlab.runs import atomic
 from bertlab.runs.checksums import checksum_of
 from bertlab.runs.spreadsheet import as_text
@@ -139,7 +139,7 @@ def _without_nan(cell: Any) -> Any:
 
 
 def write_embeddings(
-    embedder: Embedder, embedded: Iterable[tuple[Embedding, TextExample]], folder: Path, tokens: bool
+    embedder: Embedder, embedded: Iterable[tuple[EmbeddedText, TextExample]], folder: Path, tokens: bool
 ) -> tuple[int, int]:
     """Returns how many inputs there were, and how many of them were cut."""
     rows = token_count = truncated = 0

@@ -12,8 +12,9 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineMod
 
 from bertlab.errors import RunError, UserError, first_line
 from bertlab.models.io.load import listed
+from bertlab.models.io.repository import CHECKSUMS
 from bertlab.models.io.sentence_transformers import sentence_recipe
-from bertlab.models.io.stored import CHECKSUMS, StoredModel
+from bertlab.models.io.stored import StoredModel
 from bertlab.resources import VERSION
 from bertlab.runs.publishing import without_paths
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from bertlab.data.batch import PackedBatch, starts_of, to_device
 from bertlab.errors import UserError
-from bertlab.models.architectures.registry import OWN_HEAD
+from bertlab.models.architectures.base import OWN_HEAD
 from bertlab.models.decomposed.network import DecomposedNetwork
 from bertlab.models.heads import Head, for_head, has_head
 from bertlab.models.io.load import build_network, load_weights

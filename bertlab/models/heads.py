@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from bertlab.errors import UserError
-from bertlab.models.architectures.registry import OWN_HEAD, HeadKind
+from bertlab.models.architectures.base import OWN_HEAD, HeadKind
 from bertlab.models.io.sentence_transformers import sentence_recipe
 from bertlab.models.io.stored import HEAD_CLASSES, StoredModel
 from bertlab.models.pooling import POOLING, Pooling, pooling_of

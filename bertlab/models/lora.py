@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from bertlab.config.settings import LoraSettings
 from bertlab.errors import UserError
-from bertlab.models.architectures.registry import OWN_HEAD, HeadKind, encoder_prefix
+from bertlab.models.architectures.base import OWN_HEAD, HeadKind, encoder_prefix
 from bertlab.models.decomposed.matching import MATCHING_MODULE
 from bertlab.models.io.load import listed
-from bertlab.models.io.stored import last_used_commit
+from bertlab.models.io.repository import last_used_commit
 from bertlab.models.ngrams import NGRAM_MODULE
 from bertlab.runs import atomic
 

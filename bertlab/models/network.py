@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from bertlab.data.batch import PackedBatch, Planner, pad, to_device, unpad
 from bertlab.errors import UserError
-from bertlab.models.architectures.base import usual_layer_flops
-from bertlab.models.architectures.registry import (
+from bertlab.models.architectures.base import (
     OWN_HEAD,
     PER_TOKEN,
     HeadKind,
     MaskedLogits,
     encoder_prefix,
     own_head,
+    usual_layer_flops,
 )
 from bertlab.models.pooling import from_padded
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from bertlab.data.batch import PackedBatch, bucket, filled, positions_in
 from bertlab.data.corpus.ngrams import NgramMatcher
 from bertlab.errors import UserError
-from bertlab.models.architectures.registry import Family, HeadKind
+from bertlab.models.architectures.base import Architecture, HeadKind
 from bertlab.models.network import layer_stack
 from bertlab.models.packed.attention import Attention, Indices
 from bertlab.models.packed.network import PackedNetwork
@@ -86,13 +86,13 @@ class _NgramPlanner(PackedPlanner):
 
 class NgramNetwork(PackedNetwork):
     def __init__(
-        self, model: Any, head: HeadKind, reads_types: bool, family: Family, matcher: NgramMatcher
+        self, model: Any, head: HeadKind, reads_types: bool, architecture: Architecture, matcher: NgramMatcher
     ) -> None:
-        super().__init__(model, head, reads_types, family)
+        super().__init__(model, head, reads_types, architecture)
         self._matcher, self._identity = matcher, hash(matcher.to_json())
         stack = self._encoder.stack
         for number, layer in enumerate(stack):
-            stack[number] = family.layer(layer, model.base_model)
+            stack[number] = architecture.layer(layer, model.base_model)
 
     @property
     def planner(self) -> PackedPlanner:

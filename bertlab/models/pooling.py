@@ -29,9 +29,6 @@ def pooled_vectors(_model: Any, pooled: Tensor) -> Tensor:
     return pooled if pooled.element_size() > 2 else pooled.float()
 
 
-unit_vectors = pooled_vectors  # To go, once architectures/registry.py imports the new name.
-
-
 def mean(states: Tensor, weights: Tensor) -> Tensor:
     """[..., tokens, hidden] and [..., means, tokens] to [..., means, hidden], for packed or padded tokens.
 

@@ -17,12 +17,12 @@ from bertlab.config.settings import RunSettings, TrainSettings
 from bertlab.data.holdout import overlap_warnings
 from bertlab.data.tokenizer import unknown_token_warnings
 from bertlab.errors import Interrupted, RunError, UserError
-from bertlab.models.io.stored import last_used_commit
+from bertlab.models.io.repository import last_used_commit
 from bertlab.reports.classes import are_exclusive, draw_confusion_matrix, is_by_class
 from bertlab.reports.summary import summarise
 from bertlab.runs import atomic, logs
 from bertlab.runs.environment import describe_environment
-from bertlab.runs.folder import SPARSE_RESULTS_FORMAT, RunFolder, folder_at, read_json
+from bertlab.runs.folder import RunFolder, folder_at, read_json
 from bertlab.runs.scores import most_confident_mistakes, precision_by_coverage
 from bertlab.training.criterion import Scores, Trainable
 from bertlab.training.loggers import Loggers, checked_loggers
@@ -132,8 +132,6 @@ class Recording:
             self.results.setdefault("mistakes", {})[split] = most_confident_mistakes(scores.predictions)
         if scores.classes:
             self.results["classes"][split] = scores.classes
-            if any("predicted_as" not in one for one in scores.classes.values()):
-                self.results["format"] = SPARSE_RESULTS_FORMAT
             if is_by_class(scores.metrics) and are_exclusive(scores.classes):
                 picture = self.run.predictions / f"{split}_confusion.png"
                 draw_confusion_matrix(scores.classes, f"{self.results['task']}, {split}", picture)

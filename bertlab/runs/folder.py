@@ -1,5 +1,6 @@
 """The folders that commands write. Nothing in a run's folder records its own path, so it can be moved."""
 
+import glob
 import json
 import os
 from collections import Counter
@@ -241,6 +242,9 @@ def new_folder(out: str) -> Iterator[Path]:
     """Yield an empty folder whose files are in `out` once the block succeeds. Refuses an occupied `out`."""
     target = Path(os.path.realpath(folder_at(out)))  # `resolve` raises RuntimeError for a loop of links.
     _refuse_if_occupied(target)
+    beside = target.parent.glob(f".{glob.escape(target.name)}.{'?' * 12}.partial")
+    for leftover in (*beside, *target.glob(".*.partial")):  # Of a command that was killed.
+        atomic.remove(leftover)
     if not target.exists():
         with atomic.atomic_path(target) as temporary:
             temporary.mkdir()

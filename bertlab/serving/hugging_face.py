@@ -81,7 +81,7 @@ class Parameters(Body):
     handle_impossible_answer: bool | None = None
 
 
-class Pipeline(_Embedding):
+class PipelineRequest(_Embedding):
     """It may also be the request for the model's own route of text-embeddings-inference."""
 
     inputs: str | dict[str, Any] | list[str | list[str] | dict[str, Any]] | None = None
@@ -163,7 +163,7 @@ async def rerank(body: Rerank, service: Served) -> Json:
 
 
 @router.post("/")
-async def pipeline(body: Pipeline, service: Served) -> Json:
+async def pipeline(body: PipelineRequest, service: Served) -> Json:
     """The answer of the transformers pipeline for this kind of model. With `query` and `texts`, /rerank."""
     service.require(*_OPTIONS)
     options = body.parameters
@@ -231,7 +231,7 @@ def _tokens(service: Service, text: str, with_specials: bool) -> list[dict[str, 
     return specials[:lead] + tokens + specials[lead:]
 
 
-async def _classified(service: Service, body: Pipeline) -> Json:
+async def _classified(service: Service, body: PipelineRequest) -> Json:
     """Two texts are a pair to text-embeddings-inference, and a batch to transformers."""
     inputs, model = _listed(body.inputs), service.model
     is_pair = len(inputs) == 2 and all(isinstance(one, str) for one in inputs) and model.accepts(inputs)

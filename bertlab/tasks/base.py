@@ -29,7 +29,7 @@ from bertlab.data.sources import Benchmark, Source
 from bertlab.data.tokenizer import InputEncoder, Side
 from bertlab.errors import UserError
 from bertlab.interop.load import with_converted_weights
-from bertlab.models.architectures.registry import HeadKind
+from bertlab.models.architectures.base import HeadKind
 from bertlab.models.heads import Head
 from bertlab.models.io.initialise import StartingPoint
 from bertlab.models.io.stored import StoredModel
@@ -204,6 +204,10 @@ class TextTask(Task):
 
     # Training.
 
+    def starting_from(self, model: ModelSettings) -> Self:
+        """This task with the settings filled in that follow from the model that training starts from."""
+        return self
+
     def locate(self, split: str, data: DataSettings) -> Source:
         """A split's files, together with any that their rows refer to."""
         if given := [key for key in COLLECTION_KEYS if getattr(data, key)]:
@@ -286,7 +290,7 @@ class TextTask(Task):
     # No family needs to change these.
 
     def set_up(self, settings: TrainSettings, seen: np.ndarray) -> TrainingSetup:
-        splits = Splits(self, settings.data, seen=seen)
+        splits = Splits(self.starting_from(settings.model), settings.data, seen=seen)
         task = splits.fit_task("train")
         setup = training_setup(settings, splits, StartingPoint.of(with_converted_weights(settings.model)))
         rows = task.training_rows(setup.train.rows, reads_labels=True, is_taught=False)

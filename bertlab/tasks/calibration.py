@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import PositiveFloat
@@ -56,10 +56,10 @@ class Calibration(Settings):
 
     @classmethod
     def of(cls, stored: StoredModel) -> Self:
-        values, where = stored.repository.read_json(FILE_NAME, {}), f"{stored.location}/{FILE_NAME}"
-        if values.get("format", FORMAT) != FORMAT:
-            raise UserError(f"{where} has format {values['format']}, not {FORMAT}. Upgrade bertlab.")
-        return validate(cls, values, prefix=f"{where}: ")
+        where = f"{stored.location}/{FILE_NAME}"
+        return validate(
+            cls, migrate_calibration(stored.repository.read_json(FILE_NAME, {}), where), prefix=f"{where}: "
+        )
 
     def write(self, folder: Path) -> None:
         atomic.write_json(folder / FILE_NAME, self.model_dump(mode="json"))
@@ -87,6 +87,12 @@ class Calibration(Settings):
         """Whether a score on these rows would flatter it."""
         known = np.frombuffer(base64.b64decode(self.fitted_on), "<u4")
         return len(known) > 0 and bool(np.isin(_checksums(rows), known).mean() > _CHANCE_OVERLAP)
+
+
+def migrate_calibration(values: dict[str, Any], where: str) -> dict[str, Any]:
+    if values.get("format", FORMAT) != FORMAT:
+        raise UserError(f"{where} has format {values['format']}, not {FORMAT}. Upgrade bertlab.")
+    return values
 
 
 def cross_fitted(

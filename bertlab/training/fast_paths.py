@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from bertlab.config.settings import TrainSettings
-from bertlab.errors import UserError
+from bertlab.errors import UserError, first_line
 from bertlab.models.architectures.base import OWN_HEAD
-from bertlab.models.io.stored import first_line
 from bertlab.models.network import Network
 from bertlab.models.packed.network import PackedNetwork
 from bertlab.training.module import Learner
@@ -144,7 +143,7 @@ def _graph_obstacle(settings: TrainSettings) -> str | None:
 
 def _is_proven(network: Network) -> bool:
     has_usual_head = network.head != "embedding" and not getattr(network.model.config, OWN_HEAD, None)
-    return isinstance(network, PackedNetwork) and network.family.is_proven_on_gpu and has_usual_head
+    return isinstance(network, PackedNetwork) and network.architecture.is_proven_on_gpu and has_usual_head
 
 
 class _Result(NamedTuple):

@@ -13,7 +13,8 @@ from bertlab.config.settings import TrainSettings
 from bertlab.data.sampler import Rows, TrainingRows
 from bertlab.errors import UserError
 from bertlab.models.decomposed.network import Decomposition
-from bertlab.models.io.stored import Recipe, model_files, save_model, variant_of
+from bertlab.models.io.save import model_files, save_model
+from bertlab.models.io.stored import Recipe, variant_of
 from bertlab.models.lora import Lora, merged
 from bertlab.models.network import Network
 from bertlab.training.criterion import Criterion

@@ -16,7 +16,7 @@ from bertlab.distill.search import search_sep_layers
 from bertlab.distill.student import set_up_student
 from bertlab.distill.timing import measured_speedup
 from bertlab.errors import UserError
-from bertlab.models.io.stored import write_checksums
+from bertlab.models.io.repository import write_checksums
 from bertlab.reports.model_card import write_training_card
 from bertlab.reports.recording import Recording, finished_run, recording
 from bertlab.runs.folder import RunFolder
@@ -95,6 +95,8 @@ def _train_and_score(setup: TrainingSetup, history: History, record: Recording, 
     )
     training = Training(setup, record.run, world, precision)
     learner = training.learner
+    if learner.progress.step:
+        world.on_first(lambda: _check_example_count(record.run, setup.train.example_count))
     if settings.micro_batch_size == "auto":  # Saved as a number: another would change dropout on resume.
         settings = settings.but(micro_batch_size=training.micro_batch_size)
     record.results["environment"] |= asdict(training.fast_paths)
@@ -152,6 +154,16 @@ def _train_and_score(setup: TrainingSetup, history: History, record: Recording, 
         "skipped_updates": progress.skipped_updates,
         **further,
     }
+
+
+def _check_example_count(run: RunFolder, count: int) -> None:
+    """Unchanged files give other examples where an earlier release misread them."""
+    before = run.read_results().get("examples", {}).get("train", count) if run.status() else count
+    if before != count:
+        raise UserError(
+            f"{run.path} began with {before:,} training examples, and its files now read as {count:,}. "
+            "Start a new run, or finish this one with the release that began it."
+        )
 
 
 def _score(setup: TrainingSetup, evaluator: Evaluator, known: Scores | None, record: Recording) -> None:

@@ -484,3 +484,12 @@ def test_resume_auto_continues_a_run_that_recorded_no_request(interrupted, own_t
     assert "different run" in refusal(capsys, "train", *own_task(), "resume=auto", "out=run", "seed=1")
     assert run("train", "run", *own_task(), "resume=auto").status() == "finished"
     assert "Resuming after step 2" in capsys.readouterr().err
+
+
+def test_a_run_whose_files_read_as_other_examples_is_not_resumed(own_task, monkeypatch, capsys):
+    signal_in_step(monkeypatch, 1)
+    folder = run("train", "run", *own_task(), status=143)
+    folder.write_results(folder.read_results() | {"examples": {"train": 14}})
+    assert "began with 14 training examples, and its files now read as 11" in refusal(
+        capsys, "train", "resume=run"
+    )

@@ -157,7 +157,7 @@ def test_a_revision_is_pinned_and_the_run_records_its_commit(own_task, monkeypat
 def test_unknown_tokens_are_a_warning_in_the_results(own_task):
     rows = [{"text": "кошка и a собака", "label": label} for label in "xyxy"]
     file = tiny.write_lines(Path("russian.jsonl"), rows)
-    data = [f"data.train={file}", "data.dev=null", "data.dev_share=0.25"]
+    data = [f"data.train={file}", "data.dev=null", "data.dev_share=0.25", "data.overlap=allow"]
     warnings = run("train", "run", *own_task(), *data).read_results()["warnings"]
     assert warnings[0].startswith("75% of the tokens in train (9 of 12) are unknown")
     assert warnings[1].startswith("75% of the tokens in dev (3 of 4) are unknown")

@@ -9,7 +9,8 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import bertlab
-from bertlab.models.io.stored import Repository, load_tokenizer
+from bertlab.models.io.repository import Repository
+from bertlab.models.io.stored import load_tokenizer
 from tests import tiny
 from tests.models.model_hub import ModelHub
 from tests.running import refusal, run

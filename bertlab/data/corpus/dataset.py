@@ -13,7 +13,7 @@ from bertlab.data.corpus import ragged, shards
 from bertlab.data.corpus.locations import ShardFile, Split, find_shards
 from bertlab.data.corpus.masking import Masking, draw_masks
 from bertlab.data.corpus.rng import Draw, below, hashed, shuffled, uniform
-from bertlab.data.corpus.shards import Rows
+from bertlab.data.corpus.shards import ShardRows
 from bertlab.data.corpus.validate import ShardFacts, inspect_shard
 from bertlab.data.corpus.vocabulary import Vocabulary
 from bertlab.errors import UserError
@@ -146,7 +146,7 @@ class Corpus:
         ]
         self._block_bounds = np.concatenate([*block_starts, [len(self)]])
         self._orders: LruCache[BlockShuffle] = LruCache(1)
-        self._blocks: LruCache[Rows] = LruCache(2 * WINDOW_BLOCKS)  # A batch may straddle two windows.
+        self._blocks: LruCache[ShardRows] = LruCache(2 * WINDOW_BLOCKS)  # A batch may straddle two windows.
 
     def __len__(self) -> int:
         return int(self._file_bounds[-1])
@@ -228,7 +228,7 @@ class Corpus:
     def _order_of_first(self, count: int) -> BlockShuffle:
         return BlockShuffle(np.diff(np.unique(np.minimum(self._block_bounds, count))))
 
-    def _with_negatives(self, rows: np.ndarray, row_keys: np.ndarray) -> Rows:
+    def _with_negatives(self, rows: np.ndarray, row_keys: np.ndarray) -> ShardRows:
         """Half of the rows get the second text of another row in their block, which is in memory anyway."""
         blocks = _interval_of(self._block_bounds, rows)
         starts = self._block_bounds[blocks]
@@ -248,9 +248,9 @@ class Corpus:
         batch.is_random[turned] = 1
         return batch
 
-    def _gather(self, rows: np.ndarray) -> Rows:
+    def _gather(self, rows: np.ndarray) -> ShardRows:
         shape = len(rows), self.max_length
-        batch = Rows(
+        batch = ShardRows(
             ids=np.zeros(shape, dtype=np.int32),
             shown=np.zeros(shape, dtype=np.int32),
             span_starts=np.zeros(shape, dtype=bool),
@@ -266,7 +266,7 @@ class Corpus:
             batch.is_random[places] = block.is_random[within]
         return batch
 
-    def _by_block(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Rows, np.ndarray]]:
+    def _by_block(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, ShardRows, np.ndarray]]:
         """For each block that holds some of `rows`: their places in `rows`, the block, their places in it."""
         if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
             raise IndexError(f"Rows {rows.min()} to {rows.max()} are not all among the corpus's {len(self)}.")
@@ -280,7 +280,7 @@ class Corpus:
                 rows[places] - self._block_bounds[number],
             )
 
-    def _read_block(self, number: int) -> Rows:
+    def _read_block(self, number: int) -> ShardRows:
         file_number = self.file_of(self._block_bounds[number])
         start, stop = self._block_bounds[number : number + 2] - self._file_bounds[file_number]
         with shards.open_shard(self._paths[file_number]) as file:

@@ -22,7 +22,7 @@ MANIFEST = "manifest.json"
 Columns = dict[str, np.ndarray]  # Some rows of each dataset, by its name.
 
 
-class Rows(NamedTuple):
+class ShardRows(NamedTuple):
     """Decoded rows, padded on the right."""
 
     ids: np.ndarray  # [rows, width], with the stored masks undone.
@@ -97,7 +97,7 @@ def read_columns(file: h5py.File, start: int, stop: int) -> Columns:
     return {name: file[name][start:stop] for name in names if name in file}
 
 
-def decode(columns: Columns) -> Rows:
+def decode(columns: Columns) -> ShardRows:
     ids = columns["input_ids"].astype(np.int32)
     shown = np.full_like(ids, NOT_PREDICTED)
     if "masked_lm_positions" in columns:
@@ -108,7 +108,7 @@ def decode(columns: Columns) -> Rows:
     # The padding id says nothing: it is 0 even where 0 is RoBERTa's <s>.
     lengths = np.count_nonzero(columns["input_mask"], axis=1)
     second = np.count_nonzero(columns["segment_ids"] * columns["input_mask"], axis=1)
-    return Rows(
+    return ShardRows(
         ids,
         shown,
         columns.get("span_starts", np.zeros(ids.shape, dtype=bool)).astype(bool),

@@ -136,7 +136,7 @@ def _damage(columns: shards.Columns) -> Iterator[tuple[np.ndarray, str]]:
 
 
 def _foreign_ids(
-    rows: shards.Rows, lengths: np.ndarray, vocabulary: Vocabulary
+    rows: shards.ShardRows, lengths: np.ndarray, vocabulary: Vocabulary
 ) -> Iterator[tuple[np.ndarray, str]]:
     name = vocabulary.name
     yield rows.ids[:, 0] != vocabulary.cls_id, f"it does not start with the [CLS] of {name}"

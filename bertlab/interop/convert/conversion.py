@@ -14,7 +14,9 @@ from bertlab.interop.convert.jasper import is_jasper, to_jasper
 from bertlab.interop.convert.own_checkpoint import training_history, unpack
 from bertlab.interop.convert.sidecars import read_config, read_tokenizer
 from bertlab.interop.convert.sources import Checkpoint, Weights, paddle_weights, pytorch_weights
-from bertlab.models.io.stored import Variant, write_checksums, write_weights
+from bertlab.models.io.repository import write_checksums
+from bertlab.models.io.save import write_weights
+from bertlab.models.io.stored import Variant
 from bertlab.runs.checkpoints import is_checkpoint, read_torch_file
 from bertlab.runs.folder import read_json
 

@@ -8,7 +8,8 @@ from bertlab.config.settings import Hints
 from bertlab.errors import UserError
 from bertlab.interop.convert.bert import PADDLE_EPSILON
 from bertlab.interop.convert.sources import Checkpoint
-from bertlab.models.io.stored import StoredModel, is_cased, load_tokenizer
+from bertlab.models.io.stored import StoredModel, load_tokenizer
+from bertlab.models.io.tokenizer import is_cased
 from bertlab.runs import atomic
 from bertlab.runs.folder import read_json
 

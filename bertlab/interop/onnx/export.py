@@ -19,7 +19,7 @@ from bertlab.interop.onnx.graphs import (
     WholeGraph,
     WindowedGraph,
 )
-from bertlab.models.architectures.registry import PER_TOKEN, HeadKind
+from bertlab.models.architectures.base import PER_TOKEN, HeadKind
 from bertlab.models.decomposed.network import Decomposition
 
 # The root-mean-square error allowed, as a share of the outputs' own size.

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from bertlab.data.tokenizer import InputEncoder, Side
-from bertlab.models.architectures.registry import HeadKind, family_of
+from bertlab.models.architectures.base import HeadKind
+from bertlab.models.architectures.registry import architecture_of
 from bertlab.models.decomposed.matching import NO_WORD, compare, matching_of
 from bertlab.models.decomposed.network import Decomposition
 from bertlab.models.network import layer_stack
@@ -104,9 +105,9 @@ class SentenceGraph(WholeGraph):
 class _DecomposedGraph(Graph):
     def __init__(self, model: Any, head: HeadKind, reads_types: bool, layout: Decomposition) -> None:
         super().__init__(model, head, reads_types, ["batch", "length"])
-        family = family_of(model.config)
-        assert family is not None
-        self.layout, self.family = layout, family
+        architecture = architecture_of(model.config)
+        assert architecture is not None
+        self.layout, self.architecture = layout, architecture
 
     @property
     def _layers(self) -> list[nn.Module]:
@@ -118,12 +119,12 @@ class _DecomposedGraph(Graph):
         start = self.layout.second_position if side == "second" else 0
         # Padding stays at the first position, so that no amount of it runs past the table.
         positions = start + torch.arange(ids.shape[1]) * mask
-        states = self.family.embed(self.model, ids, positions, inputs.get("token_type_ids"))
+        states = self.architecture.embed(self.model, ids, positions, inputs.get("token_type_ids"))
         return self._through(self._layers[: self.layout.sep_layers], states, mask)
 
     def _through(self, layers: list[nn.Module], states: Tensor, mask: Tensor) -> Tensor:
         for layer in layers:
-            output = layer(states, **self.family.padded_arguments(self.model, layer, states, mask))
+            output = layer(states, **self.architecture.padded_arguments(self.model, layer, states, mask))
             states = output[0] if isinstance(output, tuple) else output
         return states
 
@@ -169,11 +170,11 @@ class QuestionGraph(_DecomposedGraph):
             ids = map(self._words, in_order(inputs["input_ids"], passage_ids), masks)
             states = matching_of(self.model).add(states, compare(*texts, *ids))
         states = self._through(self._layers[self.layout.sep_layers :], states, mask)
-        states = self.family.final_norm(self.model, states)
-        call_head = self.family.heads[self.head]
+        states = self.architecture.final_norm(self.model, states)
+        call_head = self.architecture.heads[self.head]
         if self.head == "span":
             return call_head(self.model, states).unbind(-1)
-        if self.head in self.family.averaging_heads:
+        if self.head in self.architecture.averaging_heads:
             return (call_head(self.model, mean(states, mask[:, None])[:, 0]),)
         return (call_head(self.model, states[:, 0]),)
 

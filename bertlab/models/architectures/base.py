@@ -57,7 +57,7 @@ class PackedLayer(nn.Module):
 
 
 @dataclass(frozen=True)
-class Family:
+class Architecture:
     """A subclass in any module of this package is found by its `model_types`. The defaults are BERT's."""
 
     model_types: ClassVar[tuple[str, ...]]

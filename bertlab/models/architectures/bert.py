@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from bertlab.models.architectures.base import Family, HeadCall, HeadKind, PackedLayer
+from bertlab.models.architectures.base import Architecture, HeadCall, HeadKind, PackedLayer
 from bertlab.models.packed.attention import Attention
 
 
@@ -52,7 +52,7 @@ class PreNormLayer(BertLayer):
         return self.output(self.intermediate(self.ln(attended)), attended)
 
 
-class Bert(Family):
+class Bert(Architecture):
     model_types = ("bert", "ernie")
     is_proven_on_gpu = True
 
@@ -61,7 +61,7 @@ class Bert(Family):
         return cls(config, BertLayer, BERT_HEADS)
 
 
-class PreNormBert(Family):
+class PreNormBert(Architecture):
     model_types = ("megatron-bert",)
 
     @classmethod
@@ -71,7 +71,7 @@ class PreNormBert(Family):
         )
 
 
-class Roberta(Family):
+class Roberta(Architecture):
     model_types = ("roberta", "xlm-roberta")
     is_proven_on_gpu = True  # Its layers are BERT's.
 

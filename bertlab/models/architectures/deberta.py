@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bertlab.data.batch import to_device
-from bertlab.models.architectures.base import Family, HeadCall, HeadKind, PackedLayer, padded_distances
+from bertlab.models.architectures.base import Architecture, HeadCall, HeadKind, PackedLayer, padded_distances
 from bertlab.models.architectures.bert import BERT_HEADS
 from bertlab.models.packed.attention import Attention, GroupedAttention, ScoreBias
 from bertlab.models.packed.kernels import project
@@ -94,7 +94,7 @@ def _bucketed(behind: Tensor, buckets: int, farthest: int) -> Tensor:
     return make_log_bucket_position(behind, buckets, farthest).long()
 
 
-class Deberta(Family):
+class Deberta(Architecture):
     model_types = ("deberta-v2",)  # The third version has the second's class.
     has_absolute_positions = False
     has_relative_positions = has_score_bias = True

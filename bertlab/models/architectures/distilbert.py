@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from bertlab.models.architectures.base import Family, HeadCall, HeadKind, PackedLayer
+from bertlab.models.architectures.base import Architecture, HeadCall, HeadKind, PackedLayer
 from bertlab.models.packed.attention import Attention
 
 
@@ -40,7 +40,7 @@ class DistilBertLayer(PackedLayer):
         return self.output_layer_norm(self.ffn(attended) + attended)
 
 
-class DistilBert(Family):
+class DistilBert(Architecture):
     model_types = ("distilbert",)
 
     @classmethod

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bertlab.data.batch import positions_in
 from bertlab.errors import UserError
 from bertlab.models.architectures.base import (
-    Family,
+    Architecture,
     HeadCall,
     HeadKind,
     PackedLayer,
@@ -104,7 +104,7 @@ def _rotated(parts: Tensor, positions: Tensor, base: float) -> Tensor:
     return turned.to(parts.dtype)
 
 
-class ModernBert(Family):
+class ModernBert(Architecture):
     model_types = ("modernbert",)
     has_absolute_positions = False
     has_relative_positions = has_growing_states = True

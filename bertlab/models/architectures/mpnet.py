@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from bertlab.models.architectures.base import Family, PackedLayer, padded_distances
+from bertlab.models.architectures.base import Architecture, PackedLayer, padded_distances
 from bertlab.models.architectures.bert import ROBERTA_HEADS
 from bertlab.models.packed.attention import Attention, ScoreBias
 
@@ -33,7 +33,7 @@ class MPNetLayer(PackedLayer):
         return self.output(self.intermediate(attended), attended)
 
 
-class MPNet(Family):
+class MPNet(Architecture):
     model_types = ("mpnet",)
     has_relative_positions = has_score_bias = True
 

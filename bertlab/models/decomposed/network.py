@@ -21,7 +21,7 @@ from bertlab.data.batch import (
     to_device,
 )
 from bertlab.data.tokenizer import Side
-from bertlab.models.architectures.registry import Family, HeadKind
+from bertlab.models.architectures.base import Architecture, HeadKind
 from bertlab.models.decomposed.matching import Pairs, matching_of, set_matching
 from bertlab.models.network import Output
 from bertlab.models.packed.attention import Attention, Indices
@@ -117,11 +117,11 @@ class DecomposedNetwork(PackedNetwork):
         model: Any,
         head: HeadKind,
         reads_types: bool,
-        family: Family,
+        architecture: Architecture,
         layout: Decomposition,
         special_ids: Sequence[int],
     ) -> None:
-        super().__init__(model, head, reads_types, family)
+        super().__init__(model, head, reads_types, architecture)
         self.layout, self.special_ids = layout, tuple(special_ids)
         self.store: SegmentStore | None = None
         set_matching(model, layout.join == "match")

@@ -12,7 +12,7 @@ import torch
 from bertlab.config.settings import ModelSettings
 from bertlab.data.corpus.ngrams import DEFAULT_LIMIT, read_ngrams
 from bertlab.errors import UserError
-from bertlab.models.architectures.registry import family_of
+from bertlab.models.architectures.registry import architecture_of
 from bertlab.models.decomposed.network import Decomposition
 from bertlab.models.heads import (
     Head,
@@ -73,7 +73,7 @@ class StartingPoint:
             if known != ngrams:
                 raise UserError(f"{self.settings.pretrained} has vectors for another list of n-grams.")
             return self
-        if (family := family_of(self.config)) and family.has_relative_positions:
+        if (architecture := architecture_of(self.config)) and architecture.has_relative_positions:
             raise UserError(
                 f"{self.config.model_type} takes no n-gram encoder: its layers need positions, which n-grams "
                 "lack. Leave out model.ngrams or, for a corpus that has n-grams, add task.ngrams=false."
@@ -147,8 +147,8 @@ def _resized(config: Any, settings: ModelSettings) -> Any:
             f"model.hidden_size ({config.hidden_size}) must be a multiple of model.num_attention_heads "
             f"({config.num_attention_heads})."
         )
-    if settings.sizes and (family := family_of(config)):
-        family.complete_sizes()
+    if settings.sizes and (architecture := architecture_of(config)):
+        architecture.complete_sizes()
     if settings.dropout is not None:
         for name, value in config.to_dict().items():
             if "dropout" in name and not isinstance(value, bool):

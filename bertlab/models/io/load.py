@@ -14,8 +14,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from bertlab.data.corpus.ngrams import NgramMatcher
-from bertlab.errors import UserError
-from bertlab.models.architectures.registry import HeadKind, encoder_prefix, family_of, known_families
+from bertlab.errors import UserError, first_line
+from bertlab.models.architectures.base import HeadKind, encoder_prefix
+from bertlab.models.architectures.registry import architecture_of, known_architectures
 from bertlab.models.decomposed.matching import MATCHING_MODULE, load_matching
 from bertlab.models.decomposed.network import DecomposedNetwork, Decomposition
 from bertlab.models.heads import (
@@ -28,7 +29,7 @@ from bertlab.models.heads import (
     model_class,
     reorder_outputs,
 )
-from bertlab.models.io.stored import HEAD_CLASSES, StoredModel, first_line
+from bertlab.models.io.stored import HEAD_CLASSES, StoredModel
 from bertlab.models.network import Network, PlainNetwork
 from bertlab.models.ngrams import NGRAM_MODULE, NgramNetwork, attach_ngram_encoder
 from bertlab.models.packed.network import PackedNetwork
@@ -91,36 +92,36 @@ def build_network(
         and "token_type_ids" in inspect.signature(model.forward).parameters
         and getattr(model.config, "type_vocab_size", 2) > 1
     )
-    family = family_of(model.config) if packed else None
+    architecture = architecture_of(model.config) if packed else None
     if ngrams := getattr(model.config, "ngrams", None):
-        if family is None or layout is not None:
+        if architecture is None or layout is not None:
             raise UserError("An n-gram encoder runs on the packed path only, and without separated layers.")
         matcher = NgramMatcher(ngrams, tokenizer, model.config.ngrams_per_row)
-        return NgramNetwork(model, head, reads_types, family, matcher)
-    if family is None:
+        return NgramNetwork(model, head, reads_types, architecture, matcher)
+    if architecture is None:
         if layout is not None:
             raise UserError(
-                f"Separated layers need the packed path ({', '.join(known_families())}, with "
+                f"Separated layers need the packed path ({', '.join(known_architectures())}, with "
                 "model.packed=true). Use distill.sep_layers=0 for this model."
             )
         log.info("%s runs on the plain path: its own forward, with dynamic padding.", model.config.model_type)
         return PlainNetwork(model, head, reads_types)
     if layout is not None:
-        if not family.has_absolute_positions and not layout.second_position:
+        if not architecture.has_absolute_positions and not layout.second_position:
             raise UserError(
                 f"{model.config.model_type} has only relative positions, so distill.positions=restart would "
                 "change nothing. Leave it out."
             )
-        return DecomposedNetwork(model, head, reads_types, family, layout, tokenizer.all_special_ids)
-    return PackedNetwork(model, head, reads_types, family)
+        return DecomposedNetwork(model, head, reads_types, architecture, layout, tokenizer.all_special_ids)
+    return PackedNetwork(model, head, reads_types, architecture)
 
 
 def longest_input(config: Any) -> int | None:
     positions = getattr(config, "max_position_embeddings", None)
     if not positions or positions < 0:  # XLNet, which has no limit, gives -1.
         return None
-    family = family_of(config)
-    return positions - (family.first_position if family else _reserved_positions(config))
+    architecture = architecture_of(config)
+    return positions - (architecture.first_position if architecture else _reserved_positions(config))
 
 
 def _reserved_positions(config: Any) -> int:

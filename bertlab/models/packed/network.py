@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from bertlab.data.batch import PackedBatch, Planner, counts_per_run
-from bertlab.models.architectures.registry import PER_TOKEN, Family, HeadKind, MaskedLogits
+from bertlab.models.architectures.base import PER_TOKEN, Architecture, HeadKind, MaskedLogits
 from bertlab.models.network import Network, Output, widened
 from bertlab.models.packed import attention
 from bertlab.models.packed.attention import Attention
@@ -22,15 +22,15 @@ _FLASH_HEAD_SIZES = range(8, 257, 8)
 
 
 class PackedNetwork(Network):
-    def __init__(self, model: Any, head: HeadKind, reads_types: bool, family: Family) -> None:
+    def __init__(self, model: Any, head: HeadKind, reads_types: bool, architecture: Architecture) -> None:
         super().__init__(model, head, reads_types)
-        self.family = family
+        self.architecture = architecture
         self.replayer: Replayer | None = None
         self._recompute = self.uses_flash_attention = False
         self._compiled: Callable[[nn.Module, Tensor, Attention], Tensor] | None = None
         use_fast_kernels(model)
         for number, layer in enumerate(self.layers):
-            self.layers[number] = family.layer(layer, model.base_model)
+            self.layers[number] = architecture.layer(layer, model.base_model)
 
     @property
     def planner(self) -> PackedPlanner:
@@ -43,7 +43,7 @@ class PackedNetwork(Network):
     @property
     def suits_flash_attention(self) -> bool:
         size = self.model.config.hidden_size // self.model.config.num_attention_heads
-        return size in _FLASH_HEAD_SIZES and not self.family.has_score_bias
+        return size in _FLASH_HEAD_SIZES and not self.architecture.has_score_bias
 
     def enable_gradient_checkpointing(self) -> None:
         self._recompute = True
@@ -76,7 +76,7 @@ class PackedNetwork(Network):
 
     @property
     def _averages(self) -> bool:
-        return self.head in self.family.averaging_heads
+        return self.head in self.architecture.averaging_heads
 
     @property
     def _planning(self) -> dict[str, Any]:
@@ -86,7 +86,9 @@ class PackedNetwork(Network):
         )
         return {
             "head": self.head,
-            "plan_attention": self.family.attention_planner(None if self.uses_flash_attention else grouping),
+            "plan_attention": self.architecture.attention_planner(
+                None if self.uses_flash_attention else grouping
+            ),
             "averages": self._averages,
         }
 
@@ -99,11 +101,13 @@ class PackedNetwork(Network):
         return self._layer_flops(whole, lengths, lengths) + self._layer_flops([last], lengths, last_queries)
 
     def _layer_flops(self, numbers: Sequence[int], keys: np.ndarray, queries: np.ndarray) -> float:
-        return sum(self.family.layer_flops(number, keys, queries) for number in numbers)
+        return sum(self.architecture.layer_flops(number, keys, queries) for number in numbers)
 
     def _embed(self, tokens: TokenIds) -> Tensor:
         types = tokens.types[None] if self.reads_types else None
-        states = self.family.embed(self.model, tokens.ids[None], tokens.positions[None], types).squeeze(0)
+        states = self.architecture.embed(self.model, tokens.ids[None], tokens.positions[None], types).squeeze(
+            0
+        )
         # A CPU converts between formats by a pass of its own. Its norms still sum in 32 bits.
         is_mixed = states.is_cpu and torch.is_autocast_enabled("cpu")
         return states.to(torch.get_autocast_dtype("cpu")) if is_mixed else states
@@ -119,7 +123,7 @@ class PackedNetwork(Network):
                 kept[number] = states
         trimmed = plan.last_attention
         attend = plan.attention if trimmed is None or last in keep_states else trimmed
-        kept[last] = states = self.family.final_norm(
+        kept[last] = states = self.architecture.final_norm(
             self.model, self._call(self.layers[last], states, attend)
         )
         if trimmed is not None and attend is not trimmed:
@@ -130,10 +134,11 @@ class PackedNetwork(Network):
         if plan.averaged is not None:
             states = _means(states, *plan.averaged)
         if plan.firsts is None:
-            return [self.family.heads[self.head](self.model, states)]
+            return [self.architecture.heads[self.head](self.model, states)]
         parts: dict[HeadKind, Any] = {"masked": plan.predicted, "masked_pairs": plan.firsts}
         return [
-            self.family.heads[kind](self.model, states.index_select(0, rows)) for kind, rows in parts.items()
+            self.architecture.heads[kind](self.model, states.index_select(0, rows))
+            for kind, rows in parts.items()
         ]
 
     def _without_filler(self, outputs: Sequence[Tensor], batch: PackedBatch) -> Output:

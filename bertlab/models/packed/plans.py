@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from bertlab.data.batch import Bundle, PackedBatch, bucket, filled, positions_in, starts_of
-from bertlab.models.architectures.registry import PER_TOKEN, HeadKind
+from bertlab.models.architectures.base import PER_TOKEN, HeadKind
 from bertlab.models.packed.attention import Attention, AttentionPlanner, Indices
 
 _FIRST_TOKENS_STEP, _PREDICTED_STEP = 8, 64

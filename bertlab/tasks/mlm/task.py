@@ -22,7 +22,7 @@ from bertlab.data.corpus.masking import Masking
 from bertlab.data.corpus.vocabulary import Vocabulary
 from bertlab.errors import UserError
 from bertlab.interop.load import with_converted_weights
-from bertlab.models.architectures.registry import MaskedLogits
+from bertlab.models.architectures.base import MaskedLogits
 from bertlab.models.heads import Head, has_head
 from bertlab.models.io.initialise import StartingPoint
 from bertlab.models.io.load import (

@@ -12,7 +12,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from bertlab.config.settings import TrainSettings
+from bertlab.config.settings import ModelSettings
 from bertlab.data.batch import Batch, positions_in, to_device
 from bertlab.data.features import Encoded, Features
 from bertlab.data.reader import SplitReader
@@ -109,9 +109,9 @@ class Embedding(Rank):
         prompts = self.prompts or {}
         return prompts.get("query", ""), next(filter(None, map(prompts.get, _DOCUMENT_PROMPTS)), "")
 
-    def set_up(self, settings: TrainSettings, seen: np.ndarray) -> TrainingSetup:
-        start = with_converted_weights(settings.model).pretrained
-        return TextTask.set_up(self.for_model(StoredModel.open(start)) if start else self, settings, seen)
+    def starting_from(self, model: ModelSettings) -> Self:
+        start = with_converted_weights(model).pretrained
+        return self.for_model(StoredModel.open(start)) if start else self
 
     def for_model(self, stored: StoredModel, labels: Sequence[str] | None = None) -> Self:
         if self._predates_chains and not self.pooling and not stored.recipe:
