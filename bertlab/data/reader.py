@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from bertlab.data.columns import ID_NAMES, Columns, Header, Table, plain, with_joined_texts
 from bertlab.data.formats import JSON_SUFFIXES, TABLE_SUFFIXES, fasttext
@@ -33,6 +33,7 @@ T = TypeVar("T")
 Parser = Callable[[Row, str | int], T]  # From a row and its id. Raises BrokenRow.
 
 _ROWS_THAT_NAME_COLUMNS = 100  # JSON has no header, and an optional field may be missing at first.
+_SAMPLE_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -133,9 +134,14 @@ class SplitReader:
         header: Header,
         usual: Sequence[str],
         key: Literal["text", "label"],
-        fits: Callable[[str], bool] = bool,
+        layout: Layout,
+        is_of_its_kind: Callable[[list[Any]], bool],
+        fits: Callable[[list[Any]], bool] = lambda cells: True,
     ) -> str:
-        """The column for the text or the label. Of several, one alone must fit, or the user must choose."""
+        """The column for the text or the label. Of several, one alone must fit, or the user must choose.
+
+        Both tests get a column's first cells. Their kind can rule a rival out, but never makes it the choice.
+        """
         given, usual_names = getattr(self.columns, key), set(map(plain, usual))
         column = header.require(usual, given, holds=key, key=f"data.{key}")
         if given or plain(column) == "goldlabel":
@@ -143,7 +149,13 @@ class SplitReader:
         rivals = header.numbered(column) if key == "label" else [column]
         if plain(column).removesuffix("s") != key:
             rivals += [name for name in header.names if plain(name) in usual_names and name not in rivals]
-        fitting = list(filter(fits, rivals)) if len(rivals) > 1 else rivals
+        if len(rivals) == 1:
+            return column
+        rows = list(islice(self.table(header.path, layout)[1], _SAMPLE_ROWS))
+        cells = {name: [cell for row in rows if (cell := row.value(name)) is not None] for name in rivals}
+        if is_of_its_kind(cells[column]):
+            rivals = [name for name in rivals if not cells[name] or is_of_its_kind(cells[name])]
+        fitting = [name for name in rivals if len(rivals) == 1 or fits(cells[name])]
         if len(fitting) != 1:
             raise header.ambiguous(rivals, holds=key, key=f"data.{key}")
         return fitting[0]

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
+from typing import Any
 
 from bertlab.data.columns import Header, plain
 from bertlab.data.labels import (
@@ -16,7 +17,7 @@ from bertlab.data.labels import (
     single_label,
 )
 from bertlab.data.reader import Layout, Parser, SplitReader
-from bertlab.data.rows import BrokenRow, Row, as_integer
+from bertlab.data.rows import BrokenRow, Row, as_integer, as_number
 from bertlab.errors import UserError
 
 TEXT_NAMES = (
@@ -58,7 +59,6 @@ LAYOUT = Layout(
     takes_labelled_text=True,
 )
 _TAG_NAMES = ("ner_tags", "tags", "pos_tags", "labels")
-_SAMPLE_ROWS = 100
 _AS_A_FLOAT = re.compile(r"[.,]0+$|[eE]\+")  # The class 1.0 is named 1, and 01 keeps its name.
 
 
@@ -91,7 +91,7 @@ def survey(reader: SplitReader) -> Survey:
 
     def parser_for(header: Header) -> Parser[tuple[str, str]]:
         texts = text_columns(header, reader, pairs)
-        column = reader.choose_column(header, _FOR_CLASSES, "label")
+        column = reader.choose_column(header, _FOR_CLASSES, "label", LAYOUT, _may_be_classes)
 
         def parse(row: Row, _: str | int) -> tuple[str, str]:
             label = single_label(row.value(column), column, texts_in(row, texts, reader)[0])
@@ -132,16 +132,16 @@ def are_lone_texts(reader: SplitReader) -> bool:
 def read_texts(reader: SplitReader, labels: Labels | None, *, pairs: bool) -> Iterator[TextExample]:
     """The examples of a split. Without `labels`, a label is a score."""
     usual = _FOR_SCORES if labels is None else _FOR_CLASSES
+    is_of_its_kind = _may_be_scores if labels is None else _may_be_classes
 
     def parser_for(header: Header) -> Parser[TextExample]:
         texts = text_columns(header, reader, pairs)
 
-        def has_the_labels(name: str) -> bool:
-            cells = [row.value(name) for row in islice(reader.table(header.path, LAYOUT)[1], _SAMPLE_ROWS)]
+        def has_the_labels(cells: list[Any]) -> bool:
             return labels is None or any(map(labels.find, cells))
 
         column = reader.label_column(header, usual) and reader.choose_column(
-            header, usual, "label", has_the_labels
+            header, usual, "label", LAYOUT, is_of_its_kind, has_the_labels
         )
         decimal_mark = "."
         if column is not None and labels is None:
@@ -176,7 +176,8 @@ def read_inputs(reader: SplitReader) -> Iterator[TextExample]:
         if header.is_plain_text or columns.text_pair or (not columns.text and _usual_pair(header)):
             first, *second = text_columns(header, reader, pairs=True)
         else:
-            first, second = reader.choose_column(header, ("text_a", *TEXT_NAMES), "text"), []
+            first = reader.choose_column(header, ("text_a", *TEXT_NAMES), "text", LAYOUT, _may_be_texts)
+            second = []
 
         def parse(row: Row, example_id: str | int) -> TextExample:
             pair = row.text(second[0]).strip() if second and row.value(second[0]) is not None else None
@@ -194,7 +195,7 @@ def text_columns(header: Header, reader: SplitReader, pairs: bool) -> tuple[str,
     if not (columns.text or header.find(TEXT_NAMES)) and header.find(["tokens"]) and header.find(_TAG_NAMES):
         raise UserError(f"{header.path} has tokens and their tags, which need task=tag.")
     if not pairs:
-        return (reader.choose_column(header, TEXT_NAMES, "text"),)
+        return (reader.choose_column(header, TEXT_NAMES, "text", LAYOUT, _may_be_texts),)
     usual = _usual_pair(header) or ()
     firsts = [*usual[:1], *(first for first, _ in PAIR_NAMES), *TEXT_NAMES]
     first = header.require(firsts, columns.text, holds="first text", key="data.text")
@@ -211,6 +212,22 @@ def texts_in(row: Row, columns: tuple[str, ...], reader: SplitReader) -> list[st
     if reader.labelled and not (any(texts) if reader.source.is_benchmark else all(texts)):
         raise BrokenRow(f"its text ({columns[texts.index('')]!r}) is empty")
     return texts
+
+
+def _may_be_texts(cells: list[Any]) -> bool:
+    """Rather than ids, numbers or keywords."""
+    return any(" " in text or not text.isascii() for text in map(str, cells))
+
+
+def _may_be_classes(cells: list[Any]) -> bool:
+    """Rather than fractions or sentences, if hardly any value recurs."""
+    values = set(map(str, cells))
+    odd = sum(bool((as_number(value) or 0) % 1) or len(value.split()) > 3 for value in values)
+    return 2 * odd <= len(cells)
+
+
+def _may_be_scores(cells: list[Any]) -> bool:
+    return any(as_number(str(cell)) is not None for cell in cells)
 
 
 def _usual_pair(header: Header) -> tuple[str, str] | None:

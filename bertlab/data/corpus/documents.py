@@ -17,7 +17,7 @@ from bertlab.data.reader import SplitReader
 from bertlab.data.rows import BrokenRow, Row, as_text
 from bertlab.data.sources import Source, open_files
 from bertlab.data.sources.files import expand, select, walk
-from bertlab.data.texts import TEXT_NAMES, text_layout
+from bertlab.data.texts import text_columns, text_layout
 from bertlab.errors import UserError
 
 LONGEST_DOCUMENT = 1_000_000  # Characters. A longer one goes on as a new document, which bounds memory.
@@ -120,7 +120,7 @@ def _row_lines(header: Header, rows: Iterable[Row], reader: SplitReader) -> _Lin
         try:
             if row.problem:
                 raise BrokenRow(row.problem)
-            column = column or reader.choose_column(header, TEXT_NAMES, "text")
+            column = column or text_columns(header, reader, pairs=False)[0]
             yield from map(str.strip, row.text(column).splitlines())
         except BrokenRow as problem:
             reader.report(row.where, problem)

@@ -72,7 +72,7 @@ def unwrapped_labels(cell: Any) -> Any:
 
 def split_at_hashes(cell: str, is_label: Callable[[str], object]) -> list[str]:
     """doccano's CSV joins labels with #. One may also end a label, as in C#, or begin one, as in #news."""
-    first, *rest = re.split(r"(?<=[^\s#])(#+)(?=[^\s#,;|/.+)-])", cell)
+    first, *rest = re.split(r"(?<=[^\s#,;|])(#+)(?=[^\s#,;|/.+)-])", cell)
     labels = [first]
     for marks, label in zip(rest[::2], rest[1::2], strict=True):
         spare = marks[1:]
@@ -136,7 +136,10 @@ def _prodigy_task(row: Row, wanted: Annotation, *, is_answer_the_label: bool) ->
     """Only what was accepted is right. A choice is under `accept`, and a text without spans lacks the key."""
     answer, cells = row.cells.get("answer"), dict(row.cells)
     if wanted == "spans" and answer == "accept":
-        cells["spans"] = row.value("spans") or []
+        spans = parse_nested(row.value("spans"))
+        # Where the answers about one text were merged, each span has its own.
+        refused = [it for it in _records(spans) if it.get("answer") in ("reject", "ignore")]
+        cells["spans"] = [it for it in spans if it not in refused] if refused else row.value("spans") or []
     elif "accept" in cells:
         chosen, options = parse_nested(row.value("accept")), parse_nested(row.value("options"))
         names = {it.get("id"): it.get("text") for it in _records(options)}

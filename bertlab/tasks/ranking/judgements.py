@@ -1,5 +1,6 @@
 """What a ranking file says: each query with its passages and their labels, in any of the layouts."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
@@ -46,6 +47,8 @@ _NO_LABELS = {
     "",
 }
 _SAMPLE_ROWS = 100
+_TOP_GRADE = 10
+_PLACE_OR_ID = re.compile(r"(?i)(rank|position|[\W_]id)$")
 _LAYOUT = Layout(
     (*QUERY_NAMES, *_TEXT_NAMES, *_NEGATIVE_NAMES, *_LABEL_NAMES, *_ID_NAMES),
     regroup=lambda table, reader: _with_passage_fields(table),
@@ -251,18 +254,25 @@ def _refuse_rivals(label: str, header: Header, reader: SplitReader) -> None:
     rivals = header.numbered(label)
     if plain(label) in _SCORE_NAMES:
         rows = list(islice(reader.table(header.path, _LAYOUT)[1], _SAMPLE_ROWS))
-        others = (name for name in header.names if plain(name) not in _NO_LABELS)
-        rivals += [name for name in others if _holds_grades(rows, name)]
+        others = {name: _grades_in(rows, name) for name in header.names if plain(name) not in _NO_LABELS}
+        if set(others[label]) <= set(range(_TOP_GRADE + 1)):  # No first stage's, so a year is no rival.
+            others = {
+                name: grades
+                for name, grades in others.items()
+                if max(grades, default=0) <= _TOP_GRADE and not _PLACE_OR_ID.search(name)
+            }
+        rivals += [name for name, grades in others.items() if grades]
     elif plain(label) not in ("label", "labels"):
         rivals += [name for name in header.names if plain(name) in map(plain, _GRADE_NAMES)]
     if len(rivals := list(dict.fromkeys(rivals))) > 1:
         raise header.ambiguous(rivals, holds="label", key="data.label")
 
 
-def _holds_grades(rows: Sequence[Row], column: str) -> bool:
+def _grades_in(rows: Sequence[Row], column: str) -> list[float]:
+    """Empty unless most cells hold one."""
     cells = (parse_nested(cell) for row in rows if (cell := row.value(column)) is not None)
     grades = [_as_grade(one) for cell in cells for one in (cell if isinstance(cell, list) else [cell])]
-    return 2 * grades.count(None) < len(grades)
+    return [grade for grade in grades if grade is not None] if 2 * grades.count(None) < len(grades) else []
 
 
 def _listed(row: Row, column: str) -> list[tuple[Id | None, str | None]]:

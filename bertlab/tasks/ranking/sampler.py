@@ -39,7 +39,8 @@ class CandidateLists:
         if has_queries:  # The other queries' passages are negatives enough.
             lowest = np.zeros_like(lowest)
         leaders = np.flatnonzero(self._grades > lowest.repeat(self._counts))
-        ungraded = np.flatnonzero((lowest == highest) & keeps_ungraded)
+        has_candidates = np.logical_or.reduceat(self._is_candidate, self._starts)  # A run may lack a query.
+        ungraded = np.flatnonzero((lowest == highest) & has_candidates & keeps_ungraded)
         self._queries = np.concatenate([np.searchsorted(self._starts, leaders, "right") - 1, ungraded])
         self._leaders = np.concatenate([leaders, np.full(len(ungraded), _NO_LEADER)])
         self.unused_queries = len(self._counts) - len(np.unique(self._queries))

@@ -25,9 +25,10 @@ from bertlab.data.rows import BrokenRow, Row, shown, shown_all
 from bertlab.data.texts import LAYOUT, TextExample, text_columns, text_layout, texts_in
 from bertlab.errors import UserError
 
+_SINGULAR_NAMES = ("target", "tag", "topic", "category", "class", "intent")
 _LABEL_NAMES = (
     *("labels", "label", "tags", "topics", "categories", "classes", "emotions", "genres", "intents", "cats"),
-    *("targets", "target", "tag", "topic", "category", "class", "intent"),
+    *("targets", *_SINGULAR_NAMES),
 )
 _LAYOUT = replace(LAYOUT, names=(*LAYOUT.names, *_LABEL_NAMES))
 _SEPARATORS = ("|", ";", "#", ",", "\n", None)  # The last is any blank.
@@ -36,6 +37,7 @@ _BARE_VECTOR = re.compile(r"[01]([,; ] ?[01]){2,}")  # Of three places, two are 
 _TUPLE_OR_SET = re.compile(r"""(?:set)?[({]((?:(?:'[^']*'|"[^"]*")(?:, ?)?)+)?[)}]""")
 _NOTATIONS = (("0", "1", "share"), ("false", "true"), ("no", "yes"), ("x",))
 _ANSWERS_PER_STRAY = 4
+_MEASURE = re.compile(r"(score|confidence|probability|prob|weight|rating|ratio)$")
 
 RawLabels = tuple[str, ...] | str  # A row's labels one by one, or a cell that may join several.
 
@@ -105,7 +107,7 @@ def _label_parser(
         return lambda row: tuple(
             single_label(row.value(it), it, "") for it in numbered if row.value(it) is not None
         )
-    column = reader.choose_column(header, _LABEL_NAMES, "label")
+    column = reader.choose_column(header, _LABEL_NAMES, "label", _LAYOUT, _may_be_lists)
     width = _vector_width(header, reader)
     # In a short file, [0, 1] may well be two labels out of many.
     are_vectors = labels is not None and width is not None and (width > 2 or len(labels.names) == 2)
@@ -149,8 +151,18 @@ def _label_columns(header: Header, reader: SplitReader, pairs: bool, labels: Lab
     if given.label_columns:
         return [header.require((), name, holds="label", key="data.label") for name in given.label_columns]
     numbered, has_label = _numbered_columns(header, reader), header.find(_LABEL_NAMES, given.label)
-    if isinstance(given.label, str) or (has_label and not numbered):
+    if isinstance(given.label, str):
         return []
+    rival = None
+    if has_label and not numbered:  # A lone `target` or `category` may stand beside a column for each label.
+        if plain(has_label) not in _SINGULAR_NAMES:
+            return []
+        rows = reader.table(header.path, _LAYOUT)[1]
+        cells = [cell for row in rows if (cell := row.value(has_label)) is not None]
+        if not cells or None in map(share_in, cells):
+            if labels is not None or _may_be_lists(cells):
+                return []
+            rival = has_label
     if labels is not None:
         found = {labels.find(name): name for name in header.names}
         if not found.keys() - {None}:
@@ -160,11 +172,17 @@ def _label_columns(header: Header, reader: SplitReader, pairs: bool, labels: Lab
             for name in labels.names
         ]
     others = (*text_columns(header, reader, pairs), reader.id_column(header), "")
-    names = numbered if has_label else [name for name in header.names if name not in others]
-    return _answer_columns(header, reader, names)
+    names = numbered or [name for name in header.names if name not in others]
+    return _answer_columns(header, reader, names, rival)
 
 
-def _answer_columns(header: Header, reader: SplitReader, names: Sequence[str]) -> list[str]:
+def _may_be_lists(cells: list[Any]) -> bool:
+    return any(re.search(r"[|;#,\n\[]", str(cell)) for cell in cells)
+
+
+def _answer_columns(
+    header: Header, reader: SplitReader, names: Sequence[str], rival: str | None
+) -> list[str]:
     """Those that hold yes, no or a share. If one is unlike the rest, it may be no label, as `verified` is."""
     kinds: dict[str, Counter[str]] = {name: Counter() for name in names}
     for row in reader.table(header.path, _LAYOUT)[1]:
@@ -176,8 +194,12 @@ def _answer_columns(header: Header, reader: SplitReader, names: Sequence[str]) -
         for name, counts in kinds.items()
         if counts.total() - counts["blank"] > (_ANSWERS_PER_STRAY + 1) * counts["other"]
     }
-    # Among whole answers, fractions that are never 0 are something else, such as a confidence.
-    sure = {name: counts for name, counts in answers.items() if counts["0"] or not counts["share"]}
+    # Among whole answers, fractions are something else if they are never 0, or named like a confidence.
+    sure = {
+        name: counts
+        for name, counts in answers.items()
+        if not counts["share"] or (counts["0"] and not _MEASURE.search(plain(name)))
+    }
     if len(sure) > 1 and not any(counts["share"] for counts in sure.values()):
         answers = sure
     if len(answers) < 2:
@@ -190,6 +212,11 @@ def _answer_columns(header: Header, reader: SplitReader, names: Sequence[str]) -
         return notation, is_always_yes, re.match(r"(?i:is|has)([_ ]|[A-Z])", name) is not None
 
     listed, advice = shown_all(list(answers), 100), "data.label=[A,B,...]"
+    if rival:
+        raise UserError(
+            f"The labels of {header.path} could be in {rival!r}, or in the yes-or-no columns {listed}. "
+            f"Choose with data.label=NAME or {advice}."
+        )
     if len(set(map(style, answers))) > 1:
         raise UserError(
             f"{header.path} has yes-or-no columns of several kinds, and some may be no labels: {listed}. "

@@ -59,7 +59,7 @@ def read_conll(file: TextFile, hints: HeaderHints) -> Table | None:
     places = {WORDS: named[0] if header else int(is_numbered or has_tags_first)}
     if hints.given:
         places = {name: place for place, name in enumerate(hints.given)}
-    elif width > 1:
+    elif width > 1 and (tagged or not _mostly(columns[-1], _is_remark)):
         candidates = {place: columns[place][bool(header) :] for place in tagged}
         places[TAGS], *rivals = _likeliest_first(candidates) or [width - 1]
         if rivals:
@@ -137,7 +137,11 @@ def _likeliest_first(columns: Mapping[T, Sequence[str]]) -> list[T]:
     keys = [key for key in columns if not types[key] & _CHUNKS and OUTSIDE in columns[key]] or [*columns][-1:]
     keys = [key for key in keys if marked[key]] or keys[-1:]
     keys.reverse()  # Otherwise, entities come last.
-    return sorted(keys, key=lambda key: any(marked[key] < marked[other] for other in keys))
+
+    def is_within(inner: set[int], outer: set[int]) -> bool:
+        return len(inner) < len(outer) and len(inner - outer) < len(inner & outer)  # Annotators slip.
+
+    return sorted(keys, key=lambda key: any(is_within(marked[key], marked[other]) for other in keys))
 
 
 def _with_type_joined(cells: list[str], width: int) -> list[str]:
@@ -203,6 +207,11 @@ def _lines(file: TextFile) -> Iterator[tuple[int, list[str]]]:
 def _mostly(cells: Sequence[str], test: Callable[[str], bool]) -> bool:
     """A few odd cells are broken rows, and do not make the file one of another kind."""
     return 2 * sum(map(test, cells)) > len(cells)
+
+
+def _is_remark(cell: str) -> bool:
+    """As in CoNLL-U's last column, which holds no tags."""
+    return cell == "_" or "=" in cell
 
 
 def _is_one_word(cell: str) -> bool:

@@ -282,3 +282,12 @@ def test_a_long_list_in_a_cell_and_a_label_beside_a_score():
     assert grades(read({"a.csv": "query,positive,score,is_relevant\na,b,9.5,0\na,c,3,1\n"})) == {
         "a": {"b": 0, "c": 1}
     }
+
+
+def test_a_query_without_candidates_has_no_ungraded_list():
+    task, encoder = Rank(name="rank"), InputEncoder(tiny.wordpiece(), 32)
+    found = (Candidate(0, "0"), Candidate(1, "1"))
+    examples = [RankExample(0, "a", (), missed=found[:1]), RankExample(1, "b", found)]
+    pairs = cached_features(["unfound"], task.row_columns, lambda: [task.encode(examples, encoder)], {})
+    lists = CandidateLists(pairs, 3, reads_grades=False, keeps_ungraded=True)
+    assert [sorted(members) for members in lists.draw(0, 0, 0, len(lists)).members] == [[1, 2]]
