@@ -23,6 +23,7 @@ from bertlab.tasks import Classification
 from bertlab.training.module import UPDATES_AHEAD, Learner
 from bertlab.training.runtime import memory
 from bertlab.training.runtime.precision import Precision
+from tests.contract.test_contract import signal_in_step
 from tests.running import assert_same_weights, checkpoint, refusal, run
 from tests.tiny import examples, write_lines
 
