@@ -151,9 +151,12 @@ class Partition:
         if self.data.overlap == "allow":
             return fold_of
         units = self._units(split, total // folds, by_passage=self.by_passage)
-        is_free = ~np.isin(units, units[np.isin(split.texts, self.seen)])
-        are_whole = len(np.unique(units * folds + fold_of)) == len(np.unique(units))
-        if are_whole and is_free[fold_of == self.data.fold].all():
+        if len(np.unique(units * folds + fold_of)) > len(np.unique(units)):
+            _check_room(units, np.ones(total, bool), total, folds, f"{folds} folds")
+            fold_of = parts_by_group(units, classes, [1 / folds] * folds, self._rng())
+        is_free, is_own = ~np.isin(units, units[np.isin(split.texts, self.seen)]), fold_of == self.data.fold
+        # Only a run of this very fold leaves it as it is. Otherwise all folds must be cut anew alike.
+        if is_free.all() or (is_free[is_own].all() and is_free[~is_own].mean() < 0.5):
             return fold_of
         _check_room(units, is_free, total, folds, f"{folds} folds")
         fold_of[~is_free] = _NO_FOLD

@@ -106,3 +106,18 @@ def test_folds_share_out_only_the_texts_that_the_model_has_not_seen():
     folds = [parts(texts, texts % 2, seen=range(40), folds=3, fold=fold)[1] for fold in range(3)]
     assert sorted(text for fold in folds for text in fold.texts) == list(range(40, 100))
     assert len({fold.folds_as for fold in folds}) == 1
+
+
+def test_all_folds_are_cut_alike_around_a_text_that_the_model_has_seen():
+    texts = np.arange(100)
+    devs = [parts(texts, texts % 2, seen=[7], folds=5, fold=fold)[1] for fold in range(5)]
+    assert sorted(np.concatenate([dev.texts for dev in devs])) == [one for one in texts if one != 7]
+    assert len({dev.folds_as for dev in devs}) == 1
+
+
+@pytest.mark.parametrize("folds", [2, 5])
+def test_a_run_of_one_fold_can_teach_that_fold_despite_repeated_texts(folds):
+    texts = customers(0)[0]
+    train, dev = parts(texts, texts % 2, folds=folds, fold=1)
+    again = parts(texts, texts % 2, seen=train.texts, folds=folds, fold=1)[1]
+    assert again.held_out_as == dev.held_out_as
