@@ -1,11 +1,13 @@
 """What the routes of all the APIs share: request bodies, replies, and the form of an error."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
+import numpy as np
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
+from starlette.types import Receive, Scope, Send
 
 from bertlab.serving.refusal import Refusal
 from bertlab.serving.service import Result, Service
@@ -19,6 +21,8 @@ _ERROR_TYPES = {
     503: "Unhealthy",
 }
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+# In ASCII, since an id that is sent back may hold half a UTF-16 pair.
+_as_json = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=np.ndarray.tolist).encode
 
 ErrorBody = Callable[[str, str], Any]  # From the message and the type of an error to the reply's JSON.
 
@@ -38,11 +42,36 @@ class Dialect(APIRouter):
 
 
 class Json(Response):
+    """Written item by item. In one call, a large reply would hold Python's lock for a second."""
+
     media_type = "application/json"
 
-    def render(self, content: Any) -> bytes:
-        """In ASCII, since an id that is sent back may hold half a UTF-16 pair."""
-        return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()
+    def __init__(self, content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(None, status, headers)
+        self._parts = _parts(content)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.body = await scope["app"].state.service.workers.joined(self._parts)
+        self.headers["content-length"] = str(len(self.body))
+        await super().__call__(scope, receive, send)
+
+
+def _parts(content: Any, *, is_item: bool = False) -> Iterator[str]:
+    """An iterator stands for a list. An array, or an object in a list, is one part."""
+    if isinstance(content, list | Iterator):
+        yield "["
+        for number, item in enumerate(content):
+            yield "," * bool(number)
+            yield from _parts(item, is_item=True)
+        yield "]"
+    elif isinstance(content, dict) and not is_item:
+        yield "{"
+        for number, (key, value) in enumerate(content.items()):
+            yield f"{',' * bool(number)}{_as_json(key)}:"
+            yield from _parts(value)
+        yield "}"
+    else:
+        yield _as_json(content)
 
 
 def reply(content: Any, results: Sequence[Result]) -> Json:

@@ -1,6 +1,7 @@
 """The routes of text-embeddings-inference, and the one that huggingface_hub's InferenceClient posts to."""
 
-from itertools import accumulate
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -114,7 +115,7 @@ _PAIR_OR_BATCH = 'Write a batch as [["a"], ["b"], ["c"]], and pairs as [["a", "b
 async def embed(body: Embed, service: Served) -> Json:
     """A list of vectors, one for each text."""
     vectors, results = await _vectors(service, body.inputs, body)
-    return reply(vectors.tolist(), results)
+    return reply(list(vectors), results)
 
 
 @router.post("/similarity")
@@ -181,7 +182,7 @@ async def pipeline(body: PipelineRequest, service: Served) -> Json:
             return await _similarities(service, source, others, body)
         case "vectors", texts:
             vectors, results = await _vectors(service, texts, body)
-            return reply(vectors.tolist(), results)
+            return reply(list(vectors), results)
         case "classes" | "scores", _:
             return await _classified(service, body)
         case "entities", texts:
@@ -215,20 +216,21 @@ async def _similarities(service: Service, source: str, others: list[Any], option
     return reply(similarities(measure, first, rest)[0].tolist(), results)
 
 
-def _tokens(service: Service, text: str, with_specials: bool) -> list[dict[str, Any]]:
+def _tokens(service: Service, text: str, with_specials: bool) -> Iterator[dict[str, Any]]:
+    """Lazily, since all of a request's would take a hundred times its size in memory."""
     ((ids, offsets),) = service.encoder.tokenize_with_offsets([text])
-    byte_at = list(accumulate((len(character.encode()) for character in text), initial=0))
-    tokens = [
-        {"id": one, "text": text[start:end], "special": False, "start": byte_at[start], "stop": byte_at[end]}
-        for one, (start, end) in zip(ids, offsets.tolist(), strict=True)
-    ]
+    byte_at = np.cumsum([0, *(len(character.encode()) for character in text)])
+    tokens = (
+        {"id": one, "text": text[slice(*span)], "special": False, "start": int(start), "stop": int(stop)}
+        for one, span, (start, stop) in zip(ids, offsets, byte_at[offsets], strict=True)
+    )
     around = service.encoder.join([]).input_ids if with_specials else []
     specials = [
         {"id": one, "text": name, "special": True, "start": None, "stop": None}
         for one, name in zip(around, service.pipeline.tokenizer.convert_ids_to_tokens(around), strict=True)
     ]
     lead = service.encoder.leading_specials
-    return specials[:lead] + tokens + specials[lead:]
+    return chain(specials[:lead], tokens, specials[lead:])
 
 
 async def _classified(service: Service, body: PipelineRequest) -> Json:

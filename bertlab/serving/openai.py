@@ -29,7 +29,7 @@ async def embeddings(body: Embeddings, service: Served) -> Json:
     if body.encoding_format == "base64":
         listed = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
     else:
-        listed = vectors.tolist()
+        listed = list(vectors)
     data = [{"object": "embedding", "index": index, "embedding": one} for index, one in enumerate(listed)]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return reply({"object": "list", "model": service.name, "data": data, "usage": usage}, results)

@@ -9,7 +9,7 @@ import asyncio
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -25,6 +25,7 @@ R = TypeVar("R")
 
 # Sizes are in characters, and each text counts for a few more.
 _SHORT, _PIECE, _PER_TEXT = 2000, 4000, 50
+_REPLY_PIECE = 200_000  # Characters of JSON, which take some milliseconds to write.
 _MOST_PIECES = 32  # Enough to fill a GPU's batch.
 _TOKENS_PER_CORE = 1024  # In a pass. A CPU gains nothing from more, and other requests would wait for it.
 _LONGEST_PAUSE = 0.02  # Seconds, so that long requests advance under a steady stream of short ones.
@@ -60,6 +61,13 @@ class Workers:
         for piece in _pieces(sizes):
             done += await self._aside(list, map(work, items[piece]))
         return done
+
+    async def joined(self, parts: Iterator[str]) -> bytes:
+        """For a reply, whose parts are written as they are asked for."""
+        pieces = [_next_piece(parts)]
+        while len(pieces[-1]) >= _REPLY_PIECE:
+            pieces.append(await self._aside(_next_piece, parts))
+        return b"".join(pieces)
 
     async def run(
         self,
@@ -115,6 +123,13 @@ class Workers:
 
 async def _outputs(batcher: Batcher, encoded: Sequence[Encoded]) -> list[np.ndarray]:
     return await asyncio.wrap_future(batcher.submit([row for one in encoded for row in one.rows]))
+
+
+def _next_piece(parts: Iterator[str]) -> bytes:
+    piece = bytearray()
+    while len(piece) < _REPLY_PIECE and (part := next(parts, None)) is not None:
+        piece += part.encode()
+    return bytes(piece)
 
 
 def _size(given: Any) -> int:

@@ -17,6 +17,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import bertlab
+from bertlab.serving import dialect
 from bertlab.serving.batching import Batcher
 from tests import tiny
 from tests.running import finish, refusal, run, start
@@ -334,3 +335,20 @@ def test_a_port_in_use_and_an_empty_key_are_named(capsys, monkeypatch):
         assert f"Cannot listen at host=127.0.0.1 {port}" in refusal(capsys, "serve", "checkpoint=any", port)
     monkeypatch.setenv("BERTLAB_API_KEY", "")
     assert "BERTLAB_API_KEY is empty" in refusal(capsys, "serve", "checkpoint=any")
+
+
+def test_a_large_reply_is_written_beside_the_event_loop(serve, monkeypatch):
+    server, threads = serve("vectors"), []
+
+    def as_json(content):
+        threads.append(threading.current_thread().name)
+        return plain(content)
+
+    plain, texts = dialect._as_json, ["cat " * 50] * 400
+    monkeypatch.setattr(dialect, "_as_json", as_json)
+    (one,) = server.post("/tokenize", json={"inputs": texts[0]}).json()
+    assert server.post("/tokenize", json={"inputs": texts}).json() == [one] * 400
+    assert sum(name.startswith("bertlab-text") for name in threads) > 0.75 * len(threads)
+    assert [token["special"] for token in server.post("/tokenize", json={"inputs": ""}).json()[0]] == [
+        True
+    ] * 2
