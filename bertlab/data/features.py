@@ -159,8 +159,12 @@ class Features:
         return self._examples.column("rows")[self._example_indices]
 
     @property
+    def are_truncated(self) -> np.ndarray:
+        return self._examples.column("truncated")[self._example_indices].astype(bool)
+
+    @property
     def truncated_share(self) -> float:
-        return float(self._examples.column("truncated")[self._example_indices].mean())
+        return float(self.are_truncated.mean())
 
     def describe(self) -> dict[str, float]:
         return {"truncated_share": self.truncated_share}

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from bertlab.data.features import chunked
+from bertlab.data.features import Features, chunked
 from bertlab.data.sampler import MicroBatcher, Pass, Rows, load_pass
 from bertlab.models.network import Network, Output
 from bertlab.training.criterion import Scores, Trainable
@@ -91,6 +91,9 @@ class Evaluator:
 
     def score_outputs(self, rows: Rows, outputs: list[np.ndarray], split: str) -> Scores:
         scores = self.task.score(rows, outputs, split) if self.world.is_first else Scores([])
+        if isinstance(rows, Features) and len(scores.predictions) == rows.example_count:
+            for line, is_cut in zip(scores.predictions, rows.are_truncated.tolist(), strict=True):
+                line["truncated"] = is_cut
         scores.metrics = self.world.on_first(lambda: scores.metrics)
         return scores
 

@@ -217,3 +217,10 @@ def test_half_the_layers_are_half_the_flops_and_the_speed_up_is_measured_beside_
     figures = run("train", "run", *own_task(), *keys).read_results()["distillation"]
     assert figures["flop_speedup"] == pytest.approx(2)
     assert figures["speedup"] > 0
+
+
+def test_a_decomposed_model_refuses_another_layout(own_task, capsys):
+    keys = [*own_task("qa"), "distill=labels_only", "logger=csv"]
+    run("train", "first", *keys, "distill.sep_layers=1", "task.query_length=4", "max_steps=1")
+    further = ["train", *keys, "model.pretrained=first", "task.query_length=9"]
+    assert "Give task.query_length=4" in refusal(capsys, *further)

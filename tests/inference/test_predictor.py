@@ -53,7 +53,7 @@ def assert_same(predictions, expected, tolerance=1e-5):
     assert len(predictions) == len(expected)
     for prediction, line in zip(predictions, expected, strict=True):
         # On the rows that fitted the temperature, a scored line's confidence comes from the other rows.
-        for key in prediction.keys() - {"id", "truncated", *["confidence"] * ("label" in line)}:
+        for key in prediction.keys() - {"id", *["confidence"] * ("label" in line)}:
             assert prediction[key] == pytest.approx(line[key], abs=tolerance)
 
 

@@ -150,3 +150,10 @@ def test_a_teacher_of_another_task_and_keys_that_nothing_reads_are_refused(keys,
     shutil.copy("tickets.jsonl", "dev.jsonl")
     assert "data.holdout" in refusal(capsys, "train", *keys, "data.dev=dev.jsonl", "data.dev_share=0.2")
     assert "distill.alpha" in refusal(capsys, "train", *keys, "distill.alpha=0", "distill.temperature=3")
+
+
+def test_a_search_does_not_go_on_with_edited_data(keys, capsys):
+    run("train", "search/trial_000", *keys)
+    write_lines(Path("tickets.jsonl"), tickets(61))
+    search = ["train", "-m", *keys, "logger=csv", "lr=interval(1e-5,1e-3)", "out=search"]
+    assert "data changed since" in refusal(capsys, *search)
