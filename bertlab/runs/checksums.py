@@ -4,7 +4,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 16
 
 
 def checksum_of(file: Path) -> int:

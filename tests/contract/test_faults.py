@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from bertlab.cli import main
 from bertlab.data.features import Features
-from bertlab.models.io import stored
+from bertlab.models.io import save
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
 from bertlab.tasks import Classification
@@ -436,7 +436,7 @@ def files_of_at_most(size):
 def test_a_disk_that_fills_while_the_model_is_written_is_explained(own_task, monkeypatch, capsys, room):
     def save_model(*arguments):
         with files_of_at_most(room):
-            stored.save_model(*arguments)
+            save.save_model(*arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr("bertlab.training.setup.save_model", save_model)

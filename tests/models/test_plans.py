@@ -43,6 +43,7 @@ def test_an_epoch_of_mrpc_has_a_handful_of_shapes(real_data):
     keys = {"train": str(real_data / "glue/MRPC/train.tsv"), "dev": str(real_data / "glue/MRPC/dev.tsv")}
     keys |= {"text": "#1 String", "text_pair": "#2 String", "label": "Quality"}
     unset = dict.fromkeys(DataSettings.model_fields) | {"skip_broken": False, "seed": 0, "workers": 0}
+    unset["overlap"] = "avoid"
     splits = Splits(Classification(name="mrpc"), DataSettings(**unset | keys))
     splits.fit_task("train")
     tokenizer = AutoTokenizer.from_pretrained("google/bert_uncased_L-2_H-128_A-2")
