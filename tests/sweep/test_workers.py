@@ -108,7 +108,8 @@ def test_an_sql_url_holds_the_study(sweeps):
 
 def test_a_new_machine_joins_a_study_from_before_the_default_precision_was_auto(sweeps):
     search = ["lr=interval(0.0,1.0)", "search.storage=sqlite:///study.db"]
-    sweeps.run(*search, "precision=32", "search.trials=1", out="here")
+    earlier_defaults = ["precision=32", "select=best", "data.overlap=allow"]
+    sweeps.run(*search, *earlier_defaults, "search.trials=1", out="here")
     optuna.load_study(study_name=None, storage="sqlite:///study.db").set_user_attr("format", 1)
 
     output = sweeps.run(*search, "search.trials=2", out="there")
