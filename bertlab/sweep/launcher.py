@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from bertlab import resources
 from bertlab.compose.overrides import Override, quoted
 from bertlab.compose.request import CONFIG_ERRORS, Request, own_hydra
-from bertlab.errors import UserError, did_you_mean
+from bertlab.errors import UserError, did_you_mean, first_line
 from bertlab.runs.logs import configure_logging
 from bertlab.sweep.settings import without_credentials
 from bertlab.sweep.supervision import POLL_SECONDS, Stopped, StopSignal
@@ -93,7 +93,7 @@ class Launcher:
                 return UserError(f"{override} needs a package: pip install hydra-{_EXTRAS[option]}-launcher")
             if option not in options:
                 return UserError(f"There is no {override.key} {option}. {did_you_mean(option, options)}")
-        return UserError(str(error).strip().partition("\n")[0])
+        return UserError(first_line(error))
 
 
 def make_importable() -> None:

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from bertlab.data.formats.text import format_suffix
-from bertlab.errors import UserError, did_you_mean
+from bertlab.errors import UserError, did_you_mean, first_line
 
 log = logging.getLogger(__name__)
 
@@ -184,7 +184,7 @@ class HubDataset:
         # The client's HTTP library, and so the type of a network error, differs between its versions.
         if not isinstance(error, OSError) and not type(error).__module__.startswith("http"):
             raise error
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        reason = first_line(error).rstrip(".") or type(error).__name__
         return f"Cannot get {self.repo} from the Hugging Face Hub ({reason})."
 
 
