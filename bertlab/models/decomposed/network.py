@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from pydantic import model_serializer
 from torch import Tensor
 
-from bertlab.config.schema import Settings
 from bertlab.data.batch import (
     Bundle,
     PackedBatch,
@@ -20,40 +18,13 @@ from bertlab.data.batch import (
     starts_of,
     to_device,
 )
-from bertlab.data.tokenizer import Side
 from bertlab.models.architectures.base import Architecture, HeadKind
+from bertlab.models.decomposed.layout import Decomposition, Segment
 from bertlab.models.decomposed.matching import Pairs, matching_of, set_matching
 from bertlab.models.network import Output
 from bertlab.models.packed.attention import Attention, Indices
 from bertlab.models.packed.network import PackedNetwork
 from bertlab.models.packed.plans import PackedPlanner, Plan, TokenIds
-
-
-class Decomposition(Settings):
-    """The input layout of a decomposed model. It is saved with the weights, which depend on it."""
-
-    sep_layers: int
-    cached: Side
-    first_budget: int  # Text tokens, special tokens aside.
-    second_budget: int
-    second_position: int  # The position id at which the second segment starts.
-    join: Literal["plain", "match"] = "plain"
-
-    @model_serializer(mode="wrap")
-    def _as_in_format_1(self, dump: Any) -> Any:
-        """A passage cache knows its model by this text, which at first had no `join`."""
-        return {key: value for key, value in dump(self).items() if (key, value) != ("join", "plain")}
-
-
-class Segment(NamedTuple):
-    """All that a segment's lower-layer states depend on, in a form that can be hashed."""
-
-    side: Side
-    tokens: bytes  # int64, [2, length]: input ids, then type ids
-
-    @property
-    def array(self) -> np.ndarray:
-        return np.frombuffer(self.tokens, dtype=np.int64).reshape(2, -1)
 
 
 class SegmentStore(Protocol):
