@@ -108,7 +108,7 @@ class Student:
         given, earlier = settings.distill, start.decomposition
         if earlier is not None:  # Training goes on from its weights and layout.
             given = given.but(
-                sep_layers=earlier.sep_layers if given.sep_layers is None else given.sep_layers,
+                sep_layers=earlier.sep_layers if given.sep_layers in (None, "none") else given.sep_layers,
                 positions=given.positions or ("offset" if earlier.second_position else "restart"),
                 join=earlier.join if given.join in (None, "auto") else given.join,
                 start=given.start or "pretrained",
@@ -257,7 +257,7 @@ class Student:
 
 def _with_layout(given: DistillSettings, task: TextTask, depth: int) -> DistillSettings:
     """With `sep_layers` decided, and `positions` and `join` too if any layer is separated."""
-    usual = 3 * depth // 4 if task.has_pairs else 0
+    usual = 3 * depth // 4 if task.has_pairs and given.sep_layers != "none" else 0
     sep_layers = given.sep_layers if isinstance(given.sep_layers, int) else usual
     if not sep_layers:
         if given.positions:
