@@ -30,6 +30,8 @@ def _new_config(request: Request) -> dict[str, Any]:
     distill = config.get("distill", {})
     if any(value is not None for value in distill.values()):
         distill["join"] = distill.get("join") or "auto"
+        if _asks_only_for_fewer_layers(request, config):
+            distill["sep_layers"] = "none"
     if not (teacher := distill.get("teacher")):
         return config
     of_recipe = _keys_of_recipe(request)
@@ -40,6 +42,18 @@ def _new_config(request: Request) -> dict[str, Any]:
     if chosen & {"model", "model.pretrained", "model.config"} or "lr" in of_recipe:
         return config
     return _with_teachers_model(request, config, str(teacher))
+
+
+def _asks_only_for_fewer_layers(request: Request, config: Mapping[str, Any]) -> bool:
+    """Without a teacher, separating is all that a distillation does."""
+    distill = config["distill"]
+    return bool(
+        config["model"]["num_hidden_layers"]
+        and "distill.sep_layers" not in request.given
+        and all(distill.get(key) is None for key in ("sep_layers", "positions", "joint_lr_scale"))
+        and distill["join"] == "auto"
+        and (distill["alpha"] != 0 or distill["beta"] != 0 or distill.get("losses"))
+    )
 
 
 def _with_preset_of_start(request: Request) -> Request:

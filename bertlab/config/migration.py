@@ -7,7 +7,13 @@ from bertlab.config.schema import Settings, flatten, merge
 from bertlab.config.settings import BenchmarkSettings, EvalSettings, TrainSettings
 
 # Today's defaults that an earlier release did not have. Its runs and sweeps go on with what they began with.
-CHANGED_DEFAULTS = {"precision": "auto", "distill.join": "auto", "select": "auto", "data.overlap": "avoid"}
+CHANGED_DEFAULTS = {
+    "precision": "auto",
+    "distill.join": "auto",
+    "distill.sep_layers": "none",
+    "select": "auto",
+    "data.overlap": "avoid",
+}
 
 
 def migrate_config(stored: Mapping[str, Any]) -> dict[str, Any]:

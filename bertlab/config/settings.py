@@ -144,7 +144,7 @@ class DistillSettings(Settings):
     beta: NonNegativeFloat | None
     gamma: NonNegativeFloat | None
     temperature: PositiveFloat | None
-    sep_layers: NonNegativeInt | Literal["auto"] | None
+    sep_layers: NonNegativeInt | Literal["auto", "none"] | None
     positions: Literal["restart", "offset"] | None
     teacher: Annotated[Location | None, Role.MODEL]
     teachers_dir: Annotated[Location | None, Role.PLACEMENT]
@@ -155,17 +155,21 @@ class DistillSettings(Settings):
     joint_lr_scale: PositiveFloat | None = None
     keep: PositiveFloat | None = None
     unlabelled: Annotated[Files | None, Role.DATA] = None
+    losses: dict[str, dict[str, Any] | None] | None = None
 
     @property
     def requested(self) -> bool:
         return any(value is not None for _, value in self)
 
+    @property
+    def needs_teacher(self) -> bool:
+        return self.alpha != 0 or self.beta != 0 or any((self.losses or {}).values())
+
     def check_weights(self) -> None:
         """Not a validator, as a search checks the corners of its space, which no trial need hit."""
-        has_teacher = self.alpha != 0 or self.beta != 0
-        if not has_teacher and self.gamma == 0:
+        if not self.needs_teacher and self.gamma == 0:
             raise UserError("distill.alpha, beta and gamma are all 0, which leaves nothing to learn from.")
-        if not has_teacher and (self.unlabelled or self.sep_layers == "auto"):
+        if not self.needs_teacher and (self.unlabelled or self.sep_layers == "auto"):
             key = "unlabelled" if self.unlabelled else "sep_layers=auto"
             raise UserError(f"distill.{key} needs a teacher, and distill.alpha and beta are 0.")
         if self.alpha == 0 and self.temperature is not None:
@@ -218,6 +222,8 @@ class LoggerSettings(PartSettings):
     entity: str | None = None
     group: str | None = None
     run_name: str | None = None
+    tags: str | list[str] | dict[str, Any] | None = None  # Some of Lightning's loggers take a dict.
+    notes: str | None = None
     texts: bool | None = None
     dir: Location | None = None
 
