@@ -37,6 +37,7 @@ checkpoints:
   every: null          # save a checkpoint after this many updates; default: at each validation
   minutes: 15          # also save a checkpoint after this many minutes
   snapshot_every: null # keep the model of every Nth update under snapshots/
+  keep_every: null     # keep the checkpoint of every Nth update of a stable rate, for a decay to branch off
 resume: null           # a run folder to continue; auto starts or continues the run in `out`
 trainer: {}            # further arguments of Lightning's Trainer, such as trainer.profiler=simple
 callbacks: {}          # Lightning's or your own: callbacks.NAME._target_=CLASS, callbacks.NAME.ARGUMENT=VALUE

@@ -35,6 +35,6 @@ def _field_defaults(schema: type[Settings]) -> dict[str, Any]:
     for name, field in schema.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
             defaults[name] = _field_defaults(field.annotation)
-        elif not field.is_required():
+        elif not (field.is_required() or field.exclude):
             defaults[name] = field.get_default()
     return defaults

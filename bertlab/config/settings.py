@@ -106,6 +106,7 @@ class DataSettings(InputSettings):
     train: Annotated[Files | None, Role.DATA | Role.SAMPLING]
     dev: Annotated[Files | None, Role.DATA]
     test: Annotated[Files | None, Role.DATA]
+    mix: Annotated[dict[Location, NonNegativeFloat] | None, Role.DATA | Role.SAMPLING] = None
     corpus: Annotated[Files | None, Role.DATA | Role.TABLES] = None
     queries: Annotated[Files | None, Role.DATA | Role.TABLES] = None
     run: Annotated[Files | None, Role.DATA | Role.TABLES] = None
@@ -208,12 +209,26 @@ class OptimSettings(PartSettings):
     loss_scale: LossScaleSettings
 
 
+_UpdatesOrShare = Annotated[NonNegativeInt, Field(strict=True)] | Annotated[float, Field(ge=0, le=1)]
+# Until a last decay, these schedules' rates do not depend on the run's length. So a resume may change it.
+OPEN_SCHEDULES = ("wsd", "constant", "noam")
+LENGTH_KEYS = ("max_steps", "epochs", "time_budget", "schedule")
+
+
 class ScheduleSettings(Settings):
-    name: Literal["linear", "polynomial", "cosine", "noam", "constant"]
+    name: Literal["linear", "polynomial", "cosine", "noam", "constant", "wsd"]
     power: PositiveFloat | None = None
     from_start: bool = False
     floor: NonNegativeFloat = 0
-    warmup: Annotated[NonNegativeInt, Field(strict=True)] | Annotated[float, Field(ge=0, le=1)]
+    warmup: _UpdatesOrShare
+    decay: _UpdatesOrShare | None = None
+    shape: Literal["linear", "cosine", "1-sqrt"] | None = None
+
+    @model_validator(mode="after")
+    def _decays_by_name(self) -> Self:
+        if self.name != "wsd" and (self.decay is not None or self.shape):
+            raise ValueError("has a decay and a shape only with schedule=wsd")
+        return self
 
 
 class LoggerSettings(PartSettings):
@@ -238,6 +253,7 @@ class CheckpointSettings(Settings):
     every: PositiveInt | None
     minutes: PositiveFloat | None
     snapshot_every: PositiveInt | None
+    keep_every: PositiveInt | None = None
 
 
 class RunSettings(Settings):
@@ -303,6 +319,10 @@ class TrainSettings(RunSettings):
     trainer: Annotated[dict[str, Any], Role.PLACEMENT]
     resume: Annotated[Location | None, Role.FOLDER]
     callbacks: dict[str, Any] = {}
+    probes: Annotated[list[str] | None, Role.REPORTING] = None
+    probing: Annotated[dict[str, Any] | None, Role.REPORTING] = None
+    # Each probe's whole config, which `compose/probes.py` makes of those two. It is never stored.
+    probe_configs: Annotated[dict[str, dict[str, Any]], Role.FOLDER] = Field({}, exclude=True)
     experiment: Annotated[str | None, Role.READING] = None  # Only a name: its keys stand in the config.
 
     @property

@@ -25,7 +25,15 @@ OUTPUTS = Path("outputs")
 SWEEP_FILE = "sweep.json"  # A folder that has it holds runs, and is none itself.
 PROFILES = {"torch": "trace.json", "python": "profile.txt"}
 # What other layers write into a run's folder, and so what replacing the run deletes.
-_OTHER_CONTENTS = ("wandb", "tensorboard", "sep_layers.csv", "sep_layers.png", *PROFILES.values())
+_OTHER_CONTENTS = (
+    "wandb",
+    "tensorboard",
+    "probes",
+    "earlier",
+    "sep_layers.csv",
+    "sep_layers.png",
+    *PROFILES.values(),
+)
 _LOCK_WAIT_SECONDS = 8  # The loader workers of a killed run outlive it by a few seconds.
 
 
@@ -130,6 +138,17 @@ class RunFolder:
     def candidate(self, sep_layers: int) -> "RunFolder":
         """One of the runs that `distill.sep_layers=auto` makes."""
         return RunFolder(self.path / "candidates" / f"sep_layers-{sep_layers}")
+
+    def probe(self, task: str, step: int) -> "RunFolder":
+        """The fine-tuning of a snapshot."""
+        return RunFolder(self.path / "probes" / f"step-{step}" / task)
+
+    def earlier(self, step: int) -> "RunFolder":
+        """This run as it finished at `step`, before it was extended."""
+        return RunFolder(self.path / "earlier" / f"step-{step}")
+
+    def stable_checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"stable-{step}.ckpt"
 
     def best_checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"best-{step}.ckpt"
