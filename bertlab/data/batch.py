@@ -1,21 +1,23 @@
 """The packed batch: the real tokens of all inputs end to end, and index arrays whose shapes repeat."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 T = TypeVar("T")
 
 _BUCKETS_PER_DOUBLING = 16
 _ALIGNMENT = 2  # In elements. Compiled kernels expect each tensor to start at a multiple of 16 bytes.
-
-_HOST = torch.device("cpu")
 
 
 def bucket(count: int, finest: int = 16) -> int:
@@ -30,6 +32,8 @@ def filled(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """The copy joins a GPU's queue. From memory that is not pinned, it would wait for that to drain."""
+    import torch
+
     tensor = torch.as_tensor(values)
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -53,6 +57,8 @@ class Bundle(Generic[T]):
 
     @classmethod
     def of(cls, contents: T) -> Self:
+        import torch
+
         parts: list[np.ndarray] = []
 
         def place(array: np.ndarray) -> _Place:
@@ -89,6 +95,12 @@ def _replaced(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 Planner = Callable[["PackedBatch"], Bundle[Any]]
 
 
+def _host() -> torch.device:
+    import torch
+
+    return torch.device("cpu")
+
+
 @dataclass(frozen=True)
 class PackedBatch:
     """Its arrays stay on the host, so that nothing about it is ever read back from a device."""
@@ -96,7 +108,7 @@ class PackedBatch:
     host_tokens: np.ndarray  # [2, tokens]: the input ids and type ids
     segment_lengths: np.ndarray  # [sequences, 2]
     predicted: np.ndarray | None = None  # For a masked LM: the ascending indices of the tokens to predict
-    device: torch.device = _HOST
+    device: torch.device = field(default_factory=_host)
     plans: Mapping[Planner, Bundle[Any]] = field(default_factory=dict)
 
     @classmethod

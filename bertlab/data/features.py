@@ -5,6 +5,8 @@ never changes, so any number of runs can share the cache, and it can be deleted 
 fails its checksums is built again.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 import logging
@@ -14,11 +16,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, get_args, get_origin
 
 import numpy as np
-import pyarrow as pa
-import torch
 from filelock import FileLock
 
 from bertlab.data.batch import Batch, PackedBatch, starts_of
@@ -26,6 +26,9 @@ from bertlab.data.sampler import Rows, epoch_order
 from bertlab.resources import cache_root
 from bertlab.runs import atomic
 from bertlab.runs.checksums import checksum_of
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 log = logging.getLogger(__name__)
 
@@ -35,20 +38,10 @@ _FILES, _CHECKSUMS = ("examples.arrow", "rows.arrow", "notes.json"), "checksums.
 Row = Mapping[str, Any]
 T = TypeVar("T")
 
-_TOKEN_COLUMNS = {
-    "input_ids": pa.list_(pa.int32()),
-    "type_ids": pa.list_(pa.int8()),
-    "segment_lengths": pa.list_(pa.int32()),
-}
-_EXAMPLE_SCHEMA = pa.schema(
-    {
-        "record": pa.string(),
-        "rows": pa.int32(),
-        "truncated": pa.int8(),
-        "key": pa.int64(),
-        "group": pa.int64(),
-    }
-)
+ColumnType = Any  # A NumPy number type, `list[that]`, or any of Arrow's types.
+
+_TOKEN_COLUMNS = {"input_ids": list[np.int32], "type_ids": list[np.int8], "segment_lengths": list[np.int32]}
+_EXAMPLE_COLUMNS = {"record": str, "rows": np.int32, "truncated": np.int8, "key": np.int64, "group": np.int64}
 
 
 class Encoded(NamedTuple):
@@ -66,6 +59,8 @@ class _Table:
     """Rows of an Arrow file as NumPy views, with no copy and no conversion per token."""
 
     def __init__(self, path: Path) -> None:
+        import pyarrow as pa
+
         self._path = path
         reader = pa.ipc.open_file(pa.memory_map(str(path)))
         self._chunks = [reader.get_batch(index) for index in range(reader.num_record_batches)]
@@ -75,6 +70,8 @@ class _Table:
         return _Table, (self._path,)  # A spawned loader worker maps the file itself.
 
     def __getitem__(self, index: int) -> Row:
+        import pyarrow as pa
+
         number = bisect_right(self._starts, index) - 1
         chunk, offset = self._chunks[number], int(index) - self._starts[number]
         cells = zip(chunk.schema.names, (column[offset] for column in chunk.columns), strict=True)
@@ -202,6 +199,8 @@ class Features:
 
 
 def collate(rows: Sequence[Row]) -> Batch:
+    import torch
+
     if "token_targets" in rows[0]:
         targets = torch.from_numpy(np.concatenate([row["token_targets"] for row in rows]))
     else:
@@ -215,7 +214,7 @@ def collate(rows: Sequence[Row]) -> Batch:
 
 def cached_features(
     identity: Any,
-    columns: Mapping[str, pa.DataType],
+    columns: Mapping[str, ColumnType],
     encode: Callable[[], Iterable[Sequence[Encoded]]],
     notes: Mapping[str, int],
 ) -> Features:
@@ -258,10 +257,20 @@ def _checksums(folder: Path) -> dict[str, int]:
     return {name: checksum_of(folder / name) for name in _FILES}
 
 
-def _write(folder: Path, columns: Mapping[str, pa.DataType], chunks: Iterable[Sequence[Encoded]]) -> None:
-    row_schema = pa.schema({**_TOKEN_COLUMNS, **columns, "tokens": pa.int32()})
+def _write(folder: Path, columns: Mapping[str, ColumnType], chunks: Iterable[Sequence[Encoded]]) -> None:
+    import pyarrow as pa
+
+    def arrow_type(kind: ColumnType) -> pa.DataType:
+        if get_origin(kind) is list:
+            return pa.list_(arrow_type(*get_args(kind)))
+        return kind if isinstance(kind, pa.DataType) else pa.from_numpy_dtype(kind)
+
+    example_schema, row_schema = (
+        pa.schema({name: arrow_type(kind) for name, kind in table.items()})
+        for table in (_EXAMPLE_COLUMNS, {**_TOKEN_COLUMNS, **columns, "tokens": np.int32})
+    )
     with ExitStack() as stack:
-        example_file = stack.enter_context(pa.ipc.new_file(str(folder / "examples.arrow"), _EXAMPLE_SCHEMA))
+        example_file = stack.enter_context(pa.ipc.new_file(str(folder / "examples.arrow"), example_schema))
         row_file = stack.enter_context(pa.ipc.new_file(str(folder / "rows.arrow"), row_schema))
         for chunk in chunks:
             rows = [{**row, "tokens": len(row["input_ids"])} for example in chunk for row in example.rows]
@@ -276,4 +285,4 @@ def _write(folder: Path, columns: Mapping[str, pa.DataType], chunks: Iterable[Se
                 for record, own, truncated, key, group in chunk
             ]
             row_file.write_batch(pa.RecordBatch.from_pylist(rows, row_schema))
-            example_file.write_batch(pa.RecordBatch.from_pylist(examples, _EXAMPLE_SCHEMA))
+            example_file.write_batch(pa.RecordBatch.from_pylist(examples, example_schema))

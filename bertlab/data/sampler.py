@@ -3,17 +3,21 @@
 All of it is a pure function of the seed and of how many rows came before, so a run can continue anywhere.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
 from math import ceil
-from typing import Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
-import torch
 
 from bertlab.data.batch import Planner
+
+if TYPE_CHECKING:
+    import torch
 
 # Rows are sorted by length only among this many neighbours, so that files are still read in order.
 _SORTING_WINDOW = 4096

@@ -9,9 +9,6 @@ from filelock import FileLock
 
 from bertlab import resources
 from bertlab.config.settings import Hints, ModelSettings
-from bertlab.interop.convert.conversion import convert
-from bertlab.interop.convert.sidecars import sidecar_files, write_config, write_tokenizer
-from bertlab.interop.convert.sources import Checkpoint
 from bertlab.models.io.stored import StoredModel
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
@@ -26,6 +23,8 @@ def open_model(location: str) -> StoredModel:
 
 def with_converted_weights(settings: ModelSettings) -> ModelSettings:
     """The settings to load a starting model by. A run's config keeps the user's own."""
+    from bertlab.interop.convert.sidecars import write_config, write_tokenizer
+
     hints = Hints(**settings.model_dump(include=set(Hints.model_fields)))
     if settings.pretrained and (folder := _converted_checkpoint(settings.pretrained, hints)):
         return settings.but(pretrained=folder, config=None, tokenizer=None)  # The folder has taken them in.
@@ -41,6 +40,10 @@ def with_converted_weights(settings: ModelSettings) -> ModelSettings:
 
 def _converted_checkpoint(location: str, hints: Hints) -> str | None:
     """None for what transformers reads as it is, and for a run, whose model is meant."""
+    from bertlab.interop.convert.conversion import convert
+    from bertlab.interop.convert.sidecars import sidecar_files
+    from bertlab.interop.convert.sources import Checkpoint
+
     path = Path(location)
     is_pickled_transformers = (path / "config.json").is_file() and any(path.glob("pytorch_model*.bin"))
     if not path.exists() or RunFolder(path).exists() or is_pickled_transformers:

@@ -1,18 +1,18 @@
 """The head that a task needs, and how a stored one is matched to it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Container, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import nn
+from typing import TYPE_CHECKING, Any
 
 from bertlab.errors import UserError
-from bertlab.models.architectures.base import OWN_HEAD, HeadKind
-from bertlab.models.io.sentence_transformers import sentence_recipe
 from bertlab.models.io.stored import HEAD_CLASSES, StoredModel
-from bertlab.models.pooling import POOLING, Pooling, pooling_of
+from bertlab.models.kinds import OWN_HEAD, POOLING, HeadKind, Pooling
+
+if TYPE_CHECKING:
+    from torch import nn
 
 MULTI_LABEL = "multi_label_classification"  # transformers' problem type.
 _ALL_CLASSES = {**HEAD_CLASSES, "masked": "ForMaskedLM", "masked_pairs": "ForPreTraining", "embedding": ""}
@@ -60,6 +60,8 @@ class Head:
 
 
 def for_head(config: Any, head: Head, stored: StoredModel | None = None) -> Any:
+    from bertlab.models.io.sentence_transformers import sentence_recipe
+
     config = deepcopy(config)
     vars(config).pop(POOLING, None)
     if head.kind == "embedding":
@@ -133,11 +135,13 @@ def attach_own_head(model: Any, head: Head, stored: StoredModel | None) -> None:
 
 def drop_idle_pooler(model: Any) -> None:
     """An embedding model never runs it."""
-    if pooling_of(model.config) and model is model.base_model and hasattr(model, "pooler"):
+    if getattr(model.config, POOLING, None) and model is model.base_model and hasattr(model, "pooler"):
         model.pooler = None
 
 
 def reset_head(model: Any) -> None:
+    from torch import nn
+
     for module in _head_modules(model):
         if isinstance(module, nn.Linear):
             nn.init.normal_(module.weight, std=getattr(model.config, "initializer_range", 0.02))
@@ -147,11 +151,10 @@ def reset_head(model: Any) -> None:
             module.reset_parameters()
 
 
-@torch.no_grad()
 def reorder_outputs(model: Any, order: list[int] | None) -> None:
     if order:
         for parameter in output_layer(model).parameters():
-            parameter.copy_(parameter[order])
+            parameter.detach().copy_(parameter.detach()[order])
 
 
 def has_stored_outputs(model: Any, new_weights: Container[str]) -> bool:
@@ -163,6 +166,8 @@ def has_stored_outputs(model: Any, new_weights: Container[str]) -> bool:
 
 
 def output_layer(model: Any) -> nn.Linear:
+    from torch import nn
+
     *_, last = (module for module in _head_modules(model) if isinstance(module, nn.Linear))
     return last
 

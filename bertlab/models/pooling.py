@@ -12,11 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from bertlab.models.kinds import POOLING, Measure, Pooling
 from bertlab.runs import atomic
 
-POOLING, SENTENCE_SETTINGS = "embedding_pooling", "embedding_settings"  # The config's keys.
-Pooling = Literal["mean", "first"]
-Measure = Literal["cosine", "dot", "euclidean", "manhattan"]
+SENTENCE_SETTINGS = "embedding_settings"  # The config's key.
 Mode = Literal[Pooling, "last", "max", "weighted_mean", "mean_sqrt_length"]
 
 

@@ -1,5 +1,7 @@
 """What every task is, and what the text families share."""
 
+from __future__ import annotations
+
 import hashlib
 import inspect
 import sys
@@ -10,37 +12,37 @@ from dataclasses import replace
 from operator import eq
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-import pyarrow as pa
 from pydantic import Field, PlainSerializer, PositiveInt
-from torch import Tensor
-from torch.nn.functional import cross_entropy, kl_div
 
 from bertlab.config.schema import Settings
 from bertlab.config.settings import COLLECTION_KEYS, DataSettings, ModelSettings, TrainSettings
-from bertlab.data.batch import Batch
+from bertlab.data.batch import Batch, starts_of
 from bertlab.data.columns import Columns, Given, candidates
-from bertlab.data.features import Encoded, Features
+from bertlab.data.features import ColumnType, Encoded, Features
 from bertlab.data.reader import SplitReader
 from bertlab.data.sampler import Drawable
 from bertlab.data.sources import Benchmark, Source
 from bertlab.data.tokenizer import InputEncoder, Side
 from bertlab.errors import UserError
 from bertlab.interop.load import with_converted_weights
-from bertlab.models.architectures.base import HeadKind
 from bertlab.models.heads import Head
-from bertlab.models.io.initialise import StartingPoint
 from bertlab.models.io.stored import StoredModel
+from bertlab.models.kinds import PER_TOKEN, HeadKind
 from bertlab.runs.metrics import answers_in
 from bertlab.tasks.calibration import Calibration
 from bertlab.tasks.metrics import correlations
 from bertlab.tasks.qa.reader import read_passages
 from bertlab.tasks.setup import Evaluation, evaluation_setup, training_setup, write_synthetic_texts
 from bertlab.tasks.splits import Splits, locate_split
-from bertlab.training.criterion import Objective, Scores
-from bertlab.training.setup import TrainingSetup
+from bertlab.training.objective import Objective, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bertlab.training.setup import TrainingSetup
 
 # Takes no probability in a softmax. Unlike -inf, it leaves no NaN in a KL divergence.
 EXCLUDED = -1e9
@@ -55,7 +57,7 @@ RankingKey = Callable[[Mapping[str, Any]], float]  # Of a prediction. The best h
 class Task(Settings, ABC):
     """A task is its settings, the `task` node of the config, and has no other state.
 
-    The loop and the evaluator see it as a `bertlab.training.criterion.Trainable`.
+    The loop and the evaluator see it as a `bertlab.training.objective.Trainable`.
     """
 
     command: ClassVar[str] = "train"  # The one that trains it.
@@ -119,7 +121,7 @@ class TextTask(Task):
     """
 
     head_kind: ClassVar[HeadKind]
-    row_columns: ClassVar[Mapping[str, pa.DataType]]  # What a row holds beside its tokens.
+    row_columns: ClassVar[Mapping[str, ColumnType]]  # What a row holds beside its tokens.
     row_name: ClassVar[str] = "windows"  # Where an example has several.
     compares_rows: ClassVar[bool] = False  # Whether a row's loss depends on the update's other rows.
     has_classes: ClassVar[bool] = True  # Whether its logits feed a softmax.
@@ -178,9 +180,18 @@ class TextTask(Task):
         return logits
 
     def per_row(self, logits: Tensor, batch: Batch) -> Sequence[np.ndarray]:
-        return list(logits.cpu().numpy())
+        sizes = batch.sequences_per_row
+        if self.head_kind in PER_TOKEN:
+            sizes = np.add.reduceat(batch.inputs.lengths, starts_of(sizes))
+        return list(map(self.row_output, split_by(logits, sizes)))
+
+    def row_output(self, logits: np.ndarray) -> np.ndarray:
+        """What `decode` gets for one row, from [its sequences or tokens, outputs] of a network or a graph."""
+        return logits if self.head_kind in PER_TOKEN else logits[0]
 
     def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:
+        from torch.nn.functional import cross_entropy
+
         per_target = cross_entropy(self.distributions(logits, batch), batch.targets, reduction="none")
         return {"label": _sum_of_row_means(per_target)}
 
@@ -194,7 +205,7 @@ class TextTask(Task):
         """This task with the settings filled in that follow from a trained model."""
         return self
 
-    def for_inputs(self, inputs: Sequence[Any]) -> "TextTask":
+    def for_inputs(self, inputs: Sequence[Any]) -> TextTask:
         """The task that reads these inputs of the Python API."""
         return self
 
@@ -238,6 +249,8 @@ class TextTask(Task):
 
     def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Batch, temperature: float) -> Tensor:
         """The distance from a teacher's logits, summed over the rows."""
+        from torch.nn.functional import kl_div
+
         own, taught = ((self.distributions(x, batch) / temperature).log_softmax(1) for x in (logits, teacher))
         divergence = kl_div(own, taught, reduction="none", log_target=True).sum(1)  # KL(teacher || student)
         return temperature**2 * _sum_of_row_means(divergence)
@@ -290,6 +303,8 @@ class TextTask(Task):
     # No family needs to change these.
 
     def set_up(self, settings: TrainSettings, seen: np.ndarray) -> TrainingSetup:
+        from bertlab.models.io.initialise import StartingPoint
+
         splits = Splits(self.starting_from(settings.model), settings.data, seen=seen)
         task = splits.fit_task("train")
         setup = training_setup(settings, splits, StartingPoint.of(with_converted_weights(settings.model)))

@@ -19,10 +19,10 @@ from pydantic import PositiveFloat
 from bertlab.config.schema import Settings, validate
 from bertlab.data.features import Features
 from bertlab.errors import UserError
-from bertlab.models.io.stored import StoredModel
+from bertlab.models.io.stored import CALIBRATION_FILE, StoredModel
 from bertlab.runs import atomic
 
-FILE_NAME, FORMAT = "calibration.json", 1
+FILE_NAME, FORMAT = CALIBRATION_FILE, 1
 
 _FOLDS = 5
 _CHANCE_OVERLAP = 0.05  # Short texts such as "Thanks!" stand in every split.
@@ -57,9 +57,7 @@ class Calibration(Settings):
     @classmethod
     def of(cls, stored: StoredModel) -> Self:
         where = f"{stored.location}/{FILE_NAME}"
-        return validate(
-            cls, migrate_calibration(stored.repository.read_json(FILE_NAME, {}), where), prefix=f"{where}: "
-        )
+        return validate(cls, migrate_calibration(stored.calibration, where), prefix=f"{where}: ")
 
     def write(self, folder: Path) -> None:
         atomic.write_json(folder / FILE_NAME, self.model_dump(mode="json"))

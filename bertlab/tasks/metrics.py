@@ -6,11 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat
 
 import numpy as np
-import torch
 
 from bertlab.runs.metrics import CORRELATIONS, Answers, Counts, Line
 from bertlab.runs.scores import first_few
-from bertlab.training.criterion import Scores
+from bertlab.training.objective import Scores
 
 _MOST_CLASSES_IN_A_MATRIX = 100
 _MOST_NAMED = 10  # Classes in one warning.
@@ -26,6 +25,8 @@ def score_classes(lines: list[dict[str, Any]], names: Sequence[str], split: str,
     The arithmetic is torch's, in 32 bits. Scores that tied in an earlier release must tie now, since a
     resumed run compares its validations with stored ones.
     """
+    import torch
+
     labelled = [line for line in lines if "label" in line]
     if not labelled:
         return Scores(lines)

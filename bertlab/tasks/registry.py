@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bertlab.config.schema import validate
 from bertlab.errors import UserError
 from bertlab.models.heads import MULTI_LABEL
-from bertlab.models.io.sentence_transformers import sentence_recipe
 from bertlab.models.io.stored import StoredModel
 from bertlab.runs.trust import check_stored_task
-from bertlab.tasks import Choice, Classification, Embedding, MultiLabel, Regression, Span, Speech, Tag
+from bertlab.tasks import Choice, Classification, Embedding, MultiLabel, Regression, Span, Tag
 from bertlab.tasks.base import Task, TextTask
 from bertlab.tasks.setup import own_length
+
+if TYPE_CHECKING:
+    from bertlab.tasks import Speech
 
 
 def create_task(node: Mapping[str, Any]) -> Task:
@@ -31,17 +33,20 @@ def create_task(node: Mapping[str, Any]) -> Task:
     return validate(family, values, prefix="task.")
 
 
-def task_of(stored: StoredModel, given: str) -> TextTask | Speech:
+def task_of(stored: StoredModel, given: str) -> "TextTask | Speech":
     """The task that a model was trained on or, for a model from elsewhere, the one that its head implies.
 
     `given` is where the user has it. A checkpoint is read from a converted copy elsewhere.
     """
     if stored.recipe is not None:
         check_stored_task(stored.recipe.task.get("_target_"), Path(given).expanduser())
-        if isinstance(task := create_task(stored.recipe.task), TextTask | Speech):
-            return task
+    task = stored.recipe and create_task(stored.recipe.task)
+    if isinstance(task, TextTask):
+        return task
     if stored.is_for_speech:
-        return Speech(name="asr")
+        from bertlab.tasks import Speech
+
+        return task if isinstance(task, Speech) else Speech(name="asr")
     if stored.head == "span":
         return Span(name="qa")
     if stored.head == "choice":
@@ -49,6 +54,8 @@ def task_of(stored: StoredModel, given: str) -> TextTask | Speech:
     if stored.head == "tokens":
         return Tag(name="tag", max_length=own_length(stored))
     if stored.head is None:
+        from bertlab.models.io.sentence_transformers import sentence_recipe
+
         if own := sentence_recipe(stored):
             return Embedding(name="embedding", max_length=own_length(stored, own.max_length))
         raise UserError(

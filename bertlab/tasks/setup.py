@@ -1,5 +1,7 @@
 """Setting up any text task: its network, its splits, and the length and layout of its inputs."""
 
+from __future__ import annotations
+
 import json
 import logging
 import math
@@ -10,25 +12,22 @@ from random import Random
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 
 from bertlab.config.settings import BenchmarkSettings, DataSettings, ModelSettings, TrainSettings
 from bertlab.data.tokenizer import Budgets, InputEncoder
 from bertlab.errors import UserError
 from bertlab.interop.load import with_converted_weights
-from bertlab.models.decomposed.network import Decomposition
-from bertlab.models.io.initialise import StartingPoint
-from bertlab.models.io.load import build_network, longest_input, trained_model
+from bertlab.models.decomposed.layout import Decomposition
 from bertlab.models.io.stored import StoredModel
-from bertlab.models.network import Network
 from bertlab.runs import atomic
 from bertlab.tasks.calibration import Calibration
 from bertlab.tasks.splits import Splits
-from bertlab.training.criterion import Criterion
-from bertlab.training.setup import NamedSplit, TrainingSetup
 
 if TYPE_CHECKING:
+    from bertlab.models.io.initialise import StartingPoint
+    from bertlab.models.network import Network
     from bertlab.tasks.base import TextTask
+    from bertlab.training.setup import NamedSplit, TrainingSetup
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +48,12 @@ def training_setup(
     settings: TrainSettings, splits: Splits, start: StartingPoint, layout: Decomposition | None = None
 ) -> TrainingSetup:
     """For `splits.task`, which is fitted to its data by now."""
+    import torch
+
+    from bertlab.models.io.load import build_network
+    from bertlab.training.criterion import Criterion
+    from bertlab.training.setup import TrainingSetup
+
     if start.decomposition is not None and layout is None:
         raise UserError(
             f"{settings.model.pretrained} is a decomposed model, whose weights do not work as an "
@@ -71,7 +76,7 @@ def training_setup(
 
 
 def evaluation_setup(
-    task: "TextTask",
+    task: TextTask,
     stored: StoredModel,
     data: DataSettings,
     split: str,
@@ -80,11 +85,10 @@ def evaluation_setup(
 ) -> Evaluation:
     splits = Splits(task.for_model(stored, labels).calibrated(Calibration.of(stored)), data, seen=seen)
     task, tokenizer = splits.fit_task(split), stored.tokenizer()
-    model = trained_model(stored, task.head, labels)
-    network = build_network(model, tokenizer, task.head_kind, stored.decomposition)
+    network = stored.network(task.head, tokenizer, labels)
     names, length = splits.with_companions(split), data.max_length
     if length is None and stored.recipe is None:
-        length = _length_for_data(splits, names, tokenizer, [stored.config])
+        length = _length_for_data(splits, names, tokenizer, [stored.longest_input])
     encoder = stored_input_encoder(task, stored, tokenizer, length)
     scored = [splits.load(name, encoder) for name in names]
     return Evaluation(task, network, scored, splits.anchored().but(max_length=encoder.max_length))
@@ -94,19 +98,23 @@ def training_length(
     settings: TrainSettings, splits: Splits, start: StartingPoint, teacher: StoredModel | None = None
 ) -> int | None:
     """The user's, or else what the data needs. None stands for the task's."""
+    from bertlab.models.io.load import longest_input
+
     is_synthetic = isinstance(settings, BenchmarkSettings) and settings.synthetic  # It is made to be cut.
     if settings.data.max_length or start.decomposition or is_synthetic:
         return settings.data.max_length
-    configs = [start.config, *([teacher.config] if teacher else [])]
-    return _length_for_data(splits, ["train", *splits.scored_in_training()], start.tokenizer, configs)
+    limits = [longest_input(start.config), *([teacher.longest_input] if teacher else [])]
+    return _length_for_data(splits, ["train", *splits.scored_in_training()], start.tokenizer, limits)
 
 
-def _length_for_data(splits: Splits, names: list[str], tokenizer: Any, configs: Sequence[Any]) -> int | None:
+def _length_for_data(
+    splits: Splits, names: list[str], tokenizer: Any, limits: Sequence[int | None]
+) -> int | None:
     """Enough for the longest input of these splits, as far as all models have positions.
 
     None if the task's own length will do, or is one that a benchmark or the user's preset has set.
     """
-    task, limit = splits.task, min(longest_input(config) or _USUAL_LENGTH for config in configs)
+    task, limit = splits.task, min(one or _USUAL_LENGTH for one in limits)
     is_set = task.source is not None or task.max_length != type(task).model_fields["max_length"].default
     if is_set or task.has_windows or limit <= task.max_length:
         return None
@@ -122,8 +130,10 @@ def _length_for_data(splits: Splits, names: list[str], tokenizer: Any, configs: 
 
 
 def write_synthetic_texts(
-    task: "TextTask", model: ModelSettings, max_length: int | None, count: int, file: Path
+    task: TextTask, model: ModelSettings, max_length: int | None, count: int, file: Path
 ) -> Path:
+    from bertlab.models.io.initialise import StartingPoint
+
     start, rng = StartingPoint.of(with_converted_weights(model)), Random(0)
     room = input_encoder(task, start.tokenizer, start.config, max_length).room(pair=True)
 
@@ -137,15 +147,22 @@ def write_synthetic_texts(
 def own_length(stored: StoredModel, stated: int | None = None) -> int:
     """How many tokens a model from elsewhere takes: as stated, by default by its tokenizer, if it can."""
     stated = stated or stored.repository.read_json("tokenizer_config.json", {}).get("model_max_length")
-    limit = longest_input(stored.config) or _USUAL_LENGTH
+    limit = stored.longest_input or _USUAL_LENGTH
     return min(stated, limit) if isinstance(stated, int) and stated > 0 else limit
 
 
 def input_encoder(
-    task: "TextTask", tokenizer: Any, config: Any, max_length: int | None, layout: Decomposition | None = None
+    task: TextTask, tokenizer: Any, config: Any, max_length: int | None, layout: Decomposition | None = None
 ) -> InputEncoder:
     """`max_length` is the user's; by default it is the task's, as far as the model has positions."""
-    limit = longest_input(config)
+    from bertlab.models.io.load import longest_input
+
+    return _encoder_within(longest_input(config), task, tokenizer, max_length, layout)
+
+
+def _encoder_within(
+    limit: int | None, task: TextTask, tokenizer: Any, max_length: int | None, layout: Decomposition | None
+) -> InputEncoder:
     if max_length and limit and max_length > limit:
         raise UserError(f"data.max_length={max_length}, but this model takes at most {limit} tokens.")
     budgets = Budgets(layout.first_budget, layout.second_budget) if layout else None
@@ -153,17 +170,18 @@ def input_encoder(
 
 
 def stored_input_encoder(
-    task: "TextTask", stored: StoredModel, tokenizer: Any, max_length: int | None
+    task: TextTask, stored: StoredModel, tokenizer: Any, max_length: int | None
 ) -> InputEncoder:
     """Inputs as a trained model had them in training, unless the user gives another length."""
     trained_length = stored.recipe.max_length if stored.recipe else None
     if stored.decomposition and max_length not in (None, trained_length):
         raise UserError(f"A decomposed model keeps its layout: data.max_length must be {trained_length}.")
-    return input_encoder(task, tokenizer, stored.config, max_length or trained_length, stored.decomposition)
+    length = max_length or trained_length
+    return _encoder_within(stored.longest_input, task, tokenizer, length, stored.decomposition)
 
 
 def decomposition_for(
-    task: "TextTask", encoder: InputEncoder, sep_layers: int, positions: Literal["restart", "offset"]
+    task: TextTask, encoder: InputEncoder, sep_layers: int, positions: Literal["restart", "offset"]
 ) -> Decomposition:
     """Give the live text its `query_length`, but no more than half the room, and the cached text the rest."""
     room = encoder.room(pair=True)

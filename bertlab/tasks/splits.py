@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 
 from bertlab import resources
 from bertlab.config.settings import DataSettings
@@ -234,7 +233,7 @@ class Splits(SplitLoader):
                     for one, (example, own) in zip(encoded, chunk, strict=True)
                 ]
 
-        rows = cached_features(identity, {**task.row_columns, _TEXT_HASH: pa.int64()}, encode, reader.notes)
+        rows = cached_features(identity, {**task.row_columns, _TEXT_HASH: np.int64}, encode, reader.notes)
         texts = rows.column(_TEXT_HASH)[starts_of(rows.rows_per_example)]
         return Split(split, rows, digest, texts, rows.notes, token_kinds=encoder.token_kinds)
 

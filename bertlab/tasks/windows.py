@@ -4,13 +4,18 @@ To classify a whole text, its windows are sequences of one row, and their logits
 pass, and the loss is that of the whole text: a window that says nothing is not made to guess the class.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import Tensor
 
 from bertlab.data.batch import Batch, pad, to_device
 from bertlab.data.tokenizer import InputEncoder, Side, Tokens
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MOST_TOKENS = 2**15  # Of one text, about fifty pages. Without a limit, one stray cell could exhaust memory.
 

@@ -30,6 +30,8 @@ class Repository(NamedTuple):
 
     def file(self, name: str) -> Path | None:
         """None only if there is no such file. A model's other files change what its weights mean."""
+        if Path(self.name).is_dir():
+            return file if (file := Path(self.name, name)).is_file() else None
         from transformers.utils import cached_file
 
         try:

@@ -1,26 +1,32 @@
 """A model as it is stored: in a run, in a transformers folder or on the Hub."""
 
+from __future__ import annotations
+
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from bertlab.config.schema import Settings, validate
 from bertlab.errors import UserError, first_line
-from bertlab.models.architectures.base import OWN_HEAD, HeadKind
-from bertlab.models.decomposed.network import Decomposition
+from bertlab.models.decomposed.layout import Decomposition
 from bertlab.models.io.repository import Repository, verify_checksums
 from bertlab.models.io.tokenizer import bare_tokenizer, tokenizer_in
+from bertlab.models.kinds import OWN_HEAD, HeadKind
 from bertlab.runs.folder import SWEEP_FILE, RunFolder
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bertlab.models.heads import Head
+    from bertlab.models.network import Network
 
 log = logging.getLogger(__name__)
 
 MODEL_FORMAT, MATCHING_MODEL_FORMAT = 1, 2  # Only a model with join=match needs the second.
-_ADAPTER_CONFIG = "adapter_config.json"
+CALIBRATION_FILE, _ADAPTER_CONFIG = "calibration.json", "adapter_config.json"
 
 # Run as an ordinary model, such weights give plausible but wrong answers. An unknown model
 # type stops transformers' Auto classes, and another file name stops its concrete ones.
@@ -98,6 +104,29 @@ class StoredModel:
     @property
     def decomposition(self) -> Decomposition | None:
         return self.recipe.decomposition if self.recipe else None
+
+    @property
+    def calibration(self) -> dict[str, Any]:
+        return self.repository.read_json(CALIBRATION_FILE, {})
+
+    @property
+    def longest_input(self) -> int | None:
+        from bertlab.models.io.load import longest_input
+
+        return longest_input(self.config)
+
+    @property
+    def has_sigmoid(self) -> bool:
+        """Whether the score of a model with one output is the sigmoid of its logit."""
+        from bertlab.models.io.sentence_transformers import scores_by_sigmoid
+
+        return scores_by_sigmoid(self)
+
+    def network(self, head: Head, tokenizer: Any, labels: Sequence[str] | None = None) -> Network:
+        """With its outputs in the order of `head`. `labels` names the stored ones, if the user has."""
+        from bertlab.models.io.load import build_network, trained_model
+
+        return build_network(trained_model(self, head, labels), tokenizer, head.kind, self.decomposition)
 
     @property
     def variant(self) -> Variant | None:

@@ -1,27 +1,30 @@
 """Multiple choice: each option is scored beside the passage, with a softmax over the options."""
 
+from __future__ import annotations
+
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from string import ascii_uppercase
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import pyarrow as pa
-from torch import Tensor
 
 from bertlab.data.batch import Batch, pad
 from bertlab.data.features import Encoded, Features
 from bertlab.data.reader import SplitReader
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
-from bertlab.tasks.base import EXCLUDED, TextTask, passage_key, split_by, with_outputs
+from bertlab.tasks.base import EXCLUDED, TextTask, passage_key, with_outputs
 from bertlab.tasks.calibration import log_softmax
 from bertlab.tasks.choice.reader import ChoiceExample, read_choices
 from bertlab.tasks.metrics import collapse_warnings, defined
 from bertlab.tasks.windows import end_to_end
-from bertlab.training.criterion import Objective, Scores
+from bertlab.training.objective import Objective, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _BLANK = re.compile(r"(?<![^\W_])_+|_+(?![^\W_])")  # Not the underscore inside a name_like_this.
 
@@ -29,7 +32,7 @@ _BLANK = re.compile(r"(?<![^\W_])_+|_+(?![^\W_])")  # Not the underscore inside 
 class Choice(TextTask):
     head_kind = "choice"
     input_keys = ("context", "question")
-    row_columns = {"target": pa.int32()}
+    row_columns = {"target": np.int32}
     splits_by_passage = True
 
     max_length: int = 512
@@ -96,8 +99,8 @@ class Choice(TextTask):
     def distributions(self, logits: Tensor, batch: Batch) -> Tensor:
         return pad(logits[:, 0], batch.sequences_per_row, EXCLUDED)
 
-    def per_row(self, logits: Tensor, batch: Batch) -> Sequence[np.ndarray]:
-        return split_by(logits[:, 0], batch.sequences_per_row)
+    def row_output(self, logits: np.ndarray) -> np.ndarray:
+        return logits[:, 0]
 
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         names, probabilities = example.record["names"], np.exp(log_softmax(outputs[0]))

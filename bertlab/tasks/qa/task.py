@@ -1,16 +1,16 @@
 """Extractive question answering, as in SQuAD: a start and an end in sliding windows over the context."""
 
+from __future__ import annotations
+
 import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
-import pyarrow as pa
 from pydantic import PositiveInt
-from torch import Tensor
 
 from bertlab.data.batch import Batch, pad
 from bertlab.data.features import Encoded, Features
@@ -23,7 +23,6 @@ from bertlab.tasks.base import (
     RankingKey,
     TextTask,
     passage_key,
-    split_by,
     with_outputs,
     without_label,
 )
@@ -33,7 +32,10 @@ from bertlab.tasks.qa.decode import BestSpans, best_spans
 from bertlab.tasks.qa.metrics import grade_answer, summarise
 from bertlab.tasks.qa.reader import Answer, SpanExample, read_questions
 from bertlab.tasks.windows import owning_window, window_starts
-from bertlab.training.criterion import Objective, Scores
+from bertlab.training.objective import Objective, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +46,9 @@ class Span(TextTask):
     head_kind = "span"
     input_keys = ("question", "context")
     row_columns = {
-        "target": pa.list_(pa.int32()),  # The answer's first and last token; 0 and 0 where it is absent.
-        "offsets": pa.list_(pa.int32()),  # Of each context token, its start and end in characters.
-        "may_start": pa.list_(pa.int8()),  # Of each context token, whether this is its best window.
+        "target": list[np.int32],  # The answer's first and last token; 0 and 0 where it is absent.
+        "offsets": list[np.int32],  # Of each context token, its start and end in characters.
+        "may_start": list[np.int8],  # Of each context token, whether this is its best window.
     }
     splits_by_passage = True
 
@@ -149,9 +151,6 @@ class Span(TextTask):
 
     def distributions(self, logits: Tensor, batch: Batch) -> Tensor:
         return pad(logits, batch.inputs.lengths, EXCLUDED)  # [rows, longest, 2]
-
-    def per_row(self, logits: Tensor, batch: Batch) -> Sequence[np.ndarray]:
-        return split_by(logits, batch.inputs.lengths)
 
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         return self._prediction(example, self._answers(example, outputs))

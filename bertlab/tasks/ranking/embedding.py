@@ -1,16 +1,14 @@
 """Embeddings: each text becomes one vector by itself, and the similarity of two vectors scores their pair."""
 
+from __future__ import annotations
+
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
-import pyarrow as pa
-import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, normalize
 
 from bertlab.config.settings import ModelSettings
 from bertlab.data.batch import Batch, positions_in, to_device
@@ -22,18 +20,21 @@ from bertlab.data.tokenizer import InputEncoder, Tokens
 from bertlab.errors import UserError
 from bertlab.interop.load import with_converted_weights
 from bertlab.models.heads import Head
-from bertlab.models.io.load import pooler_of
-from bertlab.models.io.sentence_transformers import SentenceRecipe, released_pooling, sentence_recipe
 from bertlab.models.io.stored import StoredModel
-from bertlab.models.pooling import Measure, Normalize, Pooling, SentenceSettings, Truncate, similarities
+from bertlab.models.kinds import Measure, Pooling
 from bertlab.runs.scores import excerpt
-from bertlab.tasks.base import EXCLUDED, OutputKind, TextTask, split_by, with_outputs
+from bertlab.tasks.base import EXCLUDED, OutputKind, TextTask, with_outputs
 from bertlab.tasks.metrics import correlations, defined
 from bertlab.tasks.ranking.reader import Candidate, RankExample
 from bertlab.tasks.ranking.sampler import CandidateLists
 from bertlab.tasks.ranking.task import Rank, list_means
-from bertlab.training.criterion import Objective, Scores
-from bertlab.training.setup import TrainingSetup
+from bertlab.training.objective import Objective, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from bertlab.models.io.sentence_transformers import SentenceRecipe
+    from bertlab.training.setup import TrainingSetup
 
 _SCORE_STEPS = 10**6  # Targets are whole numbers, and only the order of the scores counts.
 _QUERY_KEYS = ("metric", "candidates", "negatives")  # They do not apply to scored pairs.
@@ -44,7 +45,7 @@ class Embedding(Rank):
     """From queries and their passages. A stored row is one text, and a training row a query with its list."""
 
     head_kind = "embedding"
-    row_columns = {**Rank.row_columns, "token_targets": pa.list_(pa.int64())}  # For each sequence, a hash.
+    row_columns = {**Rank.row_columns, "token_targets": list[np.int64]}  # For each sequence, a hash.
     row_name = "texts"
     compares_rows = True
 
@@ -59,6 +60,7 @@ class Embedding(Rank):
     default_prompt: str | None = None  # The name of the one for scored pairs.
     lower_case: bool | None = None
     _chain: SentenceRecipe | None = None  # The model's own, once `for_model` has read it.
+    _measure: Measure = "cosine"
     _predates_chains: bool = False
 
     @model_validator(mode="wrap")
@@ -88,15 +90,15 @@ class Embedding(Rank):
         return "vectors"
 
     @property
-    def _measure(self) -> Measure:
-        return self._chain.similarity if self._chain else "cosine"
-
-    @property
     def _layers(self) -> nn.Sequential:
+        from torch import nn
+
         return self._chain.head.layers if self._chain else nn.Sequential()
 
     @property
     def _is_normalized(self) -> bool:
+        from bertlab.models.pooling import Normalize
+
         return self._measure == "cosine" or any(isinstance(one, Normalize) for one in self._layers)
 
     @property
@@ -114,6 +116,8 @@ class Embedding(Rank):
         return self.for_model(StoredModel.open(start)) if start else self
 
     def for_model(self, stored: StoredModel, labels: Sequence[str] | None = None) -> Self:
+        from bertlab.models.io.sentence_transformers import released_pooling, sentence_recipe
+
         if self._predates_chains and not self.pooling and not stored.recipe:
             return self.but(pooling=released_pooling(stored))
         if self.pooling or (chain := sentence_recipe(stored)) is None:
@@ -128,7 +132,7 @@ class Embedding(Rank):
             default_prompt=default if default in (prompts or ()) else None,
             lower_case=chain.needs_lower_casing or None,
         )
-        task._chain = chain
+        task._chain, task._measure = chain, chain.similarity
         return task
 
     def fitted(self, reader: SplitReader) -> Any:
@@ -136,10 +140,13 @@ class Embedding(Rank):
             return self
         kind = Similarity if not reader.source.beside and has_scored_pairs(reader) else Embedding
         task = kind.model_construct(**dict(self))
-        task._chain = self._chain
+        task._chain, task._measure = self._chain, self._measure
         return task
 
     def adjusted(self, setup: TrainingSetup, start: StoredModel | None, *, has_labels: bool) -> TrainingSetup:
+        from bertlab.models.io.load import pooler_of
+        from bertlab.models.pooling import Normalize, SentenceSettings, Truncate
+
         if self._chain and not all(isinstance(one, Normalize | Truncate) for one in self._layers):
             raise self._chain.refusal("a layer after its pooling", "training")
         width = next((one.width for one in self._layers if isinstance(one, Truncate)), None)
@@ -188,6 +195,11 @@ class Embedding(Rank):
 
     def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:
         """Each query picks its own first passage from all passages of the update."""
+        import torch
+        from torch.nn.functional import cross_entropy
+
+        from bertlab.models.pooling import similarities
+
         places = positions_in(batch.sequences_per_row)
         queries, passages = (
             to_device(np.flatnonzero(one), logits.device) for one in (places == 0, places > 0)
@@ -214,7 +226,12 @@ class Embedding(Rank):
         return self._scale * list_means((logits - teacher).square().sum(1) / 2, batch.sequences_per_row).sum()
 
     def per_row(self, logits: Tensor, batch: Batch) -> Sequence[np.ndarray]:
-        return split_by(self._vectors(logits.cpu()), batch.sequences_per_row)
+        return super().per_row(self._layers(logits.cpu()), batch)
+
+    def row_output(self, logits: np.ndarray) -> np.ndarray:
+        """After the model's own layers, which an export has in its graph."""
+        lengths = np.linalg.norm(logits, axis=1, keepdims=True).clip(min=1e-12)
+        return logits / lengths if self._measure == "cosine" else logits
 
     def rows_for(
         self, example: RankExample, query: list[int], passages: Sequence[list[int]], encoder: InputEncoder
@@ -228,13 +245,17 @@ class Embedding(Rank):
         return rows, max(map(len, [query, *passages])) > room
 
     def scores_of(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        vectors = torch.from_numpy(np.concatenate(outputs))
-        return similarities(self._measure, vectors[:1], vectors[1:])[0].numpy()
+        query, passages = np.split(np.concatenate(outputs), [1])
+        if self._measure in ("cosine", "dot"):
+            return (passages * query).sum(1)
+        return -np.linalg.norm(passages - query, 2 if self._measure == "euclidean" else 1, axis=1)
 
     def loss_of(self, scores: Tensor, grades: Tensor) -> float:
         return super().loss_of(self._scale * scores, grades)
 
     def _vectors(self, pooled: Tensor) -> Tensor:
+        from torch.nn.functional import normalize
+
         vectors = self._layers(pooled)
         return normalize(vectors, dim=-1) if self._measure == "cosine" else vectors
 
@@ -303,6 +324,10 @@ class Similarity(Embedding):
         return rows
 
     def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:
+        import torch
+
+        from bertlab.models.pooling import similarities
+
         with torch.autocast(logits.device.type, enabled=False):
             vectors = self._vectors(logits)[:, None]  # [texts, 1, width]
             scores = similarities(self._measure, vectors[::2], vectors[1::2]).flatten()
@@ -312,6 +337,8 @@ class Similarity(Embedding):
         return TextTask.agreement(self, own, taught)
 
     def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        import torch
+
         lines = [
             self.decode(one, vectors) | one.record["shown"] for one, vectors in with_outputs(rows, outputs)
         ]
@@ -325,6 +352,8 @@ class Similarity(Embedding):
 
 def _cosent(scores: Tensor, labels: Tensor) -> Tensor:
     """CoSENT: log(1 + the sum of exp(b - a) over all scores a and b of which a has the higher label)."""
+    import torch
+
     labels, order = labels.sort()
     scores = scores[order]
     below = torch.cat([scores.new_full((1,), EXCLUDED), scores.logcumsumexp(0)])[

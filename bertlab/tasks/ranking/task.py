@@ -1,5 +1,7 @@
 """Reranking: a cross-encoder scores each of a query's candidates, and the scores order them."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -7,14 +9,10 @@ from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
-import pyarrow as pa
-import torch
 from pydantic import PositiveInt
-from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from bertlab.config.settings import COLLECTION_KEYS, DataSettings, TrainSettings
 from bertlab.data.batch import Batch, pad, starts_of
@@ -25,8 +23,9 @@ from bertlab.data.sampler import Drawable
 from bertlab.data.sources import Source, SplitNotFound, open_files
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
-from bertlab.models.heads import Head, HeadKind
+from bertlab.models.heads import Head
 from bertlab.models.io.stored import StoredModel
+from bertlab.models.kinds import HeadKind
 from bertlab.runs.scores import excerpt
 from bertlab.tasks.base import EXCLUDED, RankingKey, TextTask, passage_key, with_outputs, without_label
 from bertlab.tasks.metrics import defined
@@ -36,8 +35,12 @@ from bertlab.tasks.ranking.reader import Candidate, RankExample, read_rankings, 
 from bertlab.tasks.ranking.sampler import CandidateLists
 from bertlab.tasks.setup import Evaluation
 from bertlab.tasks.splits import USUAL_SPLITS, given_files, locate_split, with_columns
-from bertlab.training.criterion import Objective, Scores
-from bertlab.training.setup import TrainingSetup
+from bertlab.training.objective import Objective, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bertlab.training.setup import TrainingSetup
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +50,7 @@ class Rank(TextTask):
 
     head_kind: ClassVar[HeadKind] = "sequence"
     input_keys = ("query", "passage")
-    row_columns = {"target": pa.float32(), "is_candidate": pa.int8()}
+    row_columns = {"target": np.float32, "is_candidate": np.int8}
     row_name = "pairs"
     has_classes = False
     splits_by_passage = True  # Its key is the query.
@@ -195,6 +198,8 @@ class Rank(TextTask):
         return lists
 
     def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:
+        from torch.nn.functional import binary_cross_entropy_with_logits
+
         scores, grades, sizes = logits[:, 0], batch.targets.to(logits.dtype), batch.sequences_per_row
         if self.loss == "pointwise":
             errors = binary_cross_entropy_with_logits(scores, grades.clamp(max=1), reduction="none")
@@ -228,6 +233,8 @@ class Rank(TextTask):
         )
 
     def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        import torch
+
         predictions, judged, losses, unanswerable = [], [], [], 0
         run: list[str] = []
         for example, logits in with_outputs(rows, outputs):
@@ -267,6 +274,8 @@ class Rank(TextTask):
 
     def loss_of(self, scores: Tensor, grades: Tensor) -> float:
         """As in training, but over all of a query's passages."""
+        from torch.nn.functional import binary_cross_entropy_with_logits
+
         if self.loss == "pointwise":
             return float(binary_cross_entropy_with_logits(scores, grades.clamp(max=1)))
         return float(scores.logsumexp(0) - scores[grades > 0].logsumexp(0))
@@ -286,4 +295,4 @@ def _record(example: RankExample) -> dict[str, Any]:
 
 def list_means(values: Tensor, sizes: np.ndarray) -> Tensor:
     """[pairs] to [lists]."""
-    return pad(values, sizes, 0).sum(1) / pad(torch.ones_like(values), sizes, 0).sum(1)
+    return pad(values, sizes, 0).sum(1) / pad(values.new_ones(len(values)), sizes, 0).sum(1)

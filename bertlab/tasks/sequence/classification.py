@@ -1,19 +1,18 @@
 """One class for a text or a pair of texts."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
-import pyarrow as pa
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
-from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from bertlab.data.batch import Batch, to_device
 from bertlab.data.features import Encoded, Features
@@ -29,8 +28,12 @@ from bertlab.tasks.calibration import Calibration, TemperatureFit, cross_fitted,
 from bertlab.tasks.metrics import collapse_warnings, defined, score_classes
 from bertlab.tasks.sequence.base import LabelledTask, label_and_texts
 from bertlab.tasks.windows import MOST_TOKENS, mean_over_windows, windowed, windows_over
-from bertlab.training.criterion import Criterion, Objective, Scores
-from bertlab.training.setup import TrainingSetup
+from bertlab.training.objective import Objective, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bertlab.training.setup import TrainingSetup
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +50,7 @@ WeightsByName = Annotated[dict[str, PositiveFloat], BeforeValidator(_with_names_
 
 
 class Classification(LabelledTask):
-    row_columns = {"target": pa.int32()}
+    row_columns = {"target": np.int32}
 
     # The first is the objective. `f1` is that of the last label, and `macro_f1` the mean over labels.
     metrics: list[Literal["accuracy", "f1", "macro_f1", "matthews"]] = Field(
@@ -91,6 +94,8 @@ class Classification(LabelledTask):
 
     def adjusted(self, setup: TrainingSetup, start: StoredModel | None, *, has_labels: bool) -> TrainingSetup:
         """Only the loss's own task has the balanced weights. The config keeps the word, for other data."""
+        from bertlab.training.criterion import Criterion
+
         if self.class_weights != "balanced" or not has_labels:
             return setup
         weights = _balanced_weights(setup.train.rows.targets, self._names)
@@ -129,11 +134,13 @@ class Classification(LabelledTask):
     def distributions(self, logits: Tensor, batch: Batch) -> Tensor:
         return mean_over_windows(logits, batch)
 
-    def per_row(self, logits: Tensor, batch: Batch) -> Sequence[np.ndarray]:
-        return super().per_row(mean_over_windows(logits, batch), batch)
+    def row_output(self, logits: np.ndarray) -> np.ndarray:
+        return logits[0] if len(logits) == 1 else logits.mean(0)
 
     def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:
         """The divisor stays the number of rows. That of the weights would undo them in a lopsided update."""
+        from torch.nn.functional import cross_entropy
+
         if not self._weights:
             return super().losses(logits, batch)
         weights = np.array([self._weights.get(name, 1) for name in self._names], np.float32)

@@ -1,18 +1,16 @@
 """Any number of labels for a text or a pair of texts."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
-import pyarrow as pa
-import torch
 from pydantic import Field
-from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from bertlab.config.schema import Share
 from bertlab.data.batch import Batch
@@ -27,12 +25,16 @@ from bertlab.tasks.calibration import USUAL_THRESHOLD, Calibration, cross_fitted
 from bertlab.tasks.metrics import defined, score_sets
 from bertlab.tasks.sequence.base import LabelledTask, label_and_texts
 from bertlab.tasks.sequence.label_sets import read_label_sets, survey_labels
-from bertlab.training.criterion import Objective, Scores
-from bertlab.training.setup import TrainingSetup
+from bertlab.training.objective import Objective, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bertlab.training.setup import TrainingSetup
 
 
 class MultiLabel(LabelledTask):
-    row_columns = {"target": pa.list_(pa.int8())}
+    row_columns = {"target": list[np.int8]}
     takes_label_columns = True
 
     # The first is the objective, also of the thresholds.
@@ -64,6 +66,8 @@ class MultiLabel(LabelledTask):
 
     def adjusted(self, setup: TrainingSetup, start: StoredModel | None, *, has_labels: bool) -> TrainingSetup:
         """A new head starts at each label's share, or the first updates would learn nothing else."""
+        import torch
+
         bias = output_layer(setup.network.model).bias
         if has_labels and bias is not None and not bias.any():
             targets = setup.train.rows.targets
@@ -98,6 +102,8 @@ class MultiLabel(LabelledTask):
         return self._prediction(example, probabilities, chosen) | {"scores": self._by_name(probabilities)}
 
     def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        import torch
+
         logits, examples = np.stack(outputs), list(rows.examples())
         probabilities, truth = sigmoid(logits), np.array([one.rows[0]["target"] for one in examples], bool)
         is_labelled = all(one.record["label"] is not None for one in examples)
@@ -141,4 +147,6 @@ class MultiLabel(LabelledTask):
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """The mean over the labels, summed over the rows."""
+    from torch.nn.functional import binary_cross_entropy_with_logits
+
     return binary_cross_entropy_with_logits(logits, targets, reduction="sum") / logits.shape[1]

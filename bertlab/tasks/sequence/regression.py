@@ -1,21 +1,18 @@
 """One score for a text or a pair of texts."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
-import pyarrow as pa
-import torch
 from pydantic import Field
-from torch import Tensor
-from torch.nn.functional import mse_loss
 
 from bertlab.data.batch import Batch
 from bertlab.data.features import Encoded, Features
 from bertlab.data.reader import SplitReader
 from bertlab.data.texts import TextExample, has_pairs, read_texts
-from bertlab.models.io.sentence_transformers import scores_by_sigmoid
 from bertlab.models.io.stored import StoredModel
 from bertlab.tasks.base import RankingKey, TextTask, with_outputs, without_label
 from bertlab.tasks.calibration import sigmoid
@@ -23,11 +20,14 @@ from bertlab.tasks.metrics import correlations, defined
 from bertlab.tasks.ranking.judgements import lists_candidates
 from bertlab.tasks.ranking.task import Rank
 from bertlab.tasks.sequence.base import SequenceTask, label_and_texts
-from bertlab.training.criterion import Objective, Scores
+from bertlab.training.objective import Objective, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Regression(SequenceTask):
-    row_columns = {"target": pa.float32()}
+    row_columns = {"target": np.float32}
     has_classes = False
 
     metrics: list[Literal["pearson", "spearman", "loss"]] = Field(
@@ -59,7 +59,7 @@ class Regression(SequenceTask):
 
     def for_model(self, stored: StoredModel, labels: Sequence[str] | None = None) -> Self:
         task = self.but()
-        task._has_sigmoid = scores_by_sigmoid(stored)
+        task._has_sigmoid = stored.has_sigmoid
         return task
 
     def read(self, reader: SplitReader) -> Iterator[TextExample]:
@@ -69,9 +69,13 @@ class Regression(SequenceTask):
         return [float(label or 0) for label in labels]
 
     def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:
+        from torch.nn.functional import mse_loss
+
         return {"label": mse_loss(logits[:, 0], batch.targets.to(logits.dtype), reduction="sum")}
 
     def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Batch, temperature: float) -> Tensor:
+        from torch.nn.functional import mse_loss
+
         return mse_loss(logits, teacher, reduction="sum")
 
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
@@ -90,9 +94,9 @@ class Regression(SequenceTask):
         values = np.clip([one["prediction"] for one in predictions], *limits)
         scores = Scores(predictions, files=self.submission_files(split, [f"{value:.3f}" for value in values]))
         if labelled := [(one["prediction"], one["label"]) for one in predictions if "label" in one]:
-            predicted, true = torch.tensor(labelled, dtype=torch.float64).T
+            predicted, true = np.array(labelled, np.float64).T
             scores.metrics = correlations(self.metrics, predicted, true)
-            scores.metrics["loss"] = defined(mse_loss(predicted, true))
+            scores.metrics["loss"] = defined(np.square(predicted - true).mean())
         return scores
 
 

@@ -1,14 +1,13 @@
 """The entities in a text, from a tag for each word."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import pyarrow as pa
 from pydantic import Field, PositiveInt
 from tokenizers import Encoding
-from torch import Tensor
-from torch.nn.functional import cross_entropy, kl_div
 
 from bertlab.data.batch import Batch, pad
 from bertlab.data.features import Encoded, Features
@@ -17,14 +16,17 @@ from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
 from bertlab.models.heads import Head
 from bertlab.models.io.stored import StoredModel
-from bertlab.tasks.base import OutputKind, TextTask, refuse_repeats, split_by, with_outputs
+from bertlab.tasks.base import OutputKind, TextTask, refuse_repeats, with_outputs
 from bertlab.tasks.calibration import log_softmax
 from bertlab.tasks.metrics import defined, score_sets
 from bertlab.tasks.tagging.reader import TagExample, read_entities, survey_types, text_of_words
 from bertlab.tasks.tagging.tags import OUTSIDE, Entity, Scheme, entities_in, iob2_tags, prefixed
 from bertlab.tasks.tagging.words import Words, split_into_words, windows_at_word_edges
 from bertlab.tasks.windows import owning_window
-from bertlab.training.criterion import Objective, Scores
+from bertlab.training.objective import Objective, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _UNTAGGED = -100  # The target of a special token, of a word's later pieces, and of another window's word.
 
@@ -33,9 +35,9 @@ class Tag(TextTask):
     head_kind = "tokens"
     names_outputs = True
     row_columns = {
-        "token_targets": pa.list_(pa.int32()),
-        "firsts": pa.list_(pa.int32()),  # The first token of each word that is read from this window.
-        "edges": pa.list_(pa.int32()),  # Where each of those starts and ends, in characters.
+        "token_targets": list[np.int32],
+        "firsts": list[np.int32],  # The first token of each word that is read from this window.
+        "edges": list[np.int32],  # Where each of those starts and ends, in characters.
     }
 
     max_length: PositiveInt = 256
@@ -114,10 +116,14 @@ class Tag(TextTask):
         return {"label": int((batch.targets != _UNTAGGED).sum())}
 
     def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:
+        from torch.nn.functional import cross_entropy
+
         return {"label": cross_entropy(logits, batch.targets, ignore_index=_UNTAGGED, reduction="sum")}
 
     def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Batch, temperature: float) -> Tensor:
         """The mean over each row's words, summed over the rows."""
+        from torch.nn.functional import kl_div
+
         own, taught = ((values / temperature).log_softmax(1) for values in (logits, teacher))
         divergence = kl_div(own, taught, reduction="none", log_target=True).sum(1)  # [tokens]
         is_word = (batch.targets != _UNTAGGED).to(divergence.dtype)
@@ -125,9 +131,6 @@ class Tag(TextTask):
             pad(values, batch.inputs.lengths, 0).sum(1) for values in (divergence * is_word, is_word)
         )
         return temperature**2 * (totals / words.clamp(min=1)).sum()
-
-    def per_row(self, logits: Tensor, batch: Batch) -> Sequence[np.ndarray]:
-        return split_by(logits, batch.inputs.lengths)
 
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         record, windows = example.record, zip(example.rows, outputs, strict=True)
