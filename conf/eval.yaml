@@ -2,8 +2,14 @@ defaults:
   - run
   - _self_
   - model: null
+  - schedule: null # These three and callbacks are here for experiments that also serve training.
+  - optim: null
+  - distill: null
   - logger: wandb
   - task: null
+  - callbacks: null
+  - experiment: null
+  - debug: null
 
 checkpoint: null        # a run, model folder, Hub id or foreign checkpoint; a run brings its task and data
 checkpoint_labels: null # the task's names for the checkpoint's outputs, in order, where its own differ
