@@ -55,7 +55,7 @@ def ranking_table(ranking: Ranking) -> Table:
     if any(run.fold for run in ranking.runs):
         columns["folds"] = [_folds_cell(row) for row in rows]
     for key in _score_keys(ranking):
-        columns[key] = [_score_cell(key, row.measures.get(key)) for row in rows]
+        columns[key] = [score_cell(key, row.measures.get(key)) for row in rows]
     if ranking.objective and any(row.lead for row in rows):
         columns["gap to the best"] = [_lead_cell(ranking.objective, row.lead) for row in rows]
     for key, (label, template) in _COSTS.items():
@@ -67,6 +67,8 @@ def ranking_table(ranking: Ranking) -> Table:
 
     models = {run.model for run in ranking.runs}
     title = f"{ranking.task} with {models.pop()}" if len(models) == 1 else ranking.task
+    if ranking.file_name and ranking.objective and ranking.objective.split == "test":
+        title += f" on {ranking.file_name}"
     cells = [list(row) for row in zip(*columns.values(), strict=True)]
     notes = [*_verdict(ranking), *_legend(ranking), *_fold_notes(ranking), *_run_notes(ranking)]
     return Table(title, _caption(ranking), list(columns), cells, notes)
@@ -98,6 +100,9 @@ def _score_keys(ranking: Ranking) -> list[str]:
     """Sub-scores and the loss would crowd the screen. The CSV and JSON files have them all."""
     runs = [run for run in ranking.runs if not run.is_benchmark]
     keys = [key for run in runs for key in run.measures if key.partition("/")[2] in run.headline_metrics]
+    if ranking.objective and ranking.objective.split == "test":  # Each run may have had another dev set.
+        keys = [key for key in keys if key.startswith("test")]
+    keys += [key for run in runs for key in run.measures if key.startswith("probe/")]
     return list(dict.fromkeys([ranking.objective.key, *keys] if ranking.objective else keys))
 
 
@@ -141,7 +146,7 @@ def _setting_cell(value: Setting) -> Cell:
     return Cell(format_setting(value), None if isinstance(value, str | bool) else value)
 
 
-def _score_cell(metric: str, spread: Spread | None) -> Cell:
+def score_cell(metric: str, spread: Spread | None) -> Cell:
     if spread is None:
         return Cell()
     deviation = "" if spread.std is None else f" ± {format_score(metric, spread.std)}"
@@ -173,7 +178,8 @@ def _caption(ranking: Ranking) -> str:
     if ranking.objective is None:
         return f"Runs: {counts}. None has a final score."
     size, digest = ranking.scored_on
-    examples = (f" on {size:,} examples" if size else "") + (f" (data hash {digest[:8]})" if digest else "")
+    source = f" of {ranking.file_name}" if ranking.file_name else digest and f" (data hash {digest[:8]})"
+    examples = (f" on {size:,} examples" if size else "") + source
     direction = "highest" if ranking.objective.maximize else "lowest"
     return f"Runs: {counts}. Ranked by {ranking.objective.key}{examples}, {direction} first."
 
@@ -183,7 +189,7 @@ def _verdict(ranking: Ranking) -> Iterator[str]:
         return
     metric = ranking.objective.key
     best, second = ranking.ranked[:2]
-    yield f"Best: {describe(best)}, with {metric} {_score_cell(metric, best.measures[metric]).text}."
+    yield f"Best: {describe(best)}, with {metric} {score_cell(metric, best.measures[metric]).text}."
     if len(best.runs) > 1:
         yield f"Its runs are in the folders {first_few([run.name for run in best.runs], _NAMES_PER_NOTE)}."
     if lead := second.lead:

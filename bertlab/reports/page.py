@@ -6,8 +6,8 @@ from typing import Any
 import jinja2
 
 from bertlab.reports.classes import CLASS_METRICS, Classes, are_exclusive, occurring, weakest_first
-from bertlab.reports.leaderboard import glue_scores_table, ranking_table
-from bertlab.reports.ranking import Glue, Ranking
+from bertlab.reports.leaderboard import ranking_table
+from bertlab.reports.ranking import Ranking
 from bertlab.reports.tables import Cell, Table, printable
 from bertlab.runs.scores import format_score, spelled
 
@@ -15,7 +15,7 @@ _MOST_CLASSES = 200
 _CONFUSIONS = 3  # For each class.
 
 
-def as_html(rankings: Sequence[Ranking], glue: Glue | None, notes: Sequence[str]) -> str:
+def as_html(rankings: Sequence[Ranking], summaries: Sequence[Table], notes: Sequence[str]) -> str:
     from bertlab.reports.charts import draw_panels
 
     environment = jinja2.Environment(
@@ -28,7 +28,7 @@ def as_html(rankings: Sequence[Ranking], glue: Glue | None, notes: Sequence[str]
     environment.filters["printable"] = printable
     return environment.get_template("report.html").render(
         run_count=sum(len(ranking.runs) for ranking in rankings),
-        glue=glue_scores_table(glue) if glue else None,
+        summaries=summaries,
         sections=[
             (ranking, ranking_table(ranking), draw_panels(ranking), _diagnosis_tables(ranking))
             for ranking in rankings

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -110,6 +110,12 @@ class Ranking:
         return any(run.fold for run in self.runs if run.score is not None)
 
     @property
+    def file_name(self) -> str:
+        """What the file with its examples is called, wherever it lies. Copies may have other names."""
+        names = {run.file_name(run.objective.split) for run in self.runs if run.objective}
+        return " = ".join(sorted(filter(None, names)))
+
+    @property
     def scored_on(self) -> tuple[int, str]:
         if self.objective is None:
             return 0, ""
@@ -118,10 +124,35 @@ class Ranking:
 
 
 def rank(runs: Sequence[RunRecord]) -> list[Ranking]:
-    return sorted(map(_ranking, _comparable_sets(runs)), key=lambda ranking: ranking.task)
+    sets = [*comparable_sets(runs)]
+    shared = _sharing_a_test_set(sets)
+    # A ranking of evaluations alone is then a part of one of those.
+    joined = {(run.name, run.objective) for own in shared for run in own}
+    rest = [own for own in sets if (own[0].name, own[0].objective) not in joined]
+    return sorted(map(_ranking, [*shared, *rest]), key=lambda ranking: ranking.task)
 
 
-def _comparable_sets(runs: Sequence[RunRecord]) -> Iterable[list[RunRecord]]:
+def _sharing_a_test_set(sets: Sequence[Sequence[RunRecord]]) -> list[list[RunRecord]]:
+    """Runs that nothing but their test set compares. Those with one dev set are not to be chosen on test."""
+    tested, origins = [], {}
+    for number, own in enumerate(sets):
+        for run in own:
+            if run.objective and run.score is not None and not (run.fold or run.is_benchmark):
+                tested.append(replace(run, objective=run.objective._replace(split="test")))
+                origins[run.name] = number
+    shared = [
+        own
+        for own in comparable_sets([run for run in tested if run.score is not None])
+        if len({origins[run.name] for run in own}) > 1
+    ]
+    unscored = [run for own in sets for run in own if run.score is None]
+    for own in shared:  # A failed evaluation stays with its kin.
+        whole = {origins[run.name] for run in own if run.settings["command"] == "eval"}
+        own += [run for run in unscored if any(run in sets[number] for number in whole)]
+    return shared
+
+
+def comparable_sets(runs: Sequence[RunRecord]) -> Iterable[list[RunRecord]]:
     sets: dict[Hashable, list[RunRecord]] = defaultdict(list)
     set_of_kin: dict[Hashable, Hashable] = {}
     for run in runs:
@@ -145,7 +176,7 @@ def _kinships(run: RunRecord) -> list[Hashable]:
 
 def _ranking(runs: list[RunRecord]) -> Ranking:
     settings = differing_settings(runs)
-    rows = _pool_seeds(runs, settings)
+    rows = pool_seeds(runs, settings)
     objective = next((run.objective for run in runs if run.score is not None), None)
     if objective:
         sign = -1 if objective.maximize else 1
@@ -163,11 +194,12 @@ def _ranking(runs: list[RunRecord]) -> Ranking:
     return Ranking(runs[0].task, objective, list(settings), rows)
 
 
-def _pool_seeds(runs: Sequence[RunRecord], settings: dict[str, str]) -> list[Entry]:
+def pool_seeds(runs: Sequence[RunRecord], settings: dict[str, str]) -> list[Entry]:
     pools: dict[Hashable, list[RunRecord]] = defaultdict(list)
     repeats: Counter[Hashable] = Counter()
     for run in runs:
-        kind = (run.status, run.score is None, *map(run.settings.get, settings.values()))
+        trained_on = None if run.fold else run.data_hashes.get("train")  # A file may have been replaced.
+        kind = (run.status, run.score is None, trained_on, *map(run.settings.get, settings.values()))
         # A repeat of the same seed is no new evidence, and would shrink the spread: it starts another row.
         seeded = (kind, run.settings.get("seed"), run.fold)
         pools[kind, repeats[seeded]].append(run)

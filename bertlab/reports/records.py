@@ -6,6 +6,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,6 +61,7 @@ class RunRecord:
     data_hashes: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     fold: Fold | None = None  # It then stands for `data.fold`, which is not among the settings.
+    teacher: "RunRecord | None" = None  # As this run scored it. Its name is its location.
 
     @property
     def task(self) -> str:
@@ -88,10 +90,26 @@ class RunRecord:
             return 0, self.fold.digest
         return self.examples.get(split, 0), self.data_hashes.get(split, "")
 
+    @property
+    def model_location(self) -> str:
+        return str(self.settings.get("checkpoint") or self.folder.path)
+
+    def file_name(self, split: str) -> str | None:
+        """Of the split's own file, if it has just one."""
+        given = self.settings.get(f"data.{split}")
+        return Path(given).name if isinstance(given, str) and not given.startswith("[") else None
+
     def read_predictions(self, split: str) -> list[dict[str, Any]]:
         """Only the first keeps each class's probability, to name the classes. All would not fit in memory."""
         with self.folder.predictions_file(split).open("rb") as file:
             return [json.loads(line) | ({"scores": None} if index else {}) for index, line in enumerate(file)]
+
+    def curve_names(self) -> list[str]:
+        try:
+            with self.folder.metrics_file.open(encoding="utf-8", errors="replace", newline="") as file:
+                return next(csv.reader(file), [])
+        except (OSError, csv.Error):
+            return []
 
     def read_curve(self, key: str) -> list[tuple[float, float]]:
         """One column of metrics.csv by step. A killed run can leave the file absent or cut short."""
@@ -137,6 +155,35 @@ def find_runs(folders: Sequence[Path]) -> tuple[list[RunRecord], dict[str, str]]
     return runs, skipped
 
 
+def with_test_scores(runs: Sequence[RunRecord]) -> list[RunRecord]:
+    """Each evaluation of a run gives way to that run, which has the settings, and adds its test scores."""
+    merged = {run.folder.path.resolve(): run for run in runs}
+    for evaluation in runs:
+        if trained := evaluated_run(evaluation):
+            del merged[evaluation.folder.path.resolve()]
+            trained = merged.setdefault(path := trained.folder.path.resolve(), trained)
+            if evaluation.score is not None and "test" in evaluation.examples:
+                merged[path] = replace(
+                    trained,
+                    measures=trained.measures | {k: v for k, v in evaluation.measures.items() if "/" in k},
+                    examples=trained.examples | evaluation.examples,
+                    data_hashes=trained.data_hashes | evaluation.data_hashes,
+                    settings=trained.settings | {"data.test": evaluation.settings.get("data.test")},
+                )
+    return list(merged.values())
+
+
+def evaluated_run(evaluation: RunRecord) -> RunRecord | None:
+    """The run whose final model an evaluation scored on that run's task, if it is still there."""
+    path = Path(evaluation.model_location)
+    folder = RunFolder(path.parent if path.name == "model" else path)
+    with suppress(UserError, OSError):
+        if evaluation.settings["command"] == "eval" and folder.exists():
+            run = _read_run(folder.path.name, folder)
+            return run if run.task == evaluation.task and run.settings["command"] != "eval" else None
+    return None
+
+
 def _looks_like_run(path: Path) -> bool:
     folder = RunFolder(path)
     return folder.exists() or folder.results_file.is_file()
@@ -177,9 +224,21 @@ def _read_run(name: str, folder: RunFolder) -> RunRecord:
             data_hashes={split: str(digest) for split, digest in hashes.items()},
             notes=tuple(str(note) for note in notes if note),
         )
-        return _as_fold(run, (results.get("inputs") or {}).get("dev") or {})
+        run = _as_fold(run, (results.get("inputs") or {}).get("dev") or {})
+        if objective and (teacher := (results.get("distillation") or {}).get("teacher")):
+            run = replace(run, teacher=_teacher_of(run, teacher, objective.split))
+        return run
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder.results_file} is not laid out as a run's results ({error!r}).") from error
+
+
+def _teacher_of(student: RunRecord, teacher: Mapping[str, Any], split: str) -> RunRecord:
+    location = str(teacher.get("name"))
+    measures = _measures({"metrics": {split: teacher.get("metrics") or {}}}, None)
+    settings = student.settings | {"checkpoint": location}
+    return replace(
+        student, name=location, folder=RunFolder(Path(location)), settings=settings, measures=measures
+    )
 
 
 def _as_fold(run: RunRecord, dev: Mapping[str, Any]) -> RunRecord:
@@ -237,6 +296,11 @@ def _measures(results: Mapping[str, Any], objective: RankingMetric | None) -> di
             for split, metrics in (results.get("metrics") or {}).items()
             for name, value in metrics.items()
         },
+        **{
+            f"probe/{task}/{probe['metric']}": probe["scores"][-1]["score"]
+            for task, probe in (results.get("probes") or {}).items()
+            if probe["scores"]
+        },
         **(results.get("throughput") or {}),
         **{f"step_seconds_{name}": value for name, value in (benchmark.get("step_seconds") or {}).items()},
         "utilisation": benchmark.get("utilisation"),
@@ -268,10 +332,18 @@ def differing_settings(runs: Sequence[RunRecord]) -> dict[str, str]:
     for run in runs:
         keys_of_command[run.settings["command"]].update(run.settings)
 
+    # Equal content makes a path no setting, and other training data brings other classes along.
+    idle = ["seed"]
+    for split in ("train", "dev", "test"):
+        digests = {run.data_hashes.get(split) for run in runs}
+        idle += [f"data.{split}"] * (len(digests) == 1 and None not in digests)
+    if len({run.data_hashes.get("train") or run.model_location for run in runs}) > 1:
+        idle.append("task.labels")
+
     labels = {}
     for key in dict.fromkeys(key for run in runs for key in run.settings):
         concerned = [run.settings for run in runs if key in keys_of_command[run.settings["command"]]]
-        if key == "seed" or len({settings.get(key) for settings in concerned}) == 1:
+        if key in idle or len({settings.get(key) for settings in concerned}) == 1:
             continue
         group = key.partition(".")[0]
         name = f"{group}.name"

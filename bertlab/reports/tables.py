@@ -1,6 +1,7 @@
-"""A table with its title and notes, laid out for the terminal or as Markdown."""
+"""A table with its title and notes, laid out for the terminal, as Markdown or as LaTeX."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,11 +11,19 @@ from rich.cells import cell_len
 # An underscore inside a word is not markup, and names such as bert_tiny read better with it left alone.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 _LIST_MARKER = re.compile(r"^( *\d*)([-+.)])(?= |$)")
+# Beside TeX's own characters: those that its usual font draws as others, and those that \\ takes as options.
+_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "`": r"\`{}",
+    "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r'\texttt{"}',
+    "[": "{[}", "*": "{*}", "±": r"$\pm$", "×": r"$\times$",
+}  # fmt: skip
+_GREEK = re.compile(r"GREEK SMALL LETTER (?!OMICRON)(\w+)")
 
 
 class Cell(NamedTuple):
     text: str = ""
     number: float | None = None  # What the cell sorts by, when not by its text.
+    is_best: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,49 @@ def as_markdown(tables: Sequence[Table], notes: Sequence[str]) -> str:
     if notes:
         blocks += ["## Folders that could not be read", _bullets(notes)]
     return "\n\n".join(filter(None, blocks))
+
+
+def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
+    """To be input into a paper. The notes become comments."""
+    lines = [r"% Needs \usepackage{booktabs}."]
+    for table in tables:
+        header, *rows = (
+            " & ".join(cells) + r" \\"
+            for cells in (
+                [_as_tex(Cell(text)) for text in table.header],
+                *(map(_as_tex, row) for row in table.rows),
+            )
+        )
+        lines += [
+            r"\begin{table}[t]",
+            r"\centering",
+            rf"\caption{{{_as_tex(Cell(f'{table.title}. {table.caption}'))}}}",
+            rf"\begin{{tabular}}{{{''.join('r' if numeric else 'l' for numeric in table.numeric)}}}",
+            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+            r"\end{tabular}",
+            r"\end{table}",
+            *map(_comment, table.notes),
+        ]
+    return "\n".join([*lines, *map(_comment, notes)])
+
+
+def _as_tex(cell: Cell) -> str:
+    text = "".join(map(_tex_character, printable(cell.text)))
+    text = re.sub("-(?=-)", "-{}", text)  # Two would become a dash.
+    if cell.number is not None and text.startswith("-"):
+        text = f"$-${text[1:]}"
+    return rf"\textbf{{{text}}}" if cell.is_best else text
+
+
+def _tex_character(char: str) -> str:
+    """pdfLaTeX has no Greek in text, and papers name their settings in it."""
+    if greek := _GREEK.fullmatch(unicodedata.name(char, "")):
+        return rf"$\{greek[1].lower().replace('lamda', 'lambda')}$"
+    return _LATEX.get(char, char)
+
+
+def _comment(note: str) -> str:
+    return "% " + printable(note).replace("^^", "^ ^")  # To TeX, ^^M is the end of a line.
 
 
 def _escape(text: str) -> str:

@@ -1,8 +1,13 @@
+from pathlib import Path
+
 import pytest
 
 from bertlab.reports.comparison import Comparison, render
 from bertlab.reports.ranking import GLUE_TASKS
+from bertlab.runs.folder import RunFolder
 from tests.reports.fake_runs import scored, write_failed_run, write_run
+from tests.running import run
+from tests.tiny import examples, write_lines
 
 
 def only_ranking(folder):
@@ -127,3 +132,35 @@ def test_a_glue_row_holds_one_method_and_is_maximised_only_over_what_was_tuned(t
     (tmp_path / "sweep/sweep.json").write_text("{}")
     rows = {row.model: row.average for row in Comparison.of([tmp_path]).glue.rows}
     assert rows == {"bert_tiny": pytest.approx(0.65), "bert_tiny, lora.rank=8": None}
+
+
+def test_runs_on_other_training_data_meet_on_their_test_file_wherever_it_lies(own_task):
+    rows = examples("classify", 30)
+    files = {"old": rows[:20], "new": [*rows[:25], *({**row, "label": "third"} for row in rows[25:])]}
+    keys = [key for key in own_task() if not key.startswith(("data.train", "data.dev"))]
+    for name, own in files.items():
+        Path(name).mkdir()
+        test = write_lines(Path(name, "march.jsonl"), examples("classify", 9, seed=7))
+        train = write_lines(Path(name, "train.jsonl"), own)
+        run("train", f"runs/{name}", *keys, f"data.train={train}", f"data.test={test}", "max_steps=1")
+    run("eval", "runs/again", "checkpoint=runs/old", f"data.test={test}")
+
+    comparison = Comparison.of([Path("runs")])
+    shared, *apart = comparison.rankings
+    assert {row.name: row.measures[shared.objective.key].mean for row in shared.ranked} == {
+        name: RunFolder(Path("runs", name)).read_results()["metrics"]["test"]["macro_f1"]
+        for name in ("old", "new", "again")
+    }
+    assert all(row.lead for row in shared.rows[1:])
+    assert [ranking.objective.split for ranking in apart] == ["dev", "dev"]
+    assert comparison.tables[0].title.endswith(" on march.jsonl")
+    assert not {"data.test", "task.labels"} & set(shared.settings)
+
+
+def test_runs_with_one_dev_set_are_not_ranked_on_test_nor_pooled_across_versions_of_a_file(tmp_path):
+    for seed in (1, 2):
+        results = {"metrics": {"dev": {"accuracy": 0.8}, "test": {"accuracy": seed / 10}}}
+        results["environment"] = {"data": {"train": f"version {seed}", "dev": "rte"}}
+        write_run(tmp_path / str(seed), seed=seed, results=results)
+    ranking = only_ranking(tmp_path)
+    assert (ranking.objective.split, len(ranking.rows)) == ("dev", 2)
