@@ -9,6 +9,7 @@ defaults:
   - task: sample
   - callbacks: null
   - experiment: null
+  - debug: null
 
 lr: ${oc.select:model.default_lr,2e-5} # the peak learning rate; tasks and small models bring their own
 epochs: 3              # passes over the training data; may be a fraction

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -257,7 +258,9 @@ class CheckpointSettings(Settings):
 
 
 class RunSettings(Settings):
-    """What every command that writes a run folder takes."""
+    """What every command that writes a run folder takes. Further keys are the user's own, only recorded."""
+
+    model_config = ConfigDict(extra="allow")
 
     data: DataSettings
     logger: Annotated[LoggerSettings, Role.REPORTING]
@@ -270,6 +273,9 @@ class RunSettings(Settings):
     out: Annotated[Location | None, Role.FOLDER]
     overwrite: Annotated[bool, Role.FOLDER]
     trust_code: Annotated[bool, Role.FOLDER] = False
+    # Only names: their keys stand in the config.
+    experiment: Annotated[str | list[str] | None, Role.READING] = None
+    debug: Annotated[str | list[str] | None, Role.READING] = None
 
 
 # The arguments of Lightning's Trainer that would contradict a key of bertlab's, and what to use.
@@ -323,7 +329,6 @@ class TrainSettings(RunSettings):
     probing: Annotated[dict[str, Any] | None, Role.REPORTING] = None
     # Each probe's whole config, which `compose/probes.py` makes of those two. It is never stored.
     probe_configs: Annotated[dict[str, dict[str, Any]], Role.FOLDER] = Field({}, exclude=True)
-    experiment: Annotated[str | None, Role.READING] = None  # Only a name: its keys stand in the config.
 
     @property
     def budget_seconds(self) -> float | None:
