@@ -100,7 +100,8 @@ def seen_by(origins: Sequence[Origin]) -> np.ndarray:
 def refuse_changed_data(run: RunFolder, remedy: str) -> None:
     """For a finished run that is taken for the answer to a command. Files that are gone are let be."""
     config = migrate_config(run.read_config())
-    given = (config["data"].get(key) for key in keys_with(DataSettings, Role.DATA))
+    data = config["data"] | {"mix": list(config["data"].get("mix") or ())}
+    given = (data.get(key) for key in keys_with(DataSettings, Role.DATA))
     paths = [
         Path(one) for files in (*given, config.get("distill", {}).get("unlabelled")) for one in as_list(files)
     ]

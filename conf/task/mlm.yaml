@@ -4,6 +4,8 @@ lr: ${oc.select:model.default_lr,1e-4}
 epochs: 1
 batch_size: 256
 micro_batch_size: 32
+data:
+  mix: null              # {SHARDS: WEIGHT, ...}: several corpora, and how many of the rows each gives
 model:
   pretrained: null
 task:

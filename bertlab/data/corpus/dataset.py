@@ -88,6 +88,29 @@ class MaskedRows(NamedTuple):
     targets: np.ndarray  # Their original ids.
     next_sentence: np.ndarray  # [rows]: 1 if the second text is random.
 
+    @classmethod
+    def gathered(cls, parts: Sequence["MaskedRows"], order: np.ndarray) -> "MaskedRows":
+        """The rows with these numbers, which count through all the parts."""
+        tokens, segment_lengths, _, targets, next_sentence = (
+            np.concatenate(field, axis=1 if name == "tokens" else 0)
+            for name, field in zip(cls._fields, zip(*parts, strict=True), strict=True)
+        )
+        starts = ragged.offsets(np.array([part.tokens.shape[1] for part in parts]))
+        by_token = np.full(tokens.shape[1], shards.NOT_PREDICTED)
+        by_token[np.concatenate([part.positions + at for part, at in zip(parts, starts, strict=True)])] = (
+            targets
+        )
+        lengths = segment_lengths.sum(axis=1)
+        places = ragged.ranges(ragged.offsets(lengths)[order], lengths[order])
+        positions = np.flatnonzero(by_token[places] != shards.NOT_PREDICTED)
+        return cls(
+            tokens.take(places, axis=1),
+            segment_lengths[order],
+            positions,
+            by_token[places[positions]],
+            next_sentence[order],
+        )
+
 
 def open_corpus(
     location: str | Sequence[str], split: Split, vocabulary: Vocabulary, max_length: int | None = None

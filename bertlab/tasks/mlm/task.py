@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -19,6 +20,7 @@ from bertlab.data.batch import Batch
 from bertlab.data.corpus import shards
 from bertlab.data.corpus.dataset import Corpus, open_corpus
 from bertlab.data.corpus.masking import Masking
+from bertlab.data.corpus.mix import Mix
 from bertlab.data.corpus.vocabulary import Vocabulary
 from bertlab.errors import UserError
 from bertlab.interop.load import with_converted_weights
@@ -36,7 +38,7 @@ from bertlab.models.io.load import (
 from bertlab.models.io.stored import StoredModel
 from bertlab.tasks.base import Task
 from bertlab.tasks.metrics import defined
-from bertlab.tasks.mlm.rows import CorpusRows, CorpusSplit, CorpusStream, sample_shards
+from bertlab.tasks.mlm.rows import CorpusSplit, CorpusStream, MixedRows, MixedStream, sample_shards
 from bertlab.tasks.setup import Evaluation
 from bertlab.tasks.splits import USUAL_SPLITS
 from bertlab.training.criterion import Criterion, Objective, Scores
@@ -78,9 +80,8 @@ class MaskedLM(Task):
         task = self.fitted(corpora, has_head(start.config, "masked_pairs"))
         corpus = corpora.pop("train")
         if not data.dev and set(corpus.files) & set(corpora["dev"].files):
-            raise UserError(
-                f"data.dir={data.dir} gives train and dev the same rows. Name the latter with data.dev=."
-            )
+            given = "data.mix" if data.mix else f"data.dir={data.dir}"
+            raise UserError(f"{given} gives train and dev the same rows. Name the latter with data.dev=.")
         if corpus.ngrams and task.ngrams and not settings.model.ngrams:
             start = start.with_ngrams(corpus.ngrams, corpus.ngram_limit)
         train = CorpusSplit.of("train", task.training_rows(corpus, data.limit), corpus)
@@ -146,7 +147,7 @@ class MaskedLM(Task):
         shards.write_shard(folder / "synthetic.hdf5", [columns], {})
         return folder / "synthetic.hdf5"
 
-    def _open(self, split: str, data: DataSettings, tokenizer: Any, config: Any) -> Corpus:
+    def _open(self, split: str, data: DataSettings, tokenizer: Any, config: Any) -> Corpus | Mix:
         """In a folder, the test shards are both `dev` and `test`."""
         if unused := [key for key in keys_with(DataSettings, Role.TABLES) if getattr(data, key)]:
             raise UserError(
@@ -154,6 +155,20 @@ class MaskedLM(Task):
             )
         if split not in USUAL_SPLITS:
             raise UserError(f"Shards have no {split} split. Use train, dev or test.")
+        limit = min(filter(None, [data.max_length, longest_input(config)]), default=None)
+        part: Any = "train" if split == "train" else "test"
+        opened = partial(open_corpus, split=part, vocabulary=Vocabulary.of(tokenizer), max_length=limit)
+        if data.mix is not None:
+            if data.dir or data.train:
+                raise UserError(f"data.mix replaces data.{'dir' if data.dir else 'train'}. Leave out one.")
+            if not any(data.mix.values()):
+                raise UserError("data.mix needs a weight above 0, as in 'data.mix={wiki:0.7,news:0.3}'.")
+            if split == "train":  # A corpus without weight is only scored.
+                return Mix(
+                    {folder: opened(folder) for folder, weight in data.mix.items() if weight}, data.mix
+                )
+            if not getattr(data, split):
+                return Mix({folder: opened(folder) for folder in data.mix})
         location = getattr(data, split) or data.dir
         if location is None and self.bundled and not data.train:
             location = sample_shards(tokenizer)
@@ -162,10 +177,9 @@ class MaskedLM(Task):
                 f"task={self.name} has no {split} data. Give data.dir=SHARDS, made by `bertlab prepare`, "
                 f"or data.{split}=FILES."
             )
-        limit = min(filter(None, [data.max_length, longest_input(config)]), default=None)
-        return open_corpus(location, "train" if split == "train" else "test", Vocabulary.of(tokenizer), limit)
+        return opened(location)
 
-    def fitted(self, corpora: Mapping[str, Corpus], has_head: bool) -> Self:
+    def fitted(self, corpora: Mapping[str, Corpus | Mix], has_head: bool) -> Self:
         """Settle `next_sentence`, which needs labels in every split and a head in the model."""
         unpaired = [name for name, corpus in corpora.items() if not corpus.has_pairs]
         if self.next_sentence and unpaired:
@@ -179,21 +193,27 @@ class MaskedLM(Task):
             raise UserError("task.negatives=true makes examples for the next-sentence loss, which is off.")
         return self.but(next_sentence=chosen)
 
-    def training_rows(self, corpus: Corpus, limit: int | None) -> CorpusStream:
+    def training_rows(self, corpus: Corpus | Mix, limit: int | None) -> Any:
+        if isinstance(corpus, Mix):
+            return MixedStream(
+                [self.training_rows(one, limit) for one in corpus.corpora.values()], corpus.shares
+            )
         if self.masking == "stored" and self.mask_rate != _USUAL_RATE:
             raise UserError("task.mask_rate applies to fresh masks, and task.masking is stored.")
         masking = Masking(self.masking, self.mask_rate, self.negatives)
         corpus.check(masking)
         return CorpusStream(corpus, masking, bool(self.next_sentence), limit)
 
-    def scored_rows(self, corpus: Corpus, limit: int | None) -> CorpusRows:
+    def scored_rows(self, corpus: Corpus | Mix, limit: int | None) -> Any:
         """With masks that no seed, epoch or setting changes: the stored ones, where there are any."""
+        if isinstance(corpus, Mix):
+            return MixedRows.of({name: self.scored_rows(one, limit) for name, one in corpus.corpora.items()})
         fresh: Any = "span" if corpus.has_spans else "token"
         masking = Masking("stored" if corpus.has_stored_masks else fresh, _USUAL_RATE)
         if (self.masking, self.mask_rate) not in (("token", _USUAL_RATE), (masking.mode, _USUAL_RATE)):
             log.info("Scores use fixed %s masks. task.masking and mask_rate apply to training.", masking.mode)
         stream = CorpusStream(corpus, masking, bool(self.next_sentence), limit)
-        return CorpusRows(stream, np.arange(len(stream)), seed=0, epoch=0)
+        return stream.sample(len(stream))
 
     def counts(self, batch: Batch) -> Mapping[str, int]:
         counts = dict.fromkeys(["mlm", "mlm_accuracy"], len(_predicted(batch)))
@@ -222,10 +242,16 @@ class MaskedLM(Task):
         losses = [value for name, value in metrics.items() if name.endswith("loss")]
         if None not in losses:
             metrics |= {"perplexity": perplexity(metrics["mlm_loss"] or 0), "loss": sum(filter(None, losses))}
-        predictions = [
+        predictions: list[dict[str, Any]] = [
             {"id": row, "targets": int(count), "correct": int(hits), "summed_loss": float(loss)}
             for row, ((loss, hits, count), *_) in enumerate(outputs)
         ]
+        if isinstance(rows, MixedRows) and rows.names:
+            totals, _, counts = (np.bincount(rows.owners, one) for one in np.array(outputs)[:, 0].T)
+            for name, loss, count in zip(rows.names, totals, counts, strict=False):
+                metrics[f"{name}/mlm_loss"] = defined(loss / count)
+            for line, owner in zip(predictions, rows.owners, strict=True):
+                line["corpus"] = rows.names[owner]
         return Scores(predictions, metrics)
 
     def derived(self, means: Mapping[str, float]) -> Mapping[str, float]:
