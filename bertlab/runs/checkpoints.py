@@ -1,8 +1,12 @@
-"""The `.ckpt` file format. Reading one runs none of its author's code."""
+"""The `.ckpt` file format, whose reading runs none of its author's code, and keeping such files by step."""
 
+import os
 import pickle
+import re
+import shutil
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,3 +65,34 @@ def read_torch_file(path: Path) -> Any:
         ) from error
     except Exception as error:  # PyTorch has no one type for a damaged file.
         raise UserError(f"{path} is not a whole PyTorch checkpoint: {first_line(error):.200}") from error
+
+
+def best_weights_of(stable_checkpoint: Path) -> Path:
+    """Where the best weights up to that checkpoint are kept, if they are not its own."""
+    return stable_checkpoint.with_suffix(".best")
+
+
+def by_step(example: Path) -> dict[int, Path]:
+    """The files or folders that are named as `example` is, but for its step, in the order of their steps."""
+    pattern = re.compile(re.sub(r"\d+", r"([0-9]+)", re.escape(example.name)))
+    found = {
+        int(name[1]): path for path in example.parent.glob("*") if (name := pattern.fullmatch(path.name))
+    }
+    return dict(sorted(found.items()))
+
+
+def duplicate(source: Path, target: Path) -> None:
+    """Copy a file or a folder. Weights are only ever replaced whole, so both can share them on disk."""
+
+    def link_or_copy(file: str | Path, copy: str | Path) -> None:
+        if Path(file).suffix in (".ckpt", ".best", ".safetensors"):
+            with suppress(OSError):  # Another disk, or a file system without links.
+                os.link(file, copy)
+                return
+        shutil.copyfile(file, copy)
+
+    with atomic.atomic_path(target) as temporary:
+        if source.is_dir():
+            shutil.copytree(source, temporary, copy_function=link_or_copy)
+        else:
+            link_or_copy(source, temporary)

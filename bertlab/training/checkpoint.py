@@ -1,4 +1,4 @@
-"""The files under `checkpoints/`: the state to resume from, and the best weights so far.
+"""The files under `checkpoints/`: the state to resume from, the best weights so far, and stable states.
 
 The best weights are named after their step and pruned only once a newer checkpoint is whole, so
 whichever checkpoint survives a kill, the file that it calls best is still there.
@@ -9,8 +9,10 @@ import logging
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
+import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
@@ -20,11 +22,14 @@ from bertlab.runs.checkpoints import (
     CHECKPOINT_FORMAT,
     LORA_CHECKPOINT_FORMAT,
     MODEL_PREFIX,
+    best_weights_of,
+    duplicate,
     read_checkpoint,
     write_checkpoint,
 )
 from bertlab.runs.checksums import damage_in_checkpoint
 from bertlab.runs.folder import RunFolder
+from bertlab.training.loggers import Loggers
 from bertlab.training.module import Learner
 from bertlab.training.runtime import sharding
 from bertlab.training.schedule import Progress
@@ -46,6 +51,11 @@ class CheckpointStore:
     saved: tuple[int, int | None] | None = None  # The step and validated step in the last checkpoint.
     warnings: list[str] = field(default_factory=list)  # For the results.
     _callback_states: Sequence[dict[str, Any]] = ()
+
+    @property
+    def best_step(self) -> int | None:
+        progress = self.learner.progress
+        return progress.best(self.learner.criterion.task.objective)["step"] if progress.validations else None
 
     def contents(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
         """What every checkpoint has, given the weights of the learner or of its model."""
@@ -87,8 +97,21 @@ class CheckpointStore:
         learner.world.on_first(write)
         self.saved = progress.step, progress.validated_step
 
-    def restore(self) -> None:
-        file, learner = self.run.last_checkpoint, self.learner
+    def keep(self) -> None:
+        """Save a checkpoint that later ones do not replace, with the best weights that it refers to."""
+        step, best_step = self.learner.progress.step, self.best_step
+        self.save(best_step)
+
+        def keep_files() -> None:
+            kept = self.run.stable_checkpoint(step)
+            if best_step not in (None, step) and (best := self.run.best_checkpoint(best_step or 0)).is_file():
+                duplicate(best, best_weights_of(kept))
+            duplicate(self.run.last_checkpoint, kept)
+
+        self.learner.world.on_first(keep_files)
+
+    def restore(self, file: Path) -> None:
+        learner = self.learner
         if damage := learner.world.on_first(lambda: damage_in_checkpoint(file)):
             raise UserError(
                 f"The checkpoint {file} is damaged ({damage}). Put a copy in its place, or delete it to "
@@ -108,8 +131,6 @@ class CheckpointStore:
         learner.progress = Progress(**state["progress"])
         self.saved = learner.progress.step, learner.progress.validated_step
         self.warnings = state["warnings"]
-        if learner.settings.select == "best" and learner.progress.validations:
-            self._recover_from_lost_best()
 
     def restore_callbacks(self) -> None:
         for callback, state in zip(self.callbacks, self._callback_states, strict=False):
@@ -136,17 +157,14 @@ class CheckpointStore:
         stored = read_checkpoint(self.run.best_checkpoint(step))["state_dict"]
         return self.current_weights() | stored if self.lora else stored
 
-    @property
-    def _frozen(self) -> set[str]:
-        """The weights that the base model has, as the learner and as its model name them."""
-        names = self.lora.frozen if self.lora else ()
-        return {prefix + name for name in names for prefix in ("", MODEL_PREFIX)}
-
-    def _recover_from_lost_best(self) -> None:
+    def recover_from_lost_best(self) -> None:
         """Only weights that still exist can be selected."""
-        progress = self.learner.progress
-        step = progress.best(self.learner.criterion.task.objective)["step"]
-        if not (fault := self._why_best_is_lost(step)):
+        progress, step = self.learner.progress, self.best_step
+        if (
+            step is None
+            or self.learner.settings.select != "best"
+            or not (fault := self._why_best_is_lost(step))
+        ):
             return
         if step == progress.step:
             self.save_best()
@@ -155,6 +173,12 @@ class CheckpointStore:
         self.saved = None
         self.warnings.append(f"{fault} The best are chosen from step {progress.step} on.")
         log.warning("%s", self.warnings[-1])
+
+    @property
+    def _frozen(self) -> set[str]:
+        """The weights that the base model has, as the learner and as its model name them."""
+        names = self.lora.frozen if self.lora else ()
+        return {prefix + name for name in names for prefix in ("", MODEL_PREFIX)}
 
     def _why_best_is_lost(self, step: int) -> str | None:
         """None if the file is whole."""
@@ -177,6 +201,29 @@ class CheckpointStore:
                     "Try a lower lr."
                 )
         return weights
+
+
+class StableCheckpoints(pl.Callback):
+    """Keeps the states from which a longer run or a decay can go on: above all, the last before the decay."""
+
+    def __init__(self, store: CheckpointStore, loggers: Loggers) -> None:
+        self._store, self._loggers, learner = store, loggers, store.learner
+        self._is_stable = (
+            learner.schedule.is_stable(learner.progress) and not learner.settings.distill.requested
+        )
+
+    def on_train_start(self, *_: Any) -> None:
+        self.on_train_batch_end()  # A signal may have come first.
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        learner = self._store.learner
+        if not self._is_stable:
+            return
+        step, every = learner.progress.step, learner.settings.checkpoints.keep_every
+        self._is_stable = learner.schedule.into_decay(learner.progress) < 0
+        if step and (not self._is_stable or (every and step % every == 0)):
+            self._loggers.save()
+            self._store.keep()
 
 
 def _callback_state(callback: Any) -> dict[str, Any]:

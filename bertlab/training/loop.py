@@ -24,12 +24,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from bertlab.config.schema import as_list
+from bertlab.config.settings import OPEN_SCHEDULES
 from bertlab.data.sampler import Batching, MicroBatcher, RowRange, Updates
 from bertlab.errors import Interrupted, UserError
 from bertlab.models.network import PlainNetwork
 from bertlab.runs.folder import RunFolder
 from bertlab.training.callbacks import Reporting, Saving, Snapshots, Stopping, Validation
-from bertlab.training.checkpoint import CheckpointStore
+from bertlab.training.checkpoint import CheckpointStore, StableCheckpoints
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.fast_paths import FastPaths
 from bertlab.training.loggers import Loggers
@@ -65,8 +66,21 @@ class _RestOfEpoch:
 class Training:
     """Building one checks the settings and restores a checkpoint; `fit` does the work."""
 
-    def __init__(self, setup: TrainingSetup, run: RunFolder, world: World, precision: Precision) -> None:
+    def __init__(
+        self,
+        setup: TrainingSetup,
+        run: RunFolder,
+        world: World,
+        precision: Precision,
+        checkpoint: Path | None = None,
+    ) -> None:
+        """`checkpoint` is where a resumed run goes on from, if that is not its last."""
         settings = setup.settings.with_students_schedule()
+        if settings.checkpoints.keep_every and settings.schedule.name not in OPEN_SCHEDULES:
+            raise UserError(
+                f"checkpoints.keep_every needs a stable rate, which schedule={settings.schedule.name} "
+                "lacks. Use schedule=wsd, or checkpoints.snapshot_every to keep only the weights."
+            )
         self.setup, self.settings, self.world = setup, settings, world
         if settings.gradient_checkpointing:
             setup.network.enable_gradient_checkpointing()
@@ -101,13 +115,18 @@ class Training:
             setup.lora,
         )
         self._build_trainer(Loggers(), [])  # Lightning checks trainer.* before anything is written.
-        if settings.resume and run.last_checkpoint.is_file():
-            self.store.restore()
+        if checkpoint or (settings.resume and run.last_checkpoint.is_file()):
+            self.store.restore(checkpoint or run.last_checkpoint)
             log.info("Resuming after step %d.", self.learner.progress.step)
             self.fast_paths = self.fast_paths.as_before(settings, self.learner.progress.fast_paths)
         self.learner.progress.fast_paths = [name for name, is_on in asdict(self.fast_paths).items() if is_on]
 
-    def fit(self, loggers: Loggers, write_model: Callable[[Path, Mapping[str, Tensor]], None]) -> Validation:
+    def fit(
+        self,
+        loggers: Loggers,
+        write_model: Callable[[Path, Mapping[str, Tensor]], None],
+        *after_saving: pl.Callback,
+    ) -> Validation:
         """Train to the last step, or until patience runs out."""
         setup, learner = self.setup, self.learner
         every = self.settings.validate_every or 1.0
@@ -116,11 +135,18 @@ class Training:
             self.store, self.evaluator, setup.scored[0].name, setup.scored[0].rows, every, loggers
         )
         saving = Saving(self.store, validation, loggers)
+        keeping = StableCheckpoints(self.store, loggers)
+        if learner.schedule.never_reaches_peak:
+            log.warning(
+                "This run is too short to reach its lr. Lower schedule.warmup, unless it is to go on."
+            )
+        self.store.recover_from_lost_best()
         loggers.rewind(learner.progress.step)
         try:
             self.world.stop_if_signalled()
             if not (learner.is_done or validation.out_of_patience):
-                self.make_updates(loggers, Snapshots(self.store, write_model), validation, saving)
+                snapshots = Snapshots(self.store, write_model)
+                self.make_updates(loggers, snapshots, validation, saving, keeping, *after_saving)
             if validation.out_of_patience:
                 log.info("Stopping early: no better score in %d validations.", self.settings.patience)
             validation.run()

@@ -3,8 +3,8 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,10 @@ from bertlab.training.schedule import Horizon, Progress, Schedule
 UPDATES_AHEAD = {"cuda": 20}
 
 _EXAMPLES, _TOKENS = "(examples)", "(tokens)"  # Counted beside the loss terms.
+
+
+class Diverged(RunError):
+    """All processes find it at the same update."""
 
 
 class _Outcome(NamedTuple):
@@ -136,6 +140,13 @@ class Learner(pl.LightningModule):
         """One clock serves all processes, or they would disagree on the rate and on the last step."""
         if self.horizon.seconds:
             self.progress.elapsed = self.world.firsts_number(time.perf_counter() - self._budget_start)
+
+    @contextmanager
+    def outside_time_budget(self) -> Iterator[None]:
+        """For work beside the run, which must not change its rates or its last step."""
+        started = time.perf_counter()
+        yield
+        self._budget_start += time.perf_counter() - started
 
     # Lightning calls these after the callbacks' hooks, which keeps validation and saving out of `seconds`.
     def on_train_start(self) -> None:
@@ -261,7 +272,7 @@ class Learner(pl.LightningModule):
             tolerated = self.settings.optim.loss_scale.max_overflows if self.scaler.is_enabled() else 0
             if progress.overflows_in_a_row >= tolerated:
                 quantity = "gradient" if math.isfinite(loss) else "loss"
-                raise RunError(self._divergence_message(quantity, outcome.step))
+                raise Diverged(self._divergence_message(quantity, outcome.step))
             return
         record = {"loss": (loss, outcome.examples)}
         if means.keys() != {"label"}:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Self
 
-from bertlab.config.settings import ScheduleSettings, TrainSettings
+from bertlab.config.settings import OPEN_SCHEDULES, ScheduleSettings, TrainSettings
 from bertlab.errors import UserError
 from bertlab.training.criterion import Objective
 
@@ -87,28 +87,79 @@ class Horizon:
 
 
 class Schedule:
+    """A warm-up or a decay is a number of updates, or else a share where nobody knows how many there are."""
+
     def __init__(self, settings: ScheduleSettings, peak: float, horizon: Horizon) -> None:
-        self._settings, self._peak, self._horizon = settings, peak, horizon
-        self._warmup = warmup = settings.warmup
+        self.settings, self.horizon, self._peak = settings, horizon, peak
+        self.warmup, self._decay = warmup, decay = settings.warmup, settings.decay or 0.0
         if horizon.steps and not horizon.seconds:
-            self._warmup = warmup if isinstance(warmup, int) else int(warmup * horizon.steps)
-            # Noam's schedule has no end, so a trial run may well stop within its warm-up.
-            if self._warmup > horizon.steps and settings.name != "noam":
+            self.warmup = warmup if isinstance(warmup, int) else int(warmup * horizon.steps)
+            self._decay = decay if isinstance(decay, int) else round(decay * horizon.steps)
+            # These two are made to go on, so a trial run may well stop within its warm-up.
+            if self.warmup > horizon.steps and settings.name not in ("noam", "wsd"):
                 raise UserError(f"schedule.warmup={warmup} updates is longer than the run's {horizon.steps}.")
+            if self._decay > horizon.steps:
+                raise UserError(f"schedule.decay={decay} updates is longer than the run's {horizon.steps}.")
+        elif isinstance(decay, int):
+            raise UserError(
+                f"schedule.decay={decay} counts updates back from the last, which a run of {horizon} cannot "
+                "know. Give a share, such as 0.1."
+            )
 
     def __call__(self, progress: Progress) -> float:
-        share, settings = self._horizon.share(progress), self._settings
-        position = progress.step if isinstance(self._warmup, int) else share  # In the warm-up's own unit.
-        if position < self._warmup:
-            return self._peak * position / self._warmup
+        share, settings = self.horizon.share(progress), self.settings
+        position = progress.step if isinstance(self.warmup, int) else share  # In the warm-up's own unit.
+        if position < self.warmup:
+            return self._peak * position / self.warmup * self._decay_factor(progress)
         if settings.name == "noam":
-            return self._peak * math.sqrt(self._warmup / position) if self._warmup else self._peak
-        warmup_share = share * self._warmup / position if position and not settings.from_start else 0.0
+            return self._peak * math.sqrt(self.warmup / position) if self.warmup else self._peak
+        warmup_share = share * self.warmup / position if position and not settings.from_start else 0.0
         remaining = (1 - share) / max(1 - warmup_share, 1e-12)  # From 1 at the peak to 0 at the end.
         factors = {
             "linear": remaining,
             "polynomial": remaining ** (settings.power or 1),
             "cosine": (1 - math.cos(math.pi * remaining)) / 2,
             "constant": 1.0,
+            "wsd": self._decay_factor(progress),
         }
         return max(self._peak * factors[settings.name], min(settings.floor, self._peak))
+
+    @property
+    def never_reaches_peak(self) -> bool:
+        is_counted = self.settings.name == "wsd" and isinstance(self._decay, int)
+        return is_counted and self.warmup + self._decay > (self.horizon.steps or math.inf)
+
+    def into_decay(self, progress: Progress) -> float:
+        """In the decay's own unit, and negative before it. Without a decay it is 0 at the run's end."""
+        if isinstance(self._decay, int) and self.horizon.steps:
+            return progress.step - (self.horizon.steps - self._decay)
+        return self.horizon.share(progress) - (1 - self._decay)
+
+    def is_stable(self, progress: Progress) -> bool:
+        """Whether no rate so far has depended on the run's length, the warm-up's aside."""
+        return self.settings.name in OPEN_SCHEDULES and self.into_decay(progress) <= 0
+
+    def why_no_extension_of(self, old: Self) -> str | None:
+        """None if both give the same rates for as long as both are stable."""
+        names = old.settings.name, self.settings.name
+        if names != ("noam", "noam") and not {*names} <= {"wsd", "constant"}:
+            return f"schedule={names[1]} would not have had the rates that {names[0]} has."
+        if old.warmup and not isinstance(old.warmup, int):
+            return (
+                f"its warm-up is a share of {old.horizon}. Only a run whose schedule.warmup is a number of "
+                "updates can change such a length."
+            )
+        if self.warmup != old.warmup:
+            return f"its warm-up had {old.warmup:,.0f} updates. Leave out schedule.warmup."
+        return None
+
+    def _decay_factor(self, progress: Progress) -> float:
+        if (into := self.into_decay(progress)) <= 0 or not self._decay:
+            return 1.0
+        done = min(1.0, into / self._decay)
+        factors = {
+            "linear": 1 - done,
+            "cosine": (1 + math.cos(math.pi * done)) / 2,
+            "1-sqrt": 1 - math.sqrt(done),
+        }
+        return factors[self.settings.shape or "linear"]
