@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from bertlab.data.batch import Batch
+from bertlab.distill.own_loss import WeightedLoss
 from bertlab.distill.rows import StudentBatch
+from bertlab.errors import UserError
 from bertlab.models.architectures.registry import architecture_of
 from bertlab.models.decomposed.matching import MATCHING_MODULE
 from bertlab.models.network import Network, Output
@@ -35,7 +37,10 @@ def teacher_layer(student_layer: int, student_depth: int, teacher_depth: int) ->
 
 
 class Distillation(Criterion):
-    """gamma x labels + alpha x T^2 KL on the logits + beta x MSE on the states from `first_layer` up."""
+    """gamma x labels + alpha x T^2 KL on the logits + beta x MSE on the states from `first_layer` up.
+
+    The user's `own` terms are added to those.
+    """
 
     task: TeachableTask
 
@@ -46,43 +51,53 @@ class Distillation(Criterion):
         student: Network,
         teacher: Network | None,
         first_layer: int,
+        own: Mapping[str, WeightedLoss] = {},
     ) -> None:
         super().__init__(task)
         self.weights = weights
         self.is_taught_ahead = False  # Whether each batch brings the teacher's logits with it.
         # Inside a list the teacher is no submodule, so train(), DDP, the optimizer and checkpoints miss it.
         self._teacher = [] if teacher is None else [teacher.eval().requires_grad_(False)]
-        self._teacher_layers: Sequence[int] = ()
+        self._weights = {"logit": weights.alpha, "state": weights.beta}
+        self._weights |= {name: one.weight for name, one in own.items()}
+        self._teacher_layers: Sequence[int] = ()  # Those whose states are kept.
         self.projections = nn.ModuleList()
-        if teacher is not None and weights.beta:
-            own, taught = student.model.config, teacher.model.config
-            self._normalises_states = bool(
-                (architecture := architecture_of(taught)) and architecture.has_growing_states
-            )
-            self.keep_states = range(first_layer, own.num_hidden_layers)
-            self._teacher_layers = [
-                teacher_layer(layer, own.num_hidden_layers, taught.num_hidden_layers)
-                for layer in self.keep_states
-            ]
+        self._own = {name: one.loss for name, one in own.items()}
+        self.own_losses = nn.ModuleList(self._own.values())  # A ModuleDict refuses names such as `keys`.
+        if teacher is not None and (weights.beta or own):
+            self._read_states(student.model.config, teacher.model.config, first_layer)
+
+    def _read_states(self, own: Any, taught: Any, first_layer: int) -> None:
+        architecture = architecture_of(taught)
+        self._normalises_states = bool(architecture and architecture.has_growing_states)
+        depths, sizes = (
+            (own.num_hidden_layers, taught.num_hidden_layers),
+            (own.hidden_size, taught.hidden_size),
+        )
+        self.keep_states = range(first_layer, depths[0])
+        self._counterparts = [teacher_layer(layer, *depths) for layer in self.keep_states]
+        self._teacher_layers = range(depths[1]) if self._own else self._counterparts
+        if self.weights.beta:
             self.projections.extend(
-                nn.Identity()
-                if own.hidden_size == taught.hidden_size
-                else nn.Linear(own.hidden_size, taught.hidden_size)
-                for _ in self.keep_states
+                nn.Identity() if sizes[0] == sizes[1] else nn.Linear(*sizes) for _ in self.keep_states
             )
+        for loss in self._own.values():
+            loss.setup(own, taught)
 
     @property
     def networks(self) -> Sequence[Network]:
-        return self._teacher if self.weights.beta or (self.weights.alpha and not self.is_taught_ahead) else ()
+        return self._teacher if self.keep_states or (self.weights.alpha and not self.is_taught_ahead) else ()
 
     def weight(self, term: str) -> float:
-        own = {"logit": self.weights.alpha, "state": self.weights.beta}
-        return own[term] if term in own else self.weights.gamma * super().weight(term)
+        return self._weights.get(term, self.weights.gamma * super().weight(term))
 
     def counts(self, batch: Any) -> Mapping[str, int]:
         labelled = _labelled_part(batch)
         own = super().counts(labelled) if labelled else dict.fromkeys(super().counts(batch), 0)
-        return {**own, "logit": len(batch), "state": batch.token_count}
+        if taken := own.keys() & self._own.keys():
+            raise UserError(f"distill.losses.{min(taken)} is named like a term of the task's own loss.")
+        further = {name: loss.count(batch) for name, loss in self._own.items()}
+        return {**own, "logit": len(batch), "state": batch.token_count, **further}
 
     def forward(self, output: Output, batch: Any) -> Mapping[str, Tensor]:
         terms = self._label_terms(output, batch)
@@ -94,12 +109,19 @@ class Distillation(Criterion):
             logits = batch.teacher_logits if self.is_taught_ahead else taught.logits
             terms["logit"] = self.task.imitation_loss(output.logits, logits, batch, temperature)
         if beta:
-            layers = zip(self.projections, output.states, taught.states, strict=True)
+            targets = [taught.states[self._teacher_layers.index(layer)] for layer in self._counterparts]
+            layers = zip(self.projections, output.states, targets, strict=True)
             errors = [
                 nn.functional.mse_loss(self._comparable(project(own)), self._comparable(target))
                 for project, own, target in layers
             ]
             terms["state"] = torch.stack(errors).mean() * batch.token_count
+        for name, loss in self._own.items():
+            if not isinstance(total := loss(output, taught, batch), Tensor) or total.ndim:
+                raise UserError(
+                    f"distill.losses.{name} should return its sum over the batch, as a 0-d tensor."
+                )
+            terms[name] = total.to(output.logits.dtype)
         return terms
 
     def _comparable(self, states: Tensor) -> Tensor:

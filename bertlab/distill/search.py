@@ -47,7 +47,8 @@ def search_sep_layers(settings: TrainSettings, record: Recording, precision: Pre
         log.info("Trying distill.sep_layers=%d.", k)
         own = {"out": str(run.path), "resume": str(run.path) if world.on_first(run.exists) else None}
         candidate = settings.but(
-            distill=distill.but(sep_layers=k, keep=None), logger=LoggerSettings(name="csv")
+            distill=distill.but(sep_layers=k, keep=None, losses=deepcopy(distill.losses)),
+            logger=LoggerSettings(name="csv"),
         )
         train(candidate.but(**own, overwrite=False, callbacks=deepcopy(settings.callbacks)), world)
         world.exchange(None)  # The first process has now written the results.

@@ -15,6 +15,7 @@ from bertlab.data.holdout import Split
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.distill.agreement import AGREEMENT, Agreement
 from bertlab.distill.loss import Distillation, LossWeights, RowLogits, can_start_from, start_from
+from bertlab.distill.own_loss import WeightedLoss, own_losses
 from bertlab.distill.rows import StudentRows
 from bertlab.distill.teacher import Teacher, Train, shared_teacher
 from bertlab.errors import UserError
@@ -97,6 +98,7 @@ class Student:
     layout: Decomposition | None
     task: TextTask
     tokenizer: Any
+    own_losses: dict[str, WeightedLoss]
     inputs: dict[str, str] = field(default_factory=dict)
     teacher: Teacher | None = None
     teacher_results: dict[str, Any] | None = None
@@ -116,7 +118,7 @@ class Student:
         resolved = _with_layout(given, task, start.config.num_hidden_layers)
         chosen = given.model_dump(include=set(LossWeights._fields), exclude_none=True)
         weights = (_MATCHING_WEIGHTS if resolved.join == "match" else _PAPER_WEIGHTS)._replace(**chosen)
-        resolved, needs_teacher = resolved.but(**weights._asdict()), weights.alpha or weights.beta
+        resolved, needs_teacher = resolved.but(**weights._asdict()), given.needs_teacher
         if not (weights.alpha and task.has_classes):
             resolved = resolved.but(temperature=given.temperature)
             if given.temperature is not None and not settings.resume:
@@ -133,9 +135,9 @@ class Student:
         layout = None
         if resolved.positions:
             layout = decomposition_for(task, encoder, int(resolved.sep_layers or 0), resolved.positions)
-        return cls(
-            settings, resolved, weights, layout and layout.but(join=resolved.join), task, start.tokenizer
-        )
+            layout = layout.but(join=resolved.join)
+        torch.manual_seed(settings.seed)  # A loss may make parameters.
+        return cls(settings, resolved, weights, layout, task, start.tokenizer, own_losses(given.losses or {}))
 
     def prepare(
         self, setup: TrainingSetup, splits: Splits, world: World, precision: Precision, train: Train
@@ -144,9 +146,7 @@ class Student:
         settings, teacher, student = self.settings, None, setup.network
         task: Any = setup.criterion.task
         location = settings.teacher
-        if location is None and (
-            self.weights.alpha or self.weights.beta or settings.start in ("teacher", "upper")
-        ):
+        if location is None and (settings.needs_teacher or settings.start in ("teacher", "upper")):
             folder = Path(settings.teachers_dir or OUTPUTS / "teachers").expanduser().absolute()
             settings = settings.but(teachers_dir=str(folder))
             resolved = self.run_settings.but(precision=precision.name)
@@ -171,7 +171,12 @@ class Student:
         # The projections must not depend on whether a teacher was trained.
         torch.manual_seed(self.run_settings.seed)
         return Distillation(
-            task, self.weights, student, teacher.network if teacher else None, self._sep_layers
+            task,
+            self.weights,
+            student,
+            teacher.network if teacher else None,
+            self._sep_layers,
+            self.own_losses,
         )
 
     def rows(
@@ -184,7 +189,7 @@ class Student:
         precision: Precision,
     ) -> StudentRows:
         """The teacher's logits are worked out once, if nothing else is wanted of it and a row comes twice."""
-        splits, is_taught = [train, *further], bool(self.weights.alpha or self.weights.beta)
+        splits, is_taught = [train, *further], self.settings.needs_teacher
         reads_labels = has_labels and self.weights.gamma > 0
         parts: list[Any] = [
             self.task.training_rows(one.rows, reads_labels=reads_labels and one is train, is_taught=is_taught)
@@ -195,7 +200,7 @@ class Student:
         passes = (
             settings.max_steps * settings.batch_size / len(rows) if settings.max_steps else settings.epochs
         )
-        if self.teacher is None or self.weights.beta or not self.weights.alpha or passes <= 1:
+        if self.teacher is None or criterion.keep_states or not self.weights.alpha or passes <= 1:
             return rows
         if parts[0] is not train.rows:  # They are drawn anew for each epoch.
             return rows

@@ -179,6 +179,7 @@ class Teacher:
             "name": self.location,
             "objective": metrics[objective],
             "metrics": metrics,
+            "parameters": self.network.model.num_parameters(),
             "flops_per_example": self.network.flops(split.rows.segment_lengths) / split.rows.example_count,
         }
 

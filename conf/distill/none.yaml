@@ -3,7 +3,7 @@ alpha: null          # weight of the teacher's logits; default 1.1
 beta: null           # weight of the teacher's upper-layer states; default 4 with join=match, else 0.5
 gamma: null          # weight of the labels; default 0.7
 temperature: null    # softens the teacher's and the student's probabilities; default 2
-sep_layers: null     # lower layers that see the two texts apart, or auto; default: 3/4 of the depth, 0 for one text
+sep_layers: null     # lower layers that see the two texts apart, or auto; default: 3/4 of the depth; none for one text, or with model.num_hidden_layers
 keep: null           # with sep_layers=auto: the share of the teacher's score to keep; default 0.98
 positions: null      # the second text's position ids: offset (default) or restart
 teacher: null        # the teacher: a fine-tuned run, folder or Hub id; default: one is trained first and shared
@@ -14,3 +14,4 @@ lr: null             # the student's learning rate; default: `lr`
 joint_lr_scale: null # multiplies the student's rate from the first joint layer up; default: 5 with join=match and a teacher, else 1
 epochs: null         # the student's epochs; default: `epochs`
 unlabelled: null     # a file, folder, glob or [list] of further inputs, for the teacher to label
+losses: null         # your own terms: distill.losses.NAME._target_=CLASS, distill.losses.NAME.weight=1
