@@ -48,6 +48,11 @@ class Reporting(pl.Callback):
             layout = "{percentage:3.0f}%|{bar}| {desc}"
             self._bar = tqdm(total=1.0, bar_format=layout, dynamic_ncols=True, leave=False)
 
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._loggers.step = self._learner.progress.step + 1
+
+    on_train_epoch_start = on_train_batch_start
+
     def on_train_batch_end(self, *_: Any) -> None:
         learner, progress = self._learner, self._learner.progress
         if learner.replayer and (failures := learner.replayer.failures) and not self._has_told_of_graphs:
@@ -180,9 +185,11 @@ class Validation(pl.Callback):
         self._tell(trainer, "on_validation_epoch_end", "on_validation_end")
 
     def _tell(self, trainer: pl.Trainer | None, *hooks: str) -> None:
+        self._learner.is_validating = True
         for hook in hooks if trainer is not None else ():
             for callback in self._store.callbacks:
                 getattr(callback, hook)(trainer, self._learner)
+        self._learner.is_validating = False
 
 
 class Saving(pl.Callback):

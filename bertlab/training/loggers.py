@@ -5,20 +5,22 @@ import io
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
 from pytorch_lightning.loggers import Logger, TensorBoardLogger
+from torch import Tensor
 
 from bertlab.config.schema import as_list, flatten
-from bertlab.config.settings import LoggerSettings, model_label
+from bertlab.config.settings import LoggerSettings
 from bertlab.errors import UserError
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
 from bertlab.training.parts import build
-from bertlab.training.wandb_logger import RunWandbLogger
+from bertlab.training.wandb_logger import RunWandbLogger, logged_config
+
+_LONGEST_TAG = 64  # W&B's limit.
 
 
 class MetricsFile(Logger):
@@ -48,8 +50,6 @@ class MetricsFile(Logger):
                 step in self._unsaved or step not in self._rows
             )
             self._unsaved = self._unsaved | {step: None} if is_new else None
-        # To what a callback logs, Lightning adds its whole epoch, which must not replace the fraction.
-        metrics = {name: one for name, one in metrics.items() if name != "epoch" or not isinstance(one, int)}
         self._columns |= dict.fromkeys(metrics)
         self._rows.setdefault(step, {"step": step}).update(metrics)
 
@@ -74,11 +74,21 @@ class MetricsFile(Logger):
             self.save()
 
 
-@dataclass(frozen=True)
-class Loggers:
-    """A run's loggers. In all processes but the first, there are none."""
+class Loggers(Logger):
+    """A run's loggers as one, which is `trainer.logger`. In all processes but the first, it has none."""
 
-    members: list[Logger] = field(default_factory=list)
+    name, version = "metrics", ""
+
+    def __init__(self, members: Sequence[Logger] = ()) -> None:
+        self.members = list(members)
+        self.step = 0  # The update that is being made, or else the last one.
+
+    def __getattr__(self, name: str) -> Any:
+        """What only a tracker has, such as `experiment` or `log_image`."""
+        for logger in vars(self).get("members", ()):
+            if not name.startswith("_") and hasattr(logger, name):
+                return getattr(logger, name)
+        raise AttributeError(f"None of this run's loggers has {name}.")
 
     @classmethod
     def open(
@@ -89,7 +99,6 @@ class Loggers:
         command: str,
         own: Sequence[Logger] = (),
     ) -> Self:
-        config = _naming_the_model(config)
         members: list[Logger] = [MetricsFile(run.metrics_file), *own]
         for logger in own:
             logger.log_hyperparams(_hyperparameters(config))
@@ -102,6 +111,7 @@ class Loggers:
         return cls(members)
 
     def rewind(self, step: int) -> None:
+        self.step = step
         for logger in self.members:
             if isinstance(logger, MetricsFile):
                 logger.rewind(step)
@@ -110,6 +120,23 @@ class Loggers:
         defined = {name: value for name, value in values.items() if value is not None}
         for logger in self.members:
             logger.log_metrics(dict(values) if isinstance(logger, MetricsFile) else defined, step)
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """For callbacks. Lightning numbers an update by those before it, and bertlab counts from 1."""
+        values = {
+            name: one.item() if isinstance(one, Tensor) and one.numel() == 1 else one
+            for name, one in metrics.items()
+            if not (name == "epoch" and isinstance(one, int))  # Lightning's own would replace the fraction.
+        }
+        self.log(self.step if step is None or step == self.step - 1 else step, values)
+
+    def log_hyperparams(self, *arguments: Any, **options: Any) -> None:
+        for logger in self.members:
+            logger.log_hyperparams(*arguments, **options)
+
+    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
+        for logger in self.members:
+            logger.after_save_checkpoint(checkpoint_callback)
 
     def save(self) -> None:
         for logger in self.members:
@@ -142,6 +169,11 @@ def checked_loggers(settings: LoggerSettings) -> list[Logger]:
     if settings.name == "wandb":
         import wandb
 
+        tags = as_list(settings.tags)
+        if not all(isinstance(tag, str) and 0 < len(tag) <= _LONGEST_TAG for tag in tags):
+            raise UserError(
+                f"logger.tags should be a tag or a [list], of 1 to {_LONGEST_TAG} characters each."
+            )
         try:  # What W&B refuses here, it refuses offline too, and the run would leave no record.
             wandb.Settings(project=settings.project, run_id=os.environ.get("WANDB_RUN_ID") or None)
         except wandb.errors.UsageError as error:
@@ -151,15 +183,7 @@ def checked_loggers(settings: LoggerSettings) -> list[Logger]:
     return []
 
 
-def _naming_the_model(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A preset's name would stand for whatever weights replaced its own."""
-    if not (model := config.get("model")):
-        return config
-    name = model_label(model["name"], model["base"], model["pretrained"] or model["config"])
-    return config if name == model["name"] else {**config, "model": model | {"name": name, "base": None}}
-
-
 def _hyperparameters(config: Mapping[str, Any]) -> dict[str, Any]:
     """A logger's own arguments may hold a password, and a user's labels need not suit it as names."""
     withheld = ("logger.", "task.aliases.", "task.class_weights.")
-    return {k: v for k, v in flatten(config).items() if v is not None and not k.startswith(withheld)}
+    return {key: value for key, value in logged_config(config).items() if not key.startswith(withheld)}

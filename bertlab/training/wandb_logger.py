@@ -1,5 +1,8 @@
 """One W&B run for each run folder, also across resumes. No failure of W&B's ends training."""
 
+import csv
+import hashlib
+import json
 import logging
 import os
 import secrets
@@ -11,11 +14,12 @@ from typing import Any
 
 from pytorch_lightning.loggers import WandbLogger
 
-from bertlab.config.schema import flatten
-from bertlab.config.secrets import masked
-from bertlab.config.settings import LoggerSettings
+from bertlab.config.schema import as_list, flatten
+from bertlab.config.secrets import masked, without_secrets
+from bertlab.config.settings import LoggerSettings, model_label
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
+from bertlab.runs.parameters import count_parameters
 from bertlab.runs.scores import spelled
 
 log = logging.getLogger(__name__)
@@ -26,20 +30,24 @@ _WAIT_SECONDS = {"init_timeout": 30, "finish_timeout": 60}
 
 class RunWandbLogger(WandbLogger):
     def __init__(self, run: RunFolder, settings: LoggerSettings, config: Mapping[str, Any], job: str) -> None:
-        self._prune_request, self._sends_texts = run.prune_request, bool(settings.texts)
+        self._folder, self._sends_texts = run, bool(settings.texts)
         # W&B lets an argument win over its own variables, so bertlab's defaults have to give way here.
         variable = os.environ.get
         folder = Path(settings.dir or variable("WANDB_DIR") or run.path).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
-        options = {
-            "id": _run_id(run),
+        self._shared: dict[str, Any] = {  # With its teacher's run.
             "dir": folder,
             "project": settings.project or None,
             "entity": settings.entity,
-            "group": settings.group,
+            "group": settings.group or variable("WANDB_RUN_GROUP"),
+            "tags": as_list(settings.tags) or None,
+        }
+        options = self._shared | {
+            "id": _run_id(run),
             "name": settings.run_name or variable("WANDB_NAME") or run.path.name,
             "job_type": variable("WANDB_JOB_TYPE") or job,
-            "config": flatten(config),
+            "notes": settings.notes,
+            "config": logged_config(config),
         }
         self._run: Any = None
         mode = "offline"
@@ -47,7 +55,7 @@ class RunWandbLogger(WandbLogger):
             mode = _wandb_mode()
         for attempt in dict.fromkeys([mode, "offline"]):
             with self._surviving(f"start {attempt}"):
-                self._run = _start_wandb(attempt, options)
+                self._run, self._mode = _start_wandb(attempt, options), attempt
                 break
         super().__init__(save_dir=folder, experiment=self._run)
 
@@ -59,19 +67,44 @@ class RunWandbLogger(WandbLogger):
     def close(self, results: Mapping[str, Any]) -> None:
         if (run := self._run) is None:
             return
-        scores = {
-            f"{split}/{name}": value
-            for split, metrics in results.get("metrics", {}).items()
-            for name, value in metrics.items()
-        }
-        headline = {key: results.get(key) for key in ("status", "steps", "objective", "peak_memory_mb")}
-        if results["status"] == "interrupted" and self._prune_request.exists():
-            headline["status"] = "pruned"
+        summary = _summary(results, count_parameters(self._folder.path))
+        if results["status"] == "interrupted" and self._folder.prune_request.exists():
+            summary["status"] = "pruned"
         with self._surviving("finish"):
             if tables := _tables(results, self._sends_texts):
                 run.log({"step": results["steps"], **tables})
-            run.summary.update({**scores, **headline, **(results.get("throughput") or {})})
-            run.finish(exit_code=0 if headline["status"] in ("finished", "pruned") else 1)
+            run.summary.update(summary)
+            run.finish(exit_code=0 if summary["status"] in ("finished", "pruned") else 1)
+        if self._run is not None and (teacher := results.get("distillation", {}).get("teacher")):
+            with self._surviving("log the teacher"):
+                self._log_teacher(teacher, results["objective_metric"]["split"])
+
+    def _log_teacher(self, teacher: Mapping[str, Any], split: str) -> None:
+        """Once for each group, as a copy of its folder: it may have been trained for another group."""
+        folder, place = RunFolder(Path(teacher["name"])), ("entity", "project", "group")
+        config = folder.read_config() if folder.exists() else {"model.name": teacher["name"]}
+        own = config.get("logger", {})
+        if own.get("name") == "wandb" and all(own.get(key) == self._shared[key] for key in place):
+            return
+        identity = [*map(self._shared.get, place), teacher["name"], teacher["metrics"]]
+        run_id = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]
+        try:  # Of a sweep's jobs, which share this folder, the first to finish does it.
+            (self._shared["dir"] / "wandb" / f"teacher-{run_id}").touch(exist_ok=False)
+        except FileExistsError:
+            return
+        options = {"id": run_id, "name": f"teacher {folder.path.name}", "job_type": "teacher"}
+        config = logged_config(without_secrets(config | {"logger": {}}))
+        run = _start_wandb(self._mode, self._shared | options | {"config": config})
+        for row in () if run.resumed else _curve(folder):
+            run.log(row)
+        scored = {
+            "status": "finished",
+            "objective": teacher["objective"],
+            "metrics": {split: teacher["metrics"]},
+        }
+        yardstick = {"retained": 1.0, "speedup": 1.0, "flop_speedup": 1.0}
+        run.summary.update(_summary(scored, teacher.get("parameters")) | yardstick)
+        run.finish()
 
     @contextmanager
     def _surviving(self, action: str) -> Iterator[None]:
@@ -81,6 +114,41 @@ class RunWandbLogger(WandbLogger):
             log.warning("W&B failed to %s (%s). metrics.csv has all the numbers.", action, error)
             self._run = None
             _abandon_wandb()
+
+
+def logged_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted keys, without those that do not apply."""
+    flat = flatten(config)
+    if name := flat.get("model.name"):  # A preset's name would stand for whatever weights replaced its own.
+        origin = flat.get("model.pretrained") or flat.get("model.config")
+        if (label := model_label(name, flat.get("model.base"), origin)) != name:
+            flat |= {"model.name": label, "model.base": None}
+    return {key: value for key, value in flat.items() if value is not None}
+
+
+def _summary(results: Mapping[str, Any], parameters: int | None) -> dict[str, Any]:
+    def scores(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        return {f"{prefix}{split}/{name}": one for split, own in metrics.items() for name, one in own.items()}
+
+    summary = {key: results.get(key) for key in ("status", "steps", "objective", "peak_memory_mb")}
+    summary |= scores(results.get("metrics", {})) | results.get("throughput", {}) | {"parameters": parameters}
+    for name, metrics in results.get("baselines", {}).items():
+        summary |= scores(metrics, f"baselines/{name}/")
+    if teacher := (distillation := results.get("distillation", {})).get("teacher"):
+        summary |= {f"teacher_{key}": teacher.get(key) for key in ("objective", "parameters")}
+        summary |= {key: distillation.get(key) for key in ("retained", "speedup", "flop_speedup")}
+    return {key: value for key, value in summary.items() if value is not None}
+
+
+def _curve(run: RunFolder) -> Iterator[dict[str, float]]:
+    """The numbers in each row of its metrics.csv, where a callback may have put text too."""
+    with suppress(OSError), run.metrics_file.open(encoding="utf-8", errors="replace", newline="") as file:
+        for row in csv.DictReader(file):
+            numbers = {}
+            for name, text in row.items():
+                with suppress(TypeError, ValueError):
+                    numbers[name] = int(text) if name == "step" else float(text)
+            yield numbers
 
 
 def _tables(results: Mapping[str, Any], with_texts: bool) -> dict[str, Any]:
