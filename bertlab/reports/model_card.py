@@ -134,6 +134,9 @@ def _public_value(key: str, value: Any) -> Any:
 
 def _settings_table(settings: Mapping[str, Any]) -> Table:
     idle = (*keys_with(TrainSettings, NOT_LEARNT), "task.source", "task.submission")
+    if mix := settings.get("data", {}).get("mix"):  # Its keys are paths.
+        named = ", ".join(f"{public_name(folder)} {weight:g}" for folder, weight in mix.items())
+        settings = {**settings, "data": {**settings["data"], "mix": None, "mix_weights": named}}
     kept = [
         (key, shown)
         for key, value in flatten(settings).items()
