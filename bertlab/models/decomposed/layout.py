@@ -1,6 +1,7 @@
 """How a decomposed model's inputs are laid out. An export needs this too, so it imports no PyTorch."""
 
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from pydantic import model_serializer
@@ -34,3 +35,8 @@ class Segment(NamedTuple):
     @property
     def array(self) -> np.ndarray:
         return np.frombuffer(self.tokens, dtype=np.int64).reshape(2, -1)
+
+
+class SegmentStore(Protocol):
+    def read(self, segments: Sequence[Segment]) -> Mapping[Segment, np.ndarray]:
+        """The states, [length, hidden], of those segments that are stored."""

@@ -1,8 +1,8 @@
 """DeFormer: the two texts of an input pass the lower layers apart, and meet in the upper ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,17 +19,12 @@ from bertlab.data.batch import (
     to_device,
 )
 from bertlab.models.architectures.base import Architecture, HeadKind
-from bertlab.models.decomposed.layout import Decomposition, Segment
+from bertlab.models.decomposed.layout import Decomposition, Segment, SegmentStore
 from bertlab.models.decomposed.matching import Pairs, matching_of, set_matching
 from bertlab.models.network import Output
 from bertlab.models.packed.attention import Attention, Indices
 from bertlab.models.packed.network import PackedNetwork
 from bertlab.models.packed.plans import PackedPlanner, Plan, TokenIds
-
-
-class SegmentStore(Protocol):
-    def read(self, segments: Sequence[Segment]) -> Mapping[Segment, Tensor]:
-        """The states, [length, hidden], of those segments that are stored."""
 
 
 def segments_of(batch: PackedBatch) -> list[Segment]:
