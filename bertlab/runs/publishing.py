@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?")
 
 
@@ -16,6 +14,8 @@ def hub_id(location: str) -> str | None:
     found = _HUB_ID.fullmatch(location)
     if not found or Path(location).exists():
         return None
+    from huggingface_hub import try_to_load_from_cache  # It would slow the start of a server.
+
     return (
         found[1]
         if isinstance(try_to_load_from_cache(found[1], "config.json", revision=found[2]), str)
