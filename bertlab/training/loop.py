@@ -252,7 +252,7 @@ class Training:
                 check_val_every_n_epoch=None,
                 val_check_interval=1,
                 use_distributed_sampler=False,
-                logger=loggers.members or DummyLogger(),
+                logger=loggers if loggers.members else DummyLogger(),
                 log_every_n_steps=self.settings.log_every,
                 enable_checkpointing=any(isinstance(one, Checkpoint) for one in callbacks),
                 enable_progress_bar=False,

@@ -12,6 +12,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torchmetrics import Metric
 
 from bertlab.config.settings import TrainSettings
 from bertlab.data.sampler import Update
@@ -79,6 +80,7 @@ class Learner(pl.LightningModule):
         self.to(world.device)
         self.optimizer = build_optimizer(network, criterion, settings.optim, settings.distill.joint_lr_scale)
         self.learning_rate = 0.0  # Of the last update that was made.
+        self.is_validating = False
         self._trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self._has_ordered_buckets = False
         self._table: TableGradient | None = None
@@ -101,6 +103,12 @@ class Learner(pl.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimizer
+
+    def log(self, name: str, value: Any, prog_bar: bool = False, logger: Any = None, **options: Any) -> None:  # type: ignore[override]
+        """Lightning takes a validation for part of an update, and would hold its values until `log_every`."""
+        if self.is_validating and logger is not False and self.logger:
+            self.logger.log_metrics({name: value.compute() if isinstance(value, Metric) else value})
+        super().log(name, value, prog_bar, False if self.is_validating else logger, **options)
 
     def forward(self, batch: Any) -> Mapping[str, Tensor]:
         """The sum of each loss term over one batch."""

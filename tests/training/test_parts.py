@@ -88,9 +88,8 @@ def test_lightnings_checkpoint_monitor_profiler_and_plugin(own_task):
     assert keep.best_model_path in map(str, written)
     scored = bertlab.evaluate(*own_task()[:4], checkpoint=keep.best_model_path, logger="csv")
     assert scored.metrics["dev"]["loss"] == pytest.approx(best)
-    # Lightning counts a step before it is made, and bertlab after.
-    assert [float(row["lr-AdamW/pg1"]) for row in rows[:-1]] == [float(row["train/lr"]) for row in rows[1:]]
-    assert [float(row["epoch"]) for row in rows[1:3]] == [5 / 11, 10 / 11]
+    assert [float(row["lr-AdamW/pg1"]) for row in rows] == [float(row["train/lr"]) for row in rows]
+    assert [float(row["epoch"]) for row in rows[:2]] == [5 / 11, 10 / 11]
     assert "training_step" in Path("fit-times.txt").read_text()
 
 
