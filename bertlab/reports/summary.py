@@ -45,6 +45,12 @@ def _score_rows(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             for one in (selection["best"], selection["last"])
         )
         yield "selected", f"the {selection['select']} ({objective}: best {best}, last {last})"
+    for name, probe in results.get("probes", {}).items():
+        first, last = (
+            f"{format_score(probe['metric'], one['score'])} at step {one['step']}"
+            for one in (probe["scores"][0], probe["scores"][-1])
+        )
+        yield f"probe {name}", f"{probe['metric']} from {first} to {last}"
     if distillation := results.get("distillation"):
         yield from _distillation_rows(distillation, objective)
 

@@ -30,13 +30,17 @@ from bertlab.training.runtime import sharding
 from bertlab.training.runtime.precision import Precision
 from bertlab.training.runtime.world import World
 from bertlab.training.setup import TrainingSetup
+from bertlab.workflows.extension import Extension
 from bertlab.workflows.history import History, Origin, refuse_changed_data, seen_by
+from bertlab.workflows.probes import Probes
 
 log = logging.getLogger(__name__)
 
 
 def train(settings: TrainSettings, world: World, command: str = "train") -> RunFolder:
-    if run := finished_run(settings):
+    if extension := world.on_first(lambda: Extension.of(settings)):
+        settings = extension.claiming(settings)
+    elif run := finished_run(settings):
         world.on_first(lambda: refuse_changed_data(run, "start a new run with another out=FOLDER"))
         return run
     task = create_task(settings.task)
@@ -48,7 +52,7 @@ def train(settings: TrainSettings, world: World, command: str = "train") -> RunF
         if settings.distill.sep_layers == "auto" and isinstance(task, TextTask):
             search_sep_layers(settings, record, precision, train)
         else:
-            _train_and_score(*_set_up_apart(task, settings, record, precision), record, precision)
+            _train_and_score(*_set_up_apart(task, settings, record, precision), record, precision, extension)
     return record.run
 
 
@@ -86,15 +90,16 @@ def _set_up_apart(
     return setup, History.after(setup.train, settings.data, seen)
 
 
-def _train_and_score(setup: TrainingSetup, history: History, record: Recording, precision: Precision) -> None:
-    world, settings, selecting, task = (
-        record.world,
-        setup.settings,
-        setup.scored[0],
-        setup.criterion.task,
-    )
-    training = Training(setup, record.run, world, precision)
-    learner = training.learner
+def _train_and_score(
+    setup: TrainingSetup,
+    history: History,
+    record: Recording,
+    precision: Precision,
+    extension: Extension | None,
+) -> None:
+    world, selecting, task = record.world, setup.scored[0], setup.criterion.task
+    training = (extension.training if extension else Training)(setup, record.run, world, precision)
+    learner, settings = training.learner, training.setup.settings
     if learner.progress.step:
         world.on_first(lambda: _check_example_count(record.run, setup.train.example_count))
     if settings.micro_batch_size == "auto":  # Saved as a number: another would change dropout on resume.
@@ -126,7 +131,9 @@ def _train_and_score(setup: TrainingSetup, history: History, record: Recording, 
             devices,
             record.run.path,
         )
-        validation = training.fit(record.loggers, write_snapshot)
+        probes = Probes(training.store, record.loggers, write_snapshot, train)
+        validation = training.fit(record.loggers, write_snapshot, probes)
+        record.results |= probes.finish()
 
         progress = learner.progress
         candidates = {"best": progress.best(task.objective), "last": progress.validations[-1]}
