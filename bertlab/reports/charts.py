@@ -2,8 +2,10 @@
 
 import base64
 import io
+import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,14 +20,18 @@ from bertlab.reports.ranking import Entry, Ranking
 from bertlab.reports.tables import printable
 from bertlab.runs.scores import is_percentage
 
-_COLOURS = ("#e0701a", "#1f6fb2", "#2a9d6f", "#c2418c", "#7b5cb8", "#5d6b7a")  # The first is the best row's.
+COLOURS = ("#e0701a", "#1f6fb2", "#2a9d6f", "#c2418c", "#7b5cb8", "#5d6b7a")  # The first is the best row's.
 _SPREAD_COLOUR = "#9aa5b1"
+_BAND_COLOUR = "#cfe0f0"
 _CROWD = 50  # With more points than this, a chart leaves out their spread.
 _MAX_SETTINGS = 12
 _MAX_TICKS = 6
 _LABEL_LENGTH = 22
 _CURVE_POINTS = 200
-_STYLE: dict[Any, Any] = {
+_FURTHER_CURVES = re.compile(
+    r"probe/.+|dev/.+/mlm_loss"
+)  # Of pretraining: each probe, and each corpus of a mix.
+STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A dollar sign in a name is a dollar sign.
     "text.usetex": False,
     "svg.fonttype": "none",  # The browser draws the text, in whichever of its fonts has the script.
@@ -60,15 +66,38 @@ class Panel:
 
 
 def draw_panels(ranking: Ranking) -> list[Panel]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # Its fonts only measure the text.
+    with _styled():
         return [panel for panel in _panels(ranking) if panel.charts]
+
+
+def draw_coverage(table: Sequence[Mapping[str, float]]) -> Panel:
+    """From the rows of a run's `coverage`. Those of an earlier release have no interval."""
+    rows, legend = sorted(table, key=lambda row: row["coverage"]), [(COLOURS[1], "precision")]
+    coverage = [100 * row["coverage"] for row in rows]
+    with _styled():
+        axes = _axes("precision")
+        axes.plot(coverage, [100 * row["precision"] for row in rows], "o-", color=COLOURS[1], ms=3, lw=1.2)
+        if all("low" in row for row in rows):
+            low, high = ([100 * row[end] for row in rows] for end in ("low", "high"))
+            axes.fill_between(coverage, low, high, color=_BAND_COLOUR, linewidth=1)
+            legend.append((_BAND_COLOUR, "its confidence interval"))
+        axes.set_xlim(0, 102)
+        return Panel("", [_finish(axes, "precision", "coverage (%)")], legend)
+
+
+@contextmanager
+def _styled() -> Iterator[None]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # Its fonts only measure the text.
+        yield
 
 
 def _panels(ranking: Ranking) -> Iterator[Panel]:
     metric = ranking.objective.key if ranking.objective else None
-    shown = list(zip(_COLOURS, ranking.rows, strict=False))
-    curves = [_curves(shown, key) for key in ("train/loss", metric) if key]
+    shown = list(zip(COLOURS, ranking.rows, strict=False))
+    logged = (name for _, row in shown for run in row.runs for name in run.curve_names())
+    keys = ["train/loss", metric, *filter(_FURTHER_CURVES.fullmatch, logged)]
+    curves = [_curves(shown, key) for key in dict.fromkeys(keys) if key]
     title = "Training curves" + (f" of the first {len(shown)} rows" if len(shown) < len(ranking.rows) else "")
     if any(len(row.runs) > 1 for _, row in shown):
         title += ", one line for each run"
@@ -77,7 +106,7 @@ def _panels(ranking: Ranking) -> Iterator[Panel]:
         return
 
     ranked = ranking.ranked
-    legend = [(_COLOURS[0], "best row"), (_COLOURS[1], "other ranked rows")]
+    legend = [(COLOURS[0], "best row"), (COLOURS[1], "other ranked rows")]
     if len(ranked) <= _CROWD and any(row.measures[metric].std for row in ranked):
         over = "folds" if ranking.is_cross_validation else "seeds"
         legend.append((_SPREAD_COLOUR, f"vertical line: ± one standard deviation between {over}"))
@@ -88,7 +117,7 @@ def _panels(ranking: Ranking) -> Iterator[Panel]:
     )
     yield Panel(f"Score against {which}", charts, legend)
     if any("flop_speedup" in row.measures for row in ranked):
-        legend = [*legend, (_COLOURS[-1], "teacher (diamond)")]
+        legend = [*legend, (COLOURS[-1], "teacher (diamond)")]
         yield Panel("Score against speedup over the teacher", [_against_speed(ranked, metric)], legend)
 
 
@@ -102,7 +131,7 @@ def _curves(rows: Sequence[tuple[str, Entry]], key: str) -> Chart | None:
         pieces = np.array_split(np.array(points), min(len(points), _CURVE_POINTS))
         steps, values = np.transpose([piece.mean(axis=0) for piece in pieces])
         marker = "o" if len(points) <= 20 else ""
-        axes.plot(steps, values * _scale(key), color=colour, linewidth=1.2, marker=marker, ms=3, alpha=0.85)
+        axes.plot(steps, values * scale(key), color=colour, linewidth=1.2, marker=marker, ms=3, alpha=0.85)
     axes.xaxis.set_major_locator(MaxNLocator(_MAX_TICKS - 1, integer=True))
     return _finish(axes, key, "training step")
 
@@ -145,24 +174,24 @@ def _against_speed(rows: Sequence[Entry], metric: str) -> Chart:
     axes = _axes(metric)
     rows = [row for row in rows if "flop_speedup" in row.measures]
     teachers = sorted({score.mean for row in rows if (score := row.measures.get("teacher_objective"))})
-    axes.plot([1] * len(teachers), np.multiply(teachers, _scale(metric)), "D", color=_COLOURS[-1])
+    axes.plot([1] * len(teachers), np.multiply(teachers, scale(metric)), "D", color=COLOURS[-1])
     _scatter(axes, [row.measures["flop_speedup"].mean for row in rows], rows, metric)
     return _finish(axes, metric, "speedup in FLOPs over the teacher")
 
 
 def _scatter(axes: Axes, places: Sequence[float], rows: Sequence[Entry], metric: str) -> None:
     x, best = np.array(places), np.array([row.rank == 1 for row in rows])
-    y = np.array([row.measures[metric].mean for row in rows]) * _scale(metric)
+    y = np.array([row.measures[metric].mean for row in rows]) * scale(metric)
     crowded = len(rows) > _CROWD
     if not crowded:
-        std = np.array([row.measures[metric].std or 0 for row in rows]) * _scale(metric)
+        std = np.array([row.measures[metric].std or 0 for row in rows]) * scale(metric)
         axes.vlines(x, y - std, y + std, color=_SPREAD_COLOUR, linewidth=1)
     size, alpha = (3, 0.4) if crowded else (5, 0.85)
-    axes.plot(x[~best], y[~best], "o", color=_COLOURS[1], markersize=size, alpha=alpha, markeredgewidth=0)
-    axes.plot(x[best], y[best], "o", color=_COLOURS[0], markersize=7, markeredgecolor="white")
+    axes.plot(x[~best], y[~best], "o", color=COLOURS[1], markersize=size, alpha=alpha, markeredgewidth=0)
+    axes.plot(x[best], y[best], "o", color=COLOURS[0], markersize=7, markeredgecolor="white")
 
 
-def _scale(metric: str) -> int:
+def scale(metric: str) -> int:
     return 100 if is_percentage(metric) else 1
 
 

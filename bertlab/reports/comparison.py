@@ -10,7 +10,6 @@ from typing import Any, Literal, get_args
 
 from bertlab.errors import UserError, did_you_mean
 from bertlab.reports.leaderboard import glue_scores_table, ranking_table
-from bertlab.reports.page import as_html
 from bertlab.reports.paper import PaperTable
 from bertlab.reports.ranking import Entry, Glue, Ranking, glue_table, rank
 from bertlab.reports.records import find_runs
@@ -64,6 +63,8 @@ def compare(folders: Sequence[Path], out: Path) -> Comparison:
 
 
 def write(comparison: Comparison, out: Path) -> None:
+    from bertlab.reports.page import as_html  # With matplotlib, which takes a second to import.
+
     rankings, paper = replace(comparison, paper=None), comparison.paper
     summaries = [*(paper.tables if paper else ()), *rankings.tables[len(rankings.rankings) :]]
     files = {

@@ -1,13 +1,17 @@
 """What a reader sees of a comparison: each ranking as a table with its verdict, and the GLUE table."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from bertlab.reports.bootstrap import CONFIDENCE, RESAMPLES, Lead
 from bertlab.reports.ranking import CHALLENGERS, GLUE_TASKS, Entry, Glue, Ranking, Spread
 from bertlab.reports.records import RankingMetric, Setting, by_fold
 from bertlab.reports.tables import Cell, Table
 from bertlab.runs.scores import first_few, format_score
+
+BASELINES = {"tfidf": "TF-IDF", "probe": "frozen encoder"}
 
 _COSTS = {
     "retained": ("share of teacher's score", "{:.1%}"),
@@ -40,9 +44,21 @@ def format_setting(value: Setting) -> str:
     return "unset" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def format_settings(values: Sequence[Setting]) -> list[str]:
+    """The values of one key. Paths lose the folders that they share."""
+    folders = [Path(str(value)).parent for value in values if _is_path(value)]
+    shared = os.path.commonpath(folders) + os.sep if folders else ""
+    return [format_setting(value).removeprefix(shared) for value in values]
+
+
+def _is_path(value: Setting) -> bool:
+    return isinstance(value, str) and Path(value).is_absolute()
+
+
 def describe(row: Entry) -> str:
     """Its settings, else its folder, and what it averages: `lr=0.0001 (2 seeds)`."""
-    return (_settings_text(row) or row.name) + _pooled(row)
+    has_paths = any(map(_is_path, row.settings.values()))
+    return (row.name if has_paths else _settings_text(row) or row.name) + _pooled(row)
 
 
 def ranking_table(ranking: Ranking) -> Table:
@@ -50,12 +66,15 @@ def ranking_table(ranking: Ranking) -> Table:
     columns = {
         "rank": [_rank_cell(row) for row in rows],
         "run": [Cell(_label(row)) for row in rows],
-        **{label: [_setting_cell(row.settings[label]) for row in rows] for label in ranking.settings},
+        **{label: _setting_cells([row.settings[label] for row in rows]) for label in ranking.settings},
     }
     if any(run.fold for run in ranking.runs):
         columns["folds"] = [_folds_cell(row) for row in rows]
     for key in _score_keys(ranking):
         columns[key] = [score_cell(key, row.measures.get(key)) for row in rows]
+        for name, heading in BASELINES.items() if ranking.objective and key == ranking.objective.key else ():
+            if any(spreads := [row.measures.get(f"baselines/{name}/{key}") for row in rows]):
+                columns[heading] = [score_cell(key, spread) for spread in spreads]
     if ranking.objective and any(row.lead for row in rows):
         columns["gap to the best"] = [_lead_cell(ranking.objective, row.lead) for row in rows]
     for key, (label, template) in _COSTS.items():
@@ -142,8 +161,11 @@ def _folds_cell(row: Entry) -> Cell:
     return Cell(f"{present} of {fold.of}" if row.missing_folds else str(present), present)
 
 
-def _setting_cell(value: Setting) -> Cell:
-    return Cell(format_setting(value), None if isinstance(value, str | bool) else value)
+def _setting_cells(values: Sequence[Setting]) -> list[Cell]:
+    return [
+        Cell(text, None if isinstance(value, str | bool) else value)
+        for value, text in zip(values, format_settings(values), strict=True)
+    ]
 
 
 def score_cell(metric: str, spread: Spread | None) -> Cell:
@@ -219,6 +241,8 @@ def _legend(ranking: Ranking) -> Iterator[str]:
         yield "A row with several seeds shows their mean ± the standard deviation between them."
     if ranking.objective and ranking.objective.split == "holdout":
         yield "The holdout is a part of the training data that was set aside to choose between runs."
+    if ranking.objective and any(key.startswith("baselines/") for row in rows for key in row.measures):
+        yield f"TF-IDF and frozen encoder are the {ranking.objective.key} of linear models on the same rows."
     yield from (note for key, note in _COST_NOTES.items() if any(key in row.measures for row in rows))
     ranks = {_rank_cell(row).text for row in rows}
     yield from (note for rank, note in _UNRANKED_NOTES.items() if rank in ranks)

@@ -5,19 +5,26 @@ from typing import Any
 
 import jinja2
 
+from bertlab.reports.charts import Panel, draw_coverage, draw_panels
 from bertlab.reports.classes import CLASS_METRICS, Classes, are_exclusive, occurring, weakest_first
-from bertlab.reports.leaderboard import ranking_table
+from bertlab.reports.leaderboard import BASELINES, ranking_table
 from bertlab.reports.ranking import Ranking
 from bertlab.reports.tables import Cell, Table, printable
 from bertlab.runs.scores import format_score, spelled
 
 _MOST_CLASSES = 200
 _CONFUSIONS = 3  # For each class.
+_COVERAGE_HEADINGS = {
+    "examples": "examples",
+    "coverage": "coverage",
+    "precision": "precision",
+    "low": "interval from",
+    "high": "to",
+    "mean_confidence": "mean confidence",
+}
 
 
 def as_html(rankings: Sequence[Ranking], summaries: Sequence[Table], notes: Sequence[str]) -> str:
-    from bertlab.reports.charts import draw_panels
-
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("bertlab.reports"),
         autoescape=True,
@@ -27,22 +34,24 @@ def as_html(rankings: Sequence[Ranking], summaries: Sequence[Table], notes: Sequ
     )
     environment.filters["printable"] = printable
     return environment.get_template("report.html").render(
-        run_count=sum(len(ranking.runs) for ranking in rankings),
+        run_count=len({run.name for ranking in rankings for run in ranking.runs}),
         summaries=summaries,
         sections=[
-            (ranking, ranking_table(ranking), draw_panels(ranking), _diagnosis_tables(ranking))
+            (ranking, ranking_table(ranking), draw_panels(ranking), _diagnosis(ranking))
             for ranking in rankings
         ],
         notes=notes,
     )
 
 
-def _diagnosis_tables(ranking: Ranking) -> Iterator[Table]:
+def _diagnosis(ranking: Ranking) -> Iterator[tuple[Table, Panel | None]]:
     if ranking.objective is None or not ranking.ranked:
         return
     run, split = ranking.ranked[0].runs[0], ranking.objective.split
     which = "The best run" if len(ranking.ranked[0].runs) == 1 else "The first run of the best row"
     results, origin = run.folder.read_results(), f"{which}, {run.name}, on {split}."
+    if any(split in own for own in (results.get("baselines") or {}).values()):
+        yield _baselines(results, split, origin), None
     makers: dict[str, Callable[[Any, str], Table]] = {
         "classes": _classes,
         "coverage": _coverage,
@@ -50,7 +59,23 @@ def _diagnosis_tables(ranking: Ranking) -> Iterator[Table]:
     }
     for key, table in makers.items():
         if found := (results.get(key) or {}).get(split):
-            yield table(found, origin)
+            yield table(found, origin), draw_coverage(found) if key == "coverage" else None
+
+
+def _baselines(results: Mapping[str, Any], split: str, origin: str) -> Table:
+    others = {
+        BASELINES.get(name, name): own[split] for name, own in results["baselines"].items() if split in own
+    }
+    metrics = list(dict.fromkeys(name for own in others.values() for name in own))
+    rows = [
+        [
+            Cell(name),
+            *(Cell(format_score(one, own[one]), own[one]) if one in own else Cell() for one in metrics),
+        ]
+        for name, own in {"this model": results["metrics"][split], **others}.items()
+    ]
+    caption = f"{origin} Each baseline is a linear model, fitted to the same rows."
+    return Table("Beside its baselines", caption, ["model", *metrics], rows, [])
 
 
 def _classes(classes: Classes, origin: str) -> Table:
@@ -69,14 +94,14 @@ def _classes(classes: Classes, origin: str) -> Table:
 
 
 def _coverage(table: Sequence[Mapping[str, Any]], origin: str) -> Table:
-    shares = ("coverage", "precision", "mean_confidence")
+    keys = [key for key in _COVERAGE_HEADINGS if key in table[0]]
     rows = [
-        [Cell(f"{row['threshold']:g}", row["threshold"]), _count(row["examples"])]
-        + [_share(row[name]) for name in shares]
+        [Cell(f"{row['threshold']:.4g}", row["threshold"])]
+        + [(_count if key == "examples" else _share)(row[key]) for key in keys]
         for row in table
     ]
     caption = f"{origin} Coverage is the share of examples kept, and precision the share of those right."
-    header = ["confidence at least", "examples", *(name.replace("_", " ") for name in shares)]
+    header = ["confidence at least", *(_COVERAGE_HEADINGS[key] for key in keys)]
     return Table("Precision against coverage", caption, header, rows, [])
 
 

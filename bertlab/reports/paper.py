@@ -1,9 +1,9 @@
 """A paper's main table: a row for each value of the user's keys, a column for each task, all else tuned."""
 
-import os
+import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, Self
@@ -12,13 +12,15 @@ from bertlab.config.roles import NOT_LEARNT, keys_with
 from bertlab.config.schema import is_within
 from bertlab.config.settings import TrainSettings
 from bertlab.errors import UserError, counted, did_you_mean
-from bertlab.reports.leaderboard import format_setting, score_cell
+from bertlab.reports.leaderboard import format_setting, format_settings, score_cell
 from bertlab.reports.ranking import GLUE_TASKS, Entry, Spread, comparable_sets, pool_seeds
 from bertlab.reports.records import RankingMetric, RunRecord, Setting, differing_settings, with_test_scores
 from bertlab.reports.tables import Cell, Table
+from bertlab.runs.parameters import count_parameters
 from bertlab.runs.scores import first_few, is_percentage
 
 TEACHER = "teacher"
+_BARE = re.compile(r"[-+.e\d]+|true|false|unset")
 
 Values = tuple[Setting, ...]  # One for each key of `by`.
 
@@ -33,11 +35,26 @@ class Column(NamedTuple):
         return self.metric.maximize and is_percentage(self.metric.name)
 
 
+class Cost(NamedTuple):
+    heading: str
+    measure: Callable[[Sequence[RunRecord]], Sequence[float | None]]  # One run of each row, on one task.
+    note: str = ""
+
+
+def _millions_of_parameters(runs: Sequence[RunRecord]) -> list[float | None]:
+    counts = (run.measures.get("parameters") or count_parameters(Path(run.model_location)) for run in runs)
+    return [count and count / 1e6 for count in counts]
+
+
+PARAMETERS = Cost("parameters (millions)", _millions_of_parameters)
+
+
 @dataclass
 class Row:
     names: list[str]  # One for each key of `by`.
     cells: dict[Column, Entry] = field(default_factory=dict)
     is_teacher: bool = False
+    costs: dict[Column, float] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -68,6 +85,7 @@ class PaperTable:
     columns: dict[Column, str]  # With their headings.
     rows: list[Row]
     notes: list[str]
+    cost: Cost | None = None
 
     @classmethod
     def of(
@@ -100,6 +118,23 @@ class PaperTable:
             notes.append(f"Left out, for lack of a final score: {first_few(left_out, 5)}.")
         return table
 
+    def with_cost(self, cost: Cost) -> Self:
+        rows = [replace(row, costs={}) for row in self.rows]
+        for column in self.columns:
+            own = [row for row in rows if column in row.cells]
+            for row, value in zip(own, cost.measure([row.cells[column].runs[0] for row in own]), strict=True):
+                if not value:
+                    raise UserError(f"{row.cells[column].runs[0].model_location} has no model to measure.")
+                row.costs[column] = value
+        return replace(self, rows=rows, cost=cost)
+
+    def describe(self, row: Row) -> str:
+        """Away from its heading, a number or a switch needs its key."""
+        return ", ".join(
+            f"{key} {name}" if _BARE.fullmatch(name) else name
+            for key, name in zip(self.keys, row.names, strict=True)
+        )
+
     @property
     def averaged(self) -> list[Column]:
         columns = [column for column in self.columns if column.is_averaged]
@@ -115,6 +150,9 @@ class PaperTable:
         if averaged := self.averaged:
             averages = [row.average(averaged) for row in self.rows]
             scores["average"] = _best_marked(averaged[0].metric, averages, self.rows)
+        if self.cost:
+            means = [fmean(row.costs.values()) for row in self.rows]
+            scores[self.cost.heading] = [Cell(f"{mean:,.{2 if mean < 100 else 0}f}", mean) for mean in means]
         scores["seeds"] = [_seeds_cell(row) for row in self.rows]
         tables = [self._table("Results", " ".join(self._caption()), scores, self.rows, self.notes)]
         if tuned := [row for row in self.rows if any(entry.settings for entry in row.cells.values())]:
@@ -135,6 +173,8 @@ class PaperTable:
             for column, heading in self.columns.items():
                 entry, score = row.cells.get(column), row.score(column)
                 record[heading], record[f"{heading} std"] = score[:2] if score else (None, None)
+                if self.cost:
+                    record[f"{heading} {self.cost.heading}"] = row.costs.get(column)
                 record[f"{heading} seeds"] = entry and entry.seeds
                 record[f"{heading} settings"] = entry and _spelt(entry.settings)
                 record[f"{heading} runs"] = entry and " | ".join(run.name for run in entry.runs)
@@ -175,6 +215,8 @@ class PaperTable:
             )
         if 0 < len(self.averaged) < len(self.columns):
             yield "The average leaves out losses and error rates."
+        if self.cost and self.cost.note:
+            yield self.cost.note
 
 
 class _Labels:
@@ -188,11 +230,7 @@ class _Labels:
         return next((self._given[name] for name in names if name in self._given), usual or names[-1])
 
     def of_values(self, key: str, values: Sequence[Setting]) -> list[str]:
-        """Paths lose the folders that they share."""
-        paths = [Path(value) for value in values if isinstance(value, str) and Path(value).is_absolute()]
-        shared = os.path.commonpath([path.parent for path in paths]) + os.sep if paths else ""
-        texts = [format_setting(value).removeprefix(shared) for value in values]
-        return [self(f"{key}/{text}", text) for text in texts]
+        return [self(f"{key}/{text}", text) for text in format_settings(values)]
 
     def refuse_unused(self) -> None:
         for name in self._given.keys() - self._offered.keys():
@@ -284,7 +322,7 @@ def _teacher_rows(rows: Sequence[Row], runs: Sequence[RunRecord], name: str) -> 
         cells = {}
         for column, entry in row.cells.items():
             teachers = {one.name: one for run in entry.runs if (one := run.teacher)}
-            own = [one for one in teachers.values() if one.folder.path.resolve() not in listed]
+            own = [one for one in teachers.values() if Path(one.name).resolve() not in listed]
             if own and all(column.metric.key in one.measures for one in own):
                 cells[column] = pool_seeds(own, {})[0]
         for other, students in found:

@@ -126,9 +126,13 @@ class Ranking:
 def rank(runs: Sequence[RunRecord]) -> list[Ranking]:
     sets = [*comparable_sets(runs)]
     shared = _sharing_a_test_set(sets)
-    # A ranking of evaluations alone is then a part of one of those.
-    joined = {(run.name, run.objective) for own in shared for run in own}
-    rest = [own for own in sets if (own[0].name, own[0].objective) not in joined]
+    # Evaluations are then ranked there, and a run that is alone on its dev set needs no table for that.
+    joined = {run.name: run.objective for own in shared for run in own}
+    rest = [
+        own
+        for own in sets
+        if own[0].name not in joined or (own[1:] and own[0].objective != joined[own[0].name])
+    ]
     return sorted(map(_ranking, [*shared, *rest]), key=lambda ranking: ranking.task)
 
 
@@ -283,6 +287,7 @@ def _candidates(task: str, rankings: Sequence[Ranking]) -> list[Entry]:
         row
         for ranking in rankings
         if ranking.task == task and not ranking.is_cross_validation
+        if ranking.objective and ranking.objective.split != "test"
         for row in ranking.ranked
         if all(key in row.measures for key in GLUE_TASKS[task][1]) and not row.runs[0].is_benchmark
     ]

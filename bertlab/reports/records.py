@@ -61,7 +61,7 @@ class RunRecord:
     data_hashes: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     fold: Fold | None = None  # It then stands for `data.fold`, which is not among the settings.
-    teacher: "RunRecord | None" = None  # As this run scored it. Its name is its location.
+    teacher: "RunRecord | None" = None  # As this run scored it, and with this run's folder.
 
     @property
     def task(self) -> str:
@@ -235,10 +235,9 @@ def _read_run(name: str, folder: RunFolder) -> RunRecord:
 def _teacher_of(student: RunRecord, teacher: Mapping[str, Any], split: str) -> RunRecord:
     location = str(teacher.get("name"))
     measures = _measures({"metrics": {split: teacher.get("metrics") or {}}}, None)
+    measures |= {"parameters": count} if (count := _number(teacher.get("parameters"))) else {}
     settings = student.settings | {"checkpoint": location}
-    return replace(
-        student, name=location, folder=RunFolder(Path(location)), settings=settings, measures=measures
-    )
+    return replace(student, name=location, settings=settings, measures=measures)
 
 
 def _as_fold(run: RunRecord, dev: Mapping[str, Any]) -> RunRecord:
@@ -290,10 +289,12 @@ def _objective(results: Mapping[str, Any]) -> RankingMetric | None:
 
 def _measures(results: Mapping[str, Any], objective: RankingMetric | None) -> dict[str, float]:
     distillation, benchmark = results.get("distillation") or {}, results.get("benchmark") or {}
+    scored = {f"baselines/{name}/": own for name, own in (results.get("baselines") or {}).items()}
     values = {
         **{
-            f"{split}/{name}": value
-            for split, metrics in (results.get("metrics") or {}).items()
+            f"{prefix}{split}/{name}": value
+            for prefix, own in {"": results.get("metrics") or {}, **scored}.items()
+            for split, metrics in own.items()
             for name, value in metrics.items()
         },
         **{

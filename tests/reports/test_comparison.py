@@ -183,3 +183,35 @@ def test_comparing_imports_no_torch(tmp_path):
     code = "import sys; from bertlab.cli import main; main(sys.argv[1:]); sys.exit('torch' in sys.modules)"
     status, output = finish(start("-c", code, "compare", f"runs={tmp_path}"))
     assert (status, "beyond noise" in output) == (0, True)
+
+
+@pytest.mark.parametrize("interval", [{"low": 0.2, "high": 1.0}, {"examples": 5, "mean_confidence": 0.9}])
+def test_the_report_has_the_baselines_and_the_curve_of_precision(tmp_path, interval):
+    coverage = [{"threshold": t, "coverage": 1 - t, "precision": 0.8 + t / 5, **interval} for t in (0, 0.5)]
+    baselines = {"tfidf": {"dev": {"accuracy": 0.61}}, "probe": {"dev": {"accuracy": 0.72}}}
+    write_run(tmp_path / "a", results={"coverage": {"dev": coverage}, "baselines": baselines})
+    (table,) = compare([tmp_path], tmp_path).tables
+    shown = dict(zip(table.header, (cell.text for cell in table.rows[0]), strict=True))
+    assert (shown["dev/accuracy"], shown["TF-IDF"], shown["frozen encoder"]) == ("80.00", "61.00", "72.00")
+    text = " ".join(re.sub("<[^>]*>", " ", (tmp_path / "report.html").read_text()).split())
+    assert "this model 80.00 TF-IDF 61.00 frozen encoder 72.00" in text
+    texts = charts(tmp_path)["precision against coverage (%)"]
+    ticks = [
+        float(one) for one in texts[texts.index("coverage (%)") + 1 : texts.index("precision (%)")] if one
+    ]
+    assert (min(ticks) <= 20) == ("low" in interval)  # The axis reaches down to the band.
+
+
+def test_probes_and_corpora_are_drawn_against_the_step(tmp_path):
+    probes = {
+        "sst2": {"metric": "accuracy", "scores": [{"step": 0, "score": 0.5}, {"step": 9, "score": 0.7}]}
+    }
+    folder = write_run(tmp_path / "a", results={"probes": probes})
+    folder.metrics_file.write_text(
+        "step,probe/sst2/accuracy,dev/wiki/mlm_loss,train/lr\n0,0.5,,1\n9,0.7,3,1\n"
+    )
+    (table,) = compare([tmp_path], tmp_path).tables
+    assert table.rows[0][table.header.index("probe/sst2/accuracy")].text == "70.00"
+    assert list(charts(tmp_path)) == [
+        f"{key} against training step" for key in ("probe/sst2/accuracy", "dev/wiki/mlm_loss")
+    ]

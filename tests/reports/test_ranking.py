@@ -146,13 +146,13 @@ def test_runs_on_other_training_data_meet_on_their_test_file_wherever_it_lies(ow
     run("eval", "runs/again", "checkpoint=runs/old", f"data.test={test}")
 
     comparison = Comparison.of([Path("runs")])
-    shared, *apart = comparison.rankings
+    (shared,) = comparison.rankings
     assert {row.name: row.measures[shared.objective.key].mean for row in shared.ranked} == {
         name: RunFolder(Path("runs", name)).read_results()["metrics"]["test"]["macro_f1"]
         for name in ("old", "new", "again")
     }
     assert all(row.lead for row in shared.rows[1:])
-    assert [ranking.objective.split for ranking in apart] == ["dev", "dev"]
+    assert {row[2].text for row in comparison.tables[0].rows} == {"old/train.jsonl", "new/train.jsonl"}
     assert comparison.tables[0].title.endswith(" on march.jsonl")
     assert not {"data.test", "task.labels"} & set(shared.settings)
 
