@@ -49,9 +49,8 @@ class Extension:
             kept = ", ".join(file.name for file in by_step(chosen).values()) or "none"
             raise UserError(f"There is no {chosen}. The run's stable checkpoints are: {kept}.")
         is_changed = any(getattr(settings, key) != value for key, value in length.items())
-        if not (
-            is_branch or chosen or (is_changed and (source.last_checkpoint.is_file() or source.status()))
-        ):
+        has_begun = source.last_checkpoint.is_file() or source.status() == "finished"
+        if not (is_branch or chosen or (is_changed and has_begun)):
             return None
         return cls(source, length, is_branch, chosen)
 
@@ -87,16 +86,18 @@ class Extension:
         if fault := new.why_no_extension_of(old):
             raise UserError(f"These settings would make {source.path} a different run: {fault}")
         # At the same step a kept one wins: the last may have a validation that only the run's end asked for.
-        files = [
-            *filter(Path.is_file, [source.last_checkpoint]),
-            *by_step(source.stable_checkpoint(0)).values(),
-        ]
+        files = [*by_step(source.stable_checkpoint(0)).values(), *filter(None, [self.chosen])]
+        may_be_running = self.is_branch and source.status() is None  # It could replace its last meanwhile.
+        if source.last_checkpoint.is_file() and not may_be_running:
+            files.insert(0, source.last_checkpoint)
         progress = {file: Progress(**read_checkpoint(file)["progress"]) for file in files}
-        stable = sorted(
-            (one for one in files if old.is_stable(progress[one])), key=lambda one: progress[one].step
-        )
+        stable = [file for file in progress if old.is_stable(progress[file])]
+        stable.sort(key=lambda file: progress[file].step)
         if not stable:
-            raise UserError(f"{source.path} has no checkpoint from before its decay. Start a new run.")
+            advice = (
+                "Stop it first, or give it checkpoints.keep_every." if may_be_running else "Start a new run."
+            )
+            raise UserError(f"{source.path} has kept no checkpoint from before a decay. {advice}")
         offered = [self.chosen] if self.chosen else stable
         fitting = [
             one for one in offered if new.is_stable(progress[one]) and new.horizon.share(progress[one]) < 1
@@ -155,8 +156,13 @@ def _withdraw_end(run: RunFolder, step: int) -> None:
 
 
 def _series(run: RunFolder) -> list[tuple[int, Path]]:
-    """Its snapshots and their probes, with their steps."""
-    return [*by_step(run.snapshot(0)).items(), *by_step(run.probe("", 0).path).items()]
+    """Its snapshots and their finished probes, with their steps."""
+    probes = [
+        (step, results.parent)
+        for step, folder in by_step(run.probe("", 0).path).items()
+        for results in folder.glob(f"*/{run.results_file.name}")
+    ]
+    return [*by_step(run.snapshot(0)).items(), *probes]
 
 
 def _copy(run: RunFolder, paths: list[Path], folder: Path) -> None:
