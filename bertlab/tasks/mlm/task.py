@@ -206,14 +206,15 @@ class MaskedLM(Task):
 
     def scored_rows(self, corpus: Corpus | Mix, limit: int | None) -> Any:
         """With masks that no seed, epoch or setting changes: the stored ones, where there are any."""
-        if isinstance(corpus, Mix):
-            return MixedRows.of({name: self.scored_rows(one, limit) for name, one in corpus.corpora.items()})
-        fresh: Any = "span" if corpus.has_spans else "token"
-        masking = Masking("stored" if corpus.has_stored_masks else fresh, _USUAL_RATE)
-        if (self.masking, self.mask_rate) not in (("token", _USUAL_RATE), (masking.mode, _USUAL_RATE)):
-            log.info("Scores use fixed %s masks. task.masking and mask_rate apply to training.", masking.mode)
-        stream = CorpusStream(corpus, masking, bool(self.next_sentence), limit)
-        return stream.sample(len(stream))
+        streams = {}
+        for name, one in (corpus.corpora if isinstance(corpus, Mix) else {"": corpus}).items():
+            mode: Any = "stored" if one.has_stored_masks else "span" if one.has_spans else "token"
+            streams[name] = CorpusStream(one, Masking(mode, _USUAL_RATE), bool(self.next_sentence), limit)
+        for mode in sorted({stream.masking.mode for stream in streams.values()}):
+            if self.masking not in ("token", mode) or self.mask_rate != _USUAL_RATE:
+                log.info("Scores use fixed %s masks. task.masking and mask_rate apply to training.", mode)
+        rows = {name: stream.sample(len(stream)) for name, stream in streams.items()}
+        return MixedRows.of(rows) if isinstance(corpus, Mix) else rows[""]
 
     def counts(self, batch: Batch) -> Mapping[str, int]:
         counts = dict.fromkeys(["mlm", "mlm_accuracy"], len(_predicted(batch)))
