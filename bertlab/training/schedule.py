@@ -65,8 +65,8 @@ class Horizon:
         if settings.max_steps or settings.time_budget:
             return cls(steps=settings.max_steps, seconds=settings.budget_seconds)
         if settings.batch_tokens:
-            return cls(examples=math.ceil(settings.epochs * rows))
-        return cls(steps=math.ceil(settings.epochs * math.ceil(rows / settings.batch_size)))
+            return cls(examples=math.ceil(float(settings.epochs) * rows))
+        return cls(steps=math.ceil(float(settings.epochs) * math.ceil(rows / settings.batch_size)))
 
     def __str__(self) -> str:
         limits = {"updates": self.steps, "examples": self.examples, "seconds": self.seconds}
