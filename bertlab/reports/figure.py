@@ -71,9 +71,9 @@ def _label(axes: Axes, points: Sequence[tuple[str, float, float]]) -> None:
     """Each label takes the nearest place in the panel where it covers no point and no other label."""
     centres = [axes.transData.transform(point[1:]) for point in points]
     taken = [Bbox([centre - 5, centre + 5]) for centre in centres]
-    for name, *point in points:
+    for name, x, y in points:
         label = axes.annotate(
-            printable(name), tuple(point), (0, 0), textcoords="offset points", va="center", size=8
+            printable(name), (x, y), (0, 0), textcoords="offset points", va="center", size=8
         )
 
         def faults(place: tuple[int, int], label: Any = label) -> int:
@@ -85,4 +85,4 @@ def _label(axes: Axes, points: Sequence[tuple[str, float, float]]) -> None:
         taken.append(label.get_window_extent())
         if abs(place[1]) > _PLACES[0][1]:
             line = {"arrowstyle": "-", "color": COLOURS[-1], "lw": 0.5, "shrinkA": 0}
-            axes.annotate("", tuple(point), label.xyann, textcoords="offset points", arrowprops=line)
+            axes.annotate("", (x, y), label.xyann, textcoords="offset points", arrowprops=line)

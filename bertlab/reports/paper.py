@@ -68,11 +68,7 @@ class Row:
         if not columns or not all(column in self.cells for column in columns):
             return None
         by_seed = [
-            {
-                (run.settings.get("seed"), run.fold): run.measures[one.metric.key]
-                for run in self.cells[one].runs
-            }
-            for one in columns
+            {run.draw: run.measures[one.metric.key] for run in self.cells[one].runs} for one in columns
         ]
         if all(scores.keys() == by_seed[0].keys() for scores in by_seed):
             return Spread.of([fmean(scores[seed] for scores in by_seed) for seed in by_seed[0]])
@@ -100,6 +96,8 @@ class PaperTable:
         notes = []
         for values, column, entry in _cells(scored, by, split):
             if all(column.metric.key in run.measures for run in entry.runs):
+                if other := cells[values].get(column):
+                    notes.append(f"{other.name}: left out for {entry.name}, which had another dev set.")
                 cells[values][column] = entry
             else:
                 notes.append(f"{entry.name}: chosen, but not every run has a score on {column.metric.split}.")
@@ -267,7 +265,7 @@ def _cells(
     runs: Sequence[RunRecord], by: Sequence[str], split: str | None
 ) -> Iterator[tuple[Values, Column, Entry]]:
     """Where a row has several dev sets for one column, the largest comes last, and so counts."""
-    by_task = defaultdict(list)
+    by_task: dict[str, list[tuple[Values, Entry]]] = defaultdict(list)
     for comparable in sorted(comparable_sets(runs), key=lambda own: sum(own[0].examples.values())):
         by_values = defaultdict(list)
         for run in comparable:
@@ -296,8 +294,7 @@ def _usual_split(runs: Sequence[RunRecord]) -> str | None:
 
 def _best(runs: Sequence[RunRecord]) -> Entry:
     """The seeds of the settings with the best mean. No other split than the objective's has a say."""
-    idle = (*keys_with(TrainSettings, NOT_LEARNT), "data.test")
-    tried = {label: key for label, key in differing_settings(runs).items() if not is_within(key, idle)}
+    tried = {label: key for label, key in differing_settings(runs).items() if _can_be_tuned(key)}
     entries: dict[Hashable, Entry] = {}
     for entry in pool_seeds(runs, tried):  # A repeated seed starts a second entry, which is no rival.
         entries.setdefault(tuple(entry.settings.values()), entry)
@@ -312,6 +309,12 @@ def _best(runs: Sequence[RunRecord]) -> Entry:
     return max(
         entries.values(), key=lambda one: (-len(one.missing_folds), sign * one.measures[objective.key].mean)
     )
+
+
+def _can_be_tuned(key: str) -> bool:
+    """A sample of the data is as much luck as a seed, and a key of the user's own is only recorded."""
+    idle = (*keys_with(TrainSettings, NOT_LEARNT), "data.test", "data.seed")
+    return is_within(key, (*TrainSettings.model_fields, "checkpoint")) and not is_within(key, idle)
 
 
 def _teacher_rows(rows: Sequence[Row], runs: Sequence[RunRecord], name: str) -> list[Row]:

@@ -201,11 +201,12 @@ def _ranking(runs: list[RunRecord]) -> Ranking:
 def pool_seeds(runs: Sequence[RunRecord], settings: dict[str, str]) -> list[Entry]:
     pools: dict[Hashable, list[RunRecord]] = defaultdict(list)
     repeats: Counter[Hashable] = Counter()
+    is_one_sample = len({run.draw[1:] for run in runs}) == 1
     for run in runs:
-        trained_on = None if run.fold else run.data_hashes.get("train")  # A file may have been replaced.
+        trained_on = is_one_sample and run.data_hashes.get("train")  # A file may have been replaced.
         kind = (run.status, run.score is None, trained_on, *map(run.settings.get, settings.values()))
         # A repeat of the same seed is no new evidence, and would shrink the spread: it starts another row.
-        seeded = (kind, run.settings.get("seed"), run.fold)
+        seeded = (kind, run.draw)
         pools[kind, repeats[seeded]].append(run)
         repeats[seeded] += 1
     return [

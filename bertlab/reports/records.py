@@ -91,6 +91,11 @@ class RunRecord:
         return self.examples.get(split, 0), self.data_hashes.get(split, "")
 
     @property
+    def draw(self) -> tuple[Setting, Setting, Fold | None]:
+        """All that chance decides of it."""
+        return self.settings.get("seed"), self.settings.get("data.seed"), self.fold
+
+    @property
     def model_location(self) -> str:
         return str(self.settings.get("checkpoint") or self.folder.path)
 

@@ -1,7 +1,6 @@
 """A table with its title and notes, laid out for the terminal, as Markdown or as LaTeX."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,9 +14,15 @@ _LIST_MARKER = re.compile(r"^( *\d*)([-+.)])(?= |$)")
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "`": r"\`{}",
     "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r'\texttt{"}',
-    "[": "{[}", "*": "{*}", "±": r"$\pm$", "×": r"$\times$",
+    "[": "{[}", "*": "{*}",
 }  # fmt: skip
-_GREEK = re.compile(r"GREEK SMALL LETTER (?!OMICRON)(\w+)")
+# pdfLaTeX has these only in formulas, and papers name their settings with them.
+_SYMBOLS = (
+    "±pm ×times ≤leq ≥geq αalpha βbeta γgamma δdelta εepsilon ζzeta ηeta θtheta ιiota κkappa λlambda μmu νnu "
+    "ξxi πpi ρrho σsigma τtau υupsilon φphi χchi ψpsi ωomega "
+    "ΓGamma ΔDelta ΘTheta ΛLambda ΠPi ΣSigma ΦPhi ΩOmega"
+)
+_LATEX |= {symbol[0]: f"$\\{symbol[1:]}$" for symbol in _SYMBOLS.split()}
 
 
 class Cell(NamedTuple):
@@ -97,18 +102,11 @@ def as_latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
 
 
 def _as_tex(cell: Cell) -> str:
-    text = "".join(map(_tex_character, printable(cell.text)))
+    text = "".join(_LATEX.get(char, char) for char in printable(cell.text))
     text = re.sub("-(?=-)", "-{}", text)  # Two would become a dash.
     if cell.number is not None and text.startswith("-"):
         text = f"$-${text[1:]}"
     return rf"\textbf{{{text}}}" if cell.is_best else text
-
-
-def _tex_character(char: str) -> str:
-    """pdfLaTeX has no Greek in text, and papers name their settings in it."""
-    if greek := _GREEK.fullmatch(unicodedata.name(char, "")):
-        return rf"$\{greek[1].lower().replace('lamda', 'lambda')}$"
-    return _LATEX.get(char, char)
 
 
 def _comment(note: str) -> str:

@@ -51,7 +51,8 @@ class Reporting(pl.Callback):
     def on_train_batch_start(self, *_: Any) -> None:
         self._loggers.step = self._learner.progress.step + 1
 
-    on_train_epoch_start = on_train_batch_start
+    def on_train_epoch_start(self, *_: Any) -> None:
+        self.on_train_batch_start()
 
     def on_train_batch_end(self, *_: Any) -> None:
         learner, progress = self._learner, self._learner.progress

@@ -99,6 +99,14 @@ def test_an_evaluation_adds_its_test_score_to_the_run_that_dev_chose(capsys):
     assert lines("model")[5] == "bert_tiny 50.00 1"
 
 
+def test_samples_of_the_training_data_are_averaged_and_not_chosen_among():
+    for sample, dev in enumerate([0.5, 0.7]):
+        results = scores(dev)
+        results["environment"]["data"]["train"] = sample
+        write_run(Path(f"runs/{sample}"), data={"seed": sample}, note=f"try {sample}", results=results)
+    assert lines("model")[5:] == ["bert_tiny 60.00 ± 14.14 2"]
+
+
 def test_nothing_is_chosen_on_test(capsys):
     for name in "ab":
         write_evaluation(Path(f"runs/{name}"), f"gone/{name}", 0.5)
