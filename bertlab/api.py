@@ -14,6 +14,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from bertlab.compose.application import RECIPES
+from bertlab.compose.hydra_settings import is_sweep
 from bertlab.compose.request import Request
 from bertlab.config.roles import Role, keys_with
 from bertlab.config.schema import Supplied, as_list, validate
@@ -24,7 +26,7 @@ from bertlab.runs.folder import OUTPUTS, RunFolder
 from bertlab.runs.trust import OBJECT, TARGET
 
 _PLAIN = (str, int, float, os.PathLike, type(None))
-_PARTS = ("callbacks.", "optim", "logger", "trainer.")  # What may be given as an object.
+_PARTS = ("callbacks.", "distill.losses.", "optim", "logger", "trainer.")  # What may be given as an object.
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,10 @@ def _run(name: str, overrides: tuple[str, ...], keys: dict[str, Any]) -> Run:
     options, values = _options_and_values(keys, request.groups)
     keywords = dict(pair for key, value in values.items() for pair in _dotted(key, value, objects))
     with logs.shown_for_a_call():
-        config = command.configure(
-            replace(request, arguments=(*map(str, overrides), *options), keywords=keywords)
-        )
+        request = replace(request, arguments=(*map(str, overrides), *options), keywords=keywords)
+        if is_sweep(request):
+            raise UserError("A call makes one run, and hydra.mode asks for a sweep. Add 'hydra.mode=RUN'.")
+        config = command.config(request)
         settings = validate(command.schema, _with_objects(config, objects))
         with _torch_state_restored():
             from bertlab.training.runtime.world import launch
@@ -105,6 +108,8 @@ def _options_and_values(
             options.append("logger=none")
         elif key in groups and isinstance(value, str):
             options.append(f"{key}={value}")
+        elif key in RECIPES and isinstance(value, list | tuple):
+            options.append(f"{key}=[{','.join(value)}]")
         elif key == "callbacks" and not isinstance(value, Mapping | str):
             values[key] = {f"{type(one).__name__}_{number}": one for number, one in enumerate(as_list(value))}
         elif isinstance(value, Mapping) and value.get("name") in groups.get(key, ()):

@@ -1,16 +1,18 @@
 """The command line: arguments in, exit status out."""
 
-import argparse
 import errno
+import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
-from pathlib import Path
-
-import yaml
+from importlib.util import find_spec
 
 from bertlab.commands import SUMMARIES, Command
+from bertlab.compose import hydra_settings
+from bertlab.compose.flags import complete, read_flags, show_config, show_hydra_help, show_info
 from bertlab.compose.help import describe
 from bertlab.compose.request import Request
 from bertlab.config.schema import validate
@@ -38,6 +40,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + interruption.signal_number
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except ModuleNotFoundError as error:
+        if find_spec("torch"):
+            raise
+        return _fail(
+            2, f"Error: This needs {error.name}, and this install only runs exports. Use a full one."
+        )
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else error
         if is_out_of_space(error):
@@ -56,65 +64,52 @@ def _run(arguments: list[str]) -> int:
     if name == "--version":
         print(f"bertlab {VERSION}")
         return 0
+    if name in ("-sc", "--shell-completion", "--hydra-help"):  # These serve all commands alike.
+        name, rest = "train", arguments
     if name not in SUMMARIES:
         raise UserError(f"There is no command {name}. {did_you_mean(name, SUMMARIES)}")
-    command: Command = import_module(f"bertlab.commands.{name}").COMMAND
-
-    parser = _parser(name, command)
-    options, unknown = parser.parse_known_intermixed_args(rest)
-    if unknown:
-        raise UserError(
-            f"bertlab {name} has no flag {unknown[0]}. Settings are written as key=value, and "
-            f"`bertlab {name} --help` lists them."
-        )
-    request = Request(
-        name,
-        command.schema,
-        tuple(options.overrides),
-        config_dirs=tuple(path.absolute() for path in options.config_dir),
-        config_path=options.config_path and options.config_path.absolute(),
-        config_name=options.config_name,
-        multirun=options.multirun,
-    )
-    if options.help:
-        print(parser.format_help(), describe(request), sep="\n")
-        return 0
-    if request.multirun:
-        if options.cfg:
-            raise UserError("--cfg prints one config, and a sweep has many. Leave out -m.")
+    command = _command(name)
+    flags, request = read_flags(name, command.schema, rest)
+    if flags.help:
+        print(describe(request, SUMMARIES[name], command.examples))
+    elif flags.hydra_help:
+        show_hydra_help(request)
+    elif flags.shell_completion:
+        _complete(request, names_its_command=rest is arguments)
+    elif flags.info:
+        show_info(request, flags.info)
+    elif flags.cfg:
+        show_config(request, flags, command.preview(command.config(request)))
+    elif hydra_settings.is_sweep(request):
         from bertlab.sweep.multirun import multirun
 
-        return multirun(request, command.configure)
-    config = command.configure(request)
-    if options.cfg:
-        print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
-        return 0
-    from bertlab.sweep.supervision import follow_worker
+        return multirun(replace(request, multirun=True), command.configure)
+    else:
+        from bertlab.sweep.supervision import follow_worker
 
-    follow_worker()
-    command.run(validate(command.schema, config))
+        hydra_settings.check_runs_once(request)
+        config = command.config(request)
+        os.environ.update(hydra_settings.environment(request, config))
+        follow_worker()
+        command.run(validate(command.schema, config))
     return 0
 
 
-def _parser(name: str, command: Command) -> argparse.ArgumentParser:
-    examples = "\n".join(f"  bertlab {name} {example}".rstrip() for example in command.examples)
-    parser = argparse.ArgumentParser(
-        prog=f"bertlab {name}",
-        description=f"{SUMMARIES[name][0].upper()}{SUMMARIES[name][1:]}.\n\nexamples:\n{examples}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        add_help=False,
-        allow_abbrev=False,
+def _command(name: str) -> Command:
+    return import_module(f"bertlab.commands.{name}").COMMAND
+
+
+def _complete(request: Request, names_its_command: bool) -> None:
+    """The shell's line starts with `bertlab COMMAND` or with `python train.py`."""
+    _, second, *rest = re.split(
+        r"\s+", os.environ.get("COMP_LINE", "").lstrip() or "bertlab train ", maxsplit=2
     )
-    add = parser.add_argument
-    add("overrides", nargs="*", metavar="key=value", help="a config key or group, in Hydra's syntax")
-    add("-h", "--help", action="store_true", help="show this text")
-    add("-m", "--multirun", action="store_true", help="sweep over values, as in lr=2e-5,5e-5")
-    add("-c", "--cfg", choices=["job"], help="print the config instead of running")
-    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's flag; --cfg always resolves.
-    add("-cd", "--config-dir", type=Path, action="append", default=[], metavar="DIR", help="your own groups")
-    add("-cp", "--config-path", type=Path, metavar="DIR", help="where the root config is, such as a run")
-    add("-cn", "--config-name", metavar="NAME", help="the root config's name")
-    return parser
+    if not names_its_command:
+        complete(request, "".join(rest))
+    elif not rest:
+        print(*(name for name in SUMMARIES if name.startswith(second)), sep="\n")
+    elif second in SUMMARIES:
+        complete(replace(request, command=second, schema=_command(second).schema), rest[0])
 
 
 def _fail(status: int, message: str) -> int:

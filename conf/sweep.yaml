@@ -2,7 +2,6 @@
 defaults:
   - _self_
   - search: null
-  - override hydra/sweeper: bertlab
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 
@@ -22,6 +21,5 @@ search:
 number: null
 
 hydra:
-  output_subdir: null
   sweep:
     subdir: .

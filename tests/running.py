@@ -8,8 +8,10 @@ import time
 from pathlib import Path
 
 import torch
+import yaml
 
 from bertlab.cli import main
+from bertlab.config.schema import put
 from bertlab.runs.folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
@@ -71,3 +73,13 @@ def assert_same_weights(first, second):
     )
     saved = [next(folder.model.glob("*.safetensors")).read_bytes() for folder in (first, second)]
     assert saved[0] == saved[1]
+
+
+def write_configs(configs):
+    """Overlays in the folder `mine`. A line's key may be dotted, as on the command line."""
+    for name, text in configs.items():
+        content = {}
+        for key, value in yaml.safe_load(text).items():
+            put(content, key, value)
+        (file := Path(f"mine/{name}.yaml")).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("# @package _global_\n" + yaml.safe_dump(content, sort_keys=False))

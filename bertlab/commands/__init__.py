@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bertlab.compose import hydra_settings
 from bertlab.compose.request import Request
 from bertlab.config.schema import Settings
 
@@ -37,3 +38,11 @@ class Command:
     run: Callable[[Any], None]  # Takes an instance of `schema`.
     examples: Sequence[str]
     configure: Callable[[Request], dict[str, Any]] = Request.compose
+    preview: Callable[[dict[str, Any]], dict[str, Any]] = dict  # Fills in, for --cfg, what the run would.
+
+    def config(self, request: Request) -> dict[str, Any]:
+        """Of a single run."""
+        config = self.configure(request)
+        hydra_settings.check_supported(request)
+        hydra_settings.check_own_keys(request, config)
+        return hydra_settings.with_run_dir(request, config)

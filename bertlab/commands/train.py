@@ -1,6 +1,7 @@
 from bertlab.commands import Command
 from bertlab.compose.training import training_config
 from bertlab.config.settings import TrainSettings
+from bertlab.workflows.preview import preview
 
 
 def run(settings: TrainSettings) -> None:
@@ -23,4 +24,5 @@ COMMAND = Command(
         "task=mnli out=outputs/mnli resume=auto",
     ],
     configure=training_config,
+    preview=preview,
 )

@@ -4,16 +4,18 @@ Hydra never composes a stored config, so a `${` in one is only text. All go thro
 """
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bertlab.compose.hydra_settings import with_run_dir
 from bertlab.compose.overrides import Override
 from bertlab.compose.request import Request, own_part_of
 from bertlab.config.migration import CHANGED_DEFAULTS, migrate_config
 from bertlab.config.roles import NOT_LEARNT, Role, keys_with
-from bertlab.config.schema import differences, flatten, is_within, merge, put, validate
+from bertlab.config.schema import as_list, differences, flatten, is_within, merge, put, validate
 from bertlab.config.secrets import without_secrets
-from bertlab.config.settings import TrainSettings
+from bertlab.config.settings import LENGTH_KEYS, OPEN_SCHEDULES, TrainSettings
 from bertlab.errors import UserError
 from bertlab.runs.folder import RunFolder, folder_at, read_json
 from bertlab.runs.trust import TARGET, check_stored_task, named_code
@@ -37,9 +39,13 @@ def inherited(
     """`base`, then what is taken from `run`, then `overrides`. Refuses code that only the run names."""
     # Another task or logger has other keys, so these two are replaced whole.
     config = merge({**base, **dict.fromkeys(stored.keys() & {"task", "logger"})}, stored)
-    # Options come before the keys within them, and a user's own part before its arguments.
-    for override in sorted(overrides, key=lambda one: (one.key not in request.groups, not own_part_of(one))):
-        _apply(request, config, override)
+    # Options come before the keys within them, a user's own part before its arguments, and a key before
+    # what refers to it.
+    for override in sorted(
+        overrides, key=lambda one: (one.key not in request.groups, not own_part_of(one), one.interpolates)
+    ):
+        if override.top != "hydra":
+            _apply(request, config, override)
     if request.value("trust_code") is not True:
         _check_named_code(request, run, config)
     return config
@@ -57,22 +63,33 @@ def run_of(location: str) -> RunFolder | None:
 
 
 def resumed_config(request: Request, location: str) -> dict[str, Any]:
-    """The run's own config, with only those overrides that leave it the same run."""
+    """The run's own config, with only those overrides that leave it the same run, but for its length.
+
+    With another `out` it is a branch, and `resume` may then be one of the run's stable checkpoints.
+    """
     run = _run_to_resume(request, location)
-    if "out" in request.given and folder_at(str(request.value("out"))).resolve() != run.path.resolve():
-        raise UserError("A resumed run stays in its own folder. Leave out out=, or move the folder first.")
     base, stored = request.compose([]), stored_config(run)
-    config = inherited(request, run, base, stored, [one for one in request.overrides if one.key != "out"])
+    config = inherited(request, run, base, stored, request.overrides)
+    if config["out"] and folder_at(str(config["out"])).resolve() == run.path.resolve():
+        config["out"] = None
+    if _is_open_ended(stored):
+        if "schedule.warmup" not in request.given:  # schedule=wsd would bring its own.
+            config["schedule"]["warmup"] = stored["schedule"]["warmup"]
+        if config["epochs"] != stored["epochs"]:
+            config |= dict.fromkeys({"max_steps", "time_budget"} - request.given.keys())
+    elif config["out"]:
+        raise UserError("A resumed run stays in its own folder. Leave out out=, or move the folder first.")
     requested = read_json(run.request_file) if run.request_file.is_file() else stored
     if str(config["precision"]) in ("auto", str(requested["precision"])):  # The run has what came of it.
         config["precision"] = stored["precision"]
     _check_same_run(request, run, base | stored, config)
-    return config | {"resume": str(run.path)}
+    is_chosen = folder_at(location).match("stable-*.ckpt")
+    return config | {"resume": str(folder_at(location) if is_chosen else run.path)}
 
 
 def started_or_resumed(request: Request, config: dict[str, Any]) -> dict[str, Any]:
     """For `resume=auto`: `config` itself, or that of the run which it began earlier."""
-    if not config["out"]:
+    if not (config := with_run_dir(request, config))["out"]:
         if RunFolder(Path("auto")).exists():
             return resumed_config(request, "auto")
         raise UserError("resume=auto needs out=FOLDER, which is where it looks for the run.")
@@ -90,6 +107,7 @@ def started_or_resumed(request: Request, config: dict[str, Any]) -> dict[str, An
             put(config, key, flatten(requested).get(key))
     for key, value in _check_same_run(request, run, requested, config).items():
         put(stored, key, value)
+    stored["data"]["mix"] = config["data"].get("mix")  # Its keys are paths, which `put` cuts at dots.
     # Their keys vary and may be secret, so the command's replace them whole.
     del stored["logger"], stored["trainer"], stored["callbacks"]
     return inherited(request, run, config, stored) | {"out": None, "resume": str(run.path)}
@@ -97,11 +115,9 @@ def started_or_resumed(request: Request, config: dict[str, Any]) -> dict[str, An
 
 def run_to_repeat(request: Request) -> RunFolder | None:
     """The run that --config-path names, if it names one."""
-    if request.config_path is None or not (run := RunFolder(request.config_path)).exists():
+    if (run := request.stored_root) is None:
         return None
-    if not ((maker := run.command()) or run.results_file.exists() or run.model.exists()):
-        return None
-    if maker is None or request.config_name not in (None, "config", "config.yaml"):
+    if (maker := run.command()) is None or request.config_name not in (None, "config", "config.yaml"):
         raise UserError(f"{run.path} is a run, but that config is not as a run writes it, so it is not used.")
     if (maker == "eval") != (request.command == "eval"):
         raise UserError(f"`bertlab {maker}` made {run.path}, so only that command can repeat it.")
@@ -120,6 +136,7 @@ def repeated_config(request: Request, run: RunFolder) -> dict[str, Any]:
 
 def evaluation_config(request: Request) -> dict[str, Any]:
     """A run brings its own task and data, unless the command names another task."""
+    request = _with_keys_of_recipes(request)
     given = request.given.keys()
     if "data.test" in given and "split" not in given:
         if "data.dev" in given:
@@ -133,21 +150,45 @@ def evaluation_config(request: Request) -> dict[str, Any]:
         return request.compose()
     own = [one for one in request.overrides if is_within(one.key, ("task", "data"))]
     base = request.compose([one for one in request.overrides if one not in own])
+    if (
+        base["task"]
+        and "task" not in given
+        and base["task"].get("name") not in (None, stored["task"]["name"])
+    ):
+        return request.compose()  # A recipe has chosen another task.
     data = stored["data"] | {"train_size": None}
     if base["split"] not in ("dev", "holdout") or given & {"data.dev", "data.dir"}:
         data["limit"] = None  # It was meant for the splits of training.
     if "data.dev" in given:
         data |= dict.fromkeys(["folds", "fold"])
     if "data.dir" in given:
-        data |= dict.fromkeys(["train", "dev", "test"])
+        data |= dict.fromkeys(["train", "dev", "test", "mix"])
+    elif "data.mix" in given:
+        data |= dict.fromkeys(["train", "dev", "test", "dir"])
     elif data["dir"] and not Path(data["dir"]).exists():  # The run was moved here from another machine.
         data["dir"] = None
     return inherited(request, run, base, {"task": stored["task"], "data": data}, own)
 
 
+def _with_keys_of_recipes(request: Request) -> Request:
+    """As if they were typed, so that they win over what the run brings."""
+    for option in {"overfit", "profiler"} & set(as_list(request.value("debug"))):
+        raise UserError(
+            f"debug={option} trains. To profile scoring, run bertlab benchmark mode=eval profile=python."
+        )
+    outside = [one for one in request.overrides if not one.key.startswith(("task.", "data."))]
+    keys = {
+        key: value
+        for key, value in request.set_by_recipes(outside).items()
+        if key.startswith(("task.", "data.")) or key in ("checkpoint", "split")
+        if key not in request.given and value is not None
+    }
+    return replace(request, keywords=keys | dict(request.keywords))
+
+
 def _run_to_resume(request: Request, location: str) -> RunFolder:
     run = RunFolder(folder_at(location))
-    if run.path.name == "last.ckpt":
+    if run.path.match("last.ckpt") or run.path.match("stable-*.ckpt"):
         run = RunFolder(run.path.parent.parent)
     if not run.exists():
         raise UserError(f"resume={location} is not a run folder: it has no config.yaml.")
@@ -162,18 +203,28 @@ def _check_same_run(
     request: Request, run: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Refuses changes that would make it another run, and returns the new values of the others."""
+    may_change = [*keys_with(TrainSettings, NOT_LEARNT | Role.DATA)]
+    if _is_open_ended(old):  # `workflows/extension.py` checks that the rates so far stay the same.
+        may_change += LENGTH_KEYS
     old, new = (
         flatten(without_secrets(validate(request.schema, one).model_dump(mode="json"))) for one in (old, new)
     )
-    may_change = [*keys_with(TrainSettings, NOT_LEARNT | Role.DATA)]
+    own_keys = {key.partition(".")[0] for key in old | new} - request.schema.model_fields.keys()
+    may_change += own_keys
     if run.last_checkpoint.is_file():  # It has the weights, and a hash of the tokenizer and the teacher.
         may_change += [key for key in keys_with(TrainSettings, Role.MODEL) if _is_gone(old[key])]
-    if refused := [*differences(old, new, may_change).values()]:
+    if refused := differences(old, new, may_change):
+        hint = " Only a run with schedule=wsd, constant or noam, and no teacher, can change its length."
         raise UserError(
-            f"These settings would make {run.path} a different run:{''.join(refused[:8])}\n"
-            "Resume without them, or start a new run."
+            f"These settings would make {run.path} a different run:{''.join([*refused.values()][:8])}\n"
+            "Resume without them, or start a new run." + hint * bool(refused.keys() & LENGTH_KEYS)
         )
-    return {key: new.get(key) for key in differences(old, new)}
+    return {key: new.get(key) for key in differences(old, new) if key in new or not is_within(key, own_keys)}
+
+
+def _is_open_ended(config: Mapping[str, Any]) -> bool:
+    distils = any(value is not None for value in config["distill"].values())
+    return config["schedule"]["name"] in OPEN_SCHEDULES and not distils
 
 
 def _is_gone(location: str | None) -> bool:
@@ -185,8 +236,18 @@ def _apply(request: Request, config: dict[str, Any], override: Override) -> None
     if own_part_of(override) == "logger" and key.removeprefix("logger.") not in config["logger"]:
         config["logger"] = {}
     if key == "experiment":
-        config[key] = value
+        names = as_list(config.get(key)) if override.prefix == "+" else []
+        names += [name for name in as_list(value) if name not in names]
+        config[key] = names if len(names) > 1 else value
+    elif key == "debug" or (key in request.groups and key not in request.schema.model_fields):
+        folders = tuple(request.search_path)
+        plain = replace(request.with_bundled_root(), config_dirs=folders)
+        for name, setting in plain.set_by_recipes([replace(override, prefix="+")]).items():
+            put(config, name, setting)
+        config |= {"debug": value} if key == "debug" else {}
     elif key not in request.groups:
+        if override.interpolates:
+            value = request.interpolated(override.parsed.value(), config)
         # A stored task may lack its younger keys, so the task's class checks them.
         if not override.prefix.startswith("+") and key.rpartition(".")[0] != "task":
             request.check_key(key, config)
@@ -201,7 +262,7 @@ def _check_named_code(request: Request, run: RunFolder, config: Mapping[str, Any
     naming = [
         one for one in request.overrides if one.key in request.groups or TARGET in f"{one.key}{one.value}"
     ]
-    for key, target in named_code(config):
+    for key, target in named_code({key: config[key] for key in config if key in request.schema.model_fields}):
         if key == "task._target_" and str(target).rpartition(".")[0] == "bertlab.tasks":
             continue
         if (key, target) in named_code(request.with_bundled_root().compose(naming)):

@@ -14,6 +14,12 @@ from bertlab.config.settings import TrainSettings
 from bertlab.resources import CONF
 from bertlab.runs.trust import TARGET
 
+_FLAGS = """flags, of which --hydra-help lists all:
+  -m                 sweep over values, as in lr=2e-5,5e-5
+  --cfg job          print the config instead of running
+  --config-dir DIR   add your own groups
+  --config-path DIR  take the root config from there, such as a run"""
+
 
 def comments_in(file: Path, group: str = "") -> dict[str, str]:
     """By the keys' full names. `group` is where Hydra puts a file that names no package of its own."""
@@ -60,6 +66,17 @@ def group_meanings(group: str, node: Mapping[str, Any], roots: Sequence[Path] = 
     return {key: meanings[key] for key in flatten(node, f"{group}.") if key in meanings}
 
 
+def defaults_of_nulls(request: Request, config: Mapping[str, Any]) -> dict[str, str]:
+    """For each key whose null stands for a value that the run works out, the rule."""
+    meanings = root_meanings(request.command)
+    for group in (group for group in request.groups if isinstance(config.get(group), dict)):
+        meanings |= group_meanings(group, config[group])
+    rules = {
+        key: re.search(r"\b(default|null): .*|(?<=; )default .*", text) for key, text in meanings.items()
+    }
+    return {key: rule[0] for key, rule in rules.items() if rule and flatten(config).get(key, "") is None}
+
+
 def as_typed(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(as_typed, value))}]"
@@ -71,7 +88,7 @@ def search_defaults() -> dict[str, Any]:
     return {f"search.{key}": value for key, value in keys.items()}
 
 
-def describe(request: Request) -> str:
+def describe(request: Request, summary: str, examples: Sequence[str]) -> str:
     """Every key of a command, with the value that it has under the groups on the command line."""
     chosen = [] if request.multirun else [one for one in request.overrides if one.key in request.groups]
     config = request.compose(chosen)
@@ -83,10 +100,17 @@ def describe(request: Request) -> str:
         )
         return "\n".join([title, *rows])
 
-    sections = [listed("keys:", root_meanings(request.command))]
+    name = f"bertlab {request.command}"
+    sections = [
+        f"usage: {name} [key=value ...]\n\n{summary[0].upper()}{summary[1:]}.",
+        "\n".join(["examples:", *(f"  {name} {example}".rstrip() for example in examples)]),
+        _FLAGS,
+        listed("keys:", root_meanings(request.command)),
+    ]
     for group, options in request.groups.items():
         if group != "search":
-            meanings = group_meanings(group, config.get(group) or {}, request.search_path)
+            node = config[group] if isinstance(config.get(group), dict) else {}
+            meanings = group_meanings(group, node, request.search_path)
             sections.append(listed(f"group {group}: {', '.join(options)}", meanings))
         elif issubclass(request.schema, TrainSettings):
             sections.append(

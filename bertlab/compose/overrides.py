@@ -1,7 +1,7 @@
 """Overrides: what people type, in a form that Hydra's grammar accepts, and values from Python."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -17,10 +17,8 @@ from bertlab.errors import UserError
 
 _OVERRIDE = re.compile(r"(?P<prefix>\+\+|\+|~|)(?P<key>[\w./@-]+)(?:=(?P<value>.*))?", re.DOTALL | re.ASCII)
 
-_ALIASES = {
-    "task.max_length": "data.max_length",  # The task's own length is only the default of that key.
-    **dict.fromkeys(["hydra.run.dir", "hydra.sweep.dir"], "out"),  # As any Hydra application calls it.
-}
+_ALIASES = {"task.max_length": "data.max_length"}  # The task's own length is only the default of that key.
+_HYDRA_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 # `prepare` has flat keys, and takes the other commands' names for them too.
 _PREPARE_ALIASES = {
     **{f"data.{key}": key for key in ("max_length", "encoding", "seed", "columns", "sheet")},
@@ -31,12 +29,21 @@ _PREPARE_ALIASES = {
     "data.workers": "processes",
 }
 # Their keys need no `+`.
-_OPEN_NODES = ("trainer.", "callbacks.", "search.start.", "hydra.job.env_set.", "task.class_weights.")
+_OPEN_NODES = (
+    "trainer.",
+    "callbacks.",
+    "distill.losses.",
+    "probing.",
+    "search.start.",
+    "hydra.job.env_set.",
+    "task.class_weights.",
+)
 _NEVER_SWEPT = ("out", "search.storage", "search.name")  # A comma in these is only a comma.
 _COLUMN_KEYS = re.compile(
     r"(data|task\.columns)\.(text|text_pair|label|id|group|columns|sheet)|task\.labels|checkpoint_labels|keep"
 )
 _OPENING = re.compile(r"(\\*)\$\{")  # Of an interpolation. Before it, and only there, a backslash escapes.
+_COMMA = re.compile(r",(?![^{]*})")  # Outside an interpolation.
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,10 @@ class Override:
     def value(self) -> Any:
         return _unescaped(self.parsed.value())
 
+    @property
+    def interpolates(self) -> bool:
+        return any(len(found[1]) % 2 == 0 for found in _OPENING.finditer(self.text or ""))
+
 
 @dataclass(frozen=True)
 class Assignment(Override):
@@ -93,7 +104,9 @@ class Assignment(Override):
         return self.assigned
 
 
-def read_override(argument: str, schema: type[Settings], *, multirun: bool) -> Override:
+def read_override(
+    argument: str, schema: type[Settings], multirun: bool, own_keys: Iterable[str] = ()
+) -> Override:
     match = _OVERRIDE.fullmatch(argument)
     if match is None or (match["value"] is None and match["prefix"] != "~"):
         raise UserError(
@@ -102,9 +115,12 @@ def read_override(argument: str, schema: type[Settings], *, multirun: bool) -> O
         )
     (prefix, key), value = _prefix_and_key(match["prefix"], match["key"], schema), match["value"]
     # What `${` may refer to. A column that is called ${seed} is not the seed.
-    groups = ["data", "task"] if _COLUMN_KEYS.fullmatch(key) else [*schema.model_fields, "hydra", "search"]
+    names = [*schema.model_fields, *map(re.escape, own_keys), "hydra", "search"]
+    groups = ["data", "task"] if _COLUMN_KEYS.fullmatch(key) else names
     reference = re.compile(rf"\s*(\.|(oc\.\w+|now|hydra):|({'|'.join(groups)})\s*[.\[}}])")
-    if value is not None and (key in _NEVER_SWEPT or _takes_text(schema, key)):
+    if value and key in _HYDRA_FOLDERS:  # Here every `${` is an interpolation, as in any Hydra application.
+        value = value if value[0] in "'\"" and _is_valid(value) else in_quotes(value)
+    elif value is not None and (key in _NEVER_SWEPT or _takes_text(schema, key)):
         value = _as_text(value, reference, multirun and key not in _NEVER_SWEPT)
     elif value is not None:
         value = _as_any(value, reference)
@@ -125,7 +141,12 @@ def _prefix_and_key(prefix: str, key: str, schema: type[Settings]) -> tuple[str,
 
 def quoted(text: str) -> str:
     """`text` as a value that Hydra takes literally."""
-    return QuotedString(escaped(text), Quote.single).with_quotes()
+    return in_quotes(escaped(text))
+
+
+def in_quotes(text: str) -> str:
+    """`text` as one value, whose interpolations still work."""
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def escaped(value: Any) -> Any:
@@ -170,9 +191,10 @@ def _as_text(value: str, reference: re.Pattern[str], multirun: bool) -> str:
         items = value[1:-1]
         has_quotes = _is_valid(text) and (not items or any(quote in items for quote in "'\""))
         return text if has_quotes else f"[{','.join(quoted(item.strip()) for item in items.split(','))}]"
-    return (
-        ",".join(_as_text(item, reference, False) for item in value.split(",")) if multirun else quoted(value)
-    )
+    if multirun and _COMMA.search(value):
+        return ",".join(_as_text(item, reference, False) for item in _COMMA.split(value))
+    refers = any(reference.match(value, found.end()) for found in _OPENING.finditer(value) if not found[1])
+    return in_quotes(text) if refers else quoted(value)
 
 
 def _exists(value: str) -> bool:

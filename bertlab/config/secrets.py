@@ -1,12 +1,15 @@
-"""Passwords and tokens among the arguments of a user's logger and callbacks. None is stored or shown."""
+"""Passwords and tokens among the arguments of a user's parts, and among their own keys. None is kept."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from bertlab.config.settings import BenchmarkSettings, EvalSettings
+
 WITHHELD = "<withheld>"
 
-_GROUPS = ("logger", "callbacks", "trainer")
+_OPEN_GROUPS = {"logger", "callbacks", "trainer"}
+_PLAIN = {*BenchmarkSettings.model_fields, *EvalSettings.model_fields, "search"} - _OPEN_GROUPS
 _NAME = (
     r"(?!(?:bos|eos|cls|sep|pad|unk|mask)_token)"  # These are a tokenizer's.
     r"(?:\w*(?:password|passwd|pwd|secret|token|credentials?|webhook(?:_?url)?"
@@ -21,7 +24,10 @@ _ASSIGNED = re.compile(
 
 
 def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: _withheld(key, value) if key in _GROUPS else value for key, value in config.items()}
+    return {
+        key: value if key.partition(".")[0] in _PLAIN else _withheld(key, value)
+        for key, value in config.items()
+    }
 
 
 def masked(text: str) -> str:

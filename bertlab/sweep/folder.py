@@ -58,9 +58,12 @@ class SweepFolder:
     def study_file(self) -> Path:
         return self.path / "study.journal"
 
+    def log_file(self, job: str) -> Path:
+        return self.logs / f"{_flat(job)}.log"
+
     def process_lock(self, job: str) -> Path:
         """A job's own process holds it, also while it saves its checkpoint after its worker's death."""
-        return self.locks / f"{job}.process"
+        return self.locks / f"{_flat(job)}.process"
 
     @contextmanager
     def claim(self, job: str, stop: StopSignal) -> Iterator[None]:
@@ -71,11 +74,11 @@ class SweepFolder:
             if stop.is_requested:
                 raise Stopped
             time.sleep(POLL_SECONDS)
-        with FileLock(self.locks / f"{job}.job"):
+        with FileLock(self.locks / f"{_flat(job)}.job"):
             yield
 
     def is_claimed(self, job: str) -> bool:
-        return is_locked(self.locks / f"{job}.job") or is_locked(self.process_lock(job))
+        return is_locked(self.locks / f"{_flat(job)}.job") or is_locked(self.process_lock(job))
 
     def has_running_jobs(self) -> bool:
         return any(self.is_claimed(file.stem) for file in self.locks.glob("*.job"))
@@ -97,6 +100,11 @@ class SweepFolder:
                 raise UserError(f"{self.path} holds a {state['kind']}. Give this {kind} another out=FOLDER.")
             yield state
             atomic.write_json(self.path / SWEEP_FILE, state)
+
+
+def _flat(job: str) -> str:
+    """`hydra.sweep.subdir` may put a job in a folder within a folder."""
+    return job.replace("/", "%2F")
 
 
 def job_settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,7 +139,7 @@ def migrate_sweep(
     begun = {run.path.name: run for run in runs if run.exists()}
     stored = {name: flatten(run.read_config()) for name, run in begun.items()}
     if found == 1:
-        defaults = {"select": "best", "data.overlap": "allow"}
+        defaults = {"select": "best", "data.overlap": "allow", "distill.sep_layers": "null"}
         if any(one.get("precision") == "32" for one in (state.get("settings", {}), *stored.values())):
             defaults["precision"] = "32"
         if any("distill.alpha" in one and "distill.join" not in one for one in stored.values()):

@@ -31,9 +31,11 @@ class Failure(NamedTuple):
     is_mistake: bool  # In the command or its input.
 
     @classmethod
-    def of(cls, run: RunFolder) -> Self:
+    def of(cls, run: RunFolder, name: str | None = None) -> Self:
         results = run.read_results() if run.status() else {"status": "unfinished"}
-        return cls(run.path.name, results.get("error") or results["status"], results.get("exit_status") == 2)
+        return cls(
+            name or run.path.name, results.get("error") or results["status"], results.get("exit_status") == 2
+        )
 
 
 class Outcome(NamedTuple):
@@ -60,7 +62,7 @@ class Job:
 
     @property
     def log_file(self) -> Path:
-        return self.sweep.logs / f"{self.name}.log"
+        return self.sweep.log_file(self.name)
 
     def command(self) -> list[str]:
         location = quoted(str(self.folder.path))

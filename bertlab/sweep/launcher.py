@@ -2,69 +2,86 @@
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.plugins import Plugins
 from hydra.core.utils import JobStatus
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from bertlab import resources
-from bertlab.compose.overrides import Override, quoted
-from bertlab.compose.request import CONFIG_ERRORS, Request, own_hydra
-from bertlab.errors import UserError, did_you_mean, first_line
+from bertlab.compose import hints
+from bertlab.compose.application import CONFIG_ERRORS, Application
+from bertlab.compose.overrides import escaped, in_quotes, quoted
+from bertlab.compose.request import Request
+from bertlab.config.schema import flatten
+from bertlab.config.secrets import without_secrets
 from bertlab.runs.logs import configure_logging
 from bertlab.sweep.settings import without_credentials
 from bertlab.sweep.supervision import POLL_SECONDS, Stopped, StopSignal
-from hydra_plugins.bertlab_sweeper import BertlabSweeper
 
 if TYPE_CHECKING:
     from bertlab.sweep.grid import Grid
     from bertlab.sweep.search import Search
 
-_LAUNCHER_KEYS = ("hydra/launcher", "hydra.launcher.", "hydra.job.env_set.", "hydra.job.name")
-_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
-
 
 class Launcher:
-    def __init__(self, request: Request, overrides: Sequence[Override]) -> None:
-        with own_hydra(resources.CONF):
-            # Kept apart from the global instance, which composing a job's config needs for itself.
-            self._hydra: Any = GlobalHydra.instance().hydra
-        Plugins.instance().register(BertlabSweeper)  # Hydra's scan misses an editable install.
-        folders = ",".join(quoted(f"file://{folder}") for folder in request.search_path)
-        self._search_path = f"hydra.searchpath=[{folders}]"
-        self._overrides = overrides
-        for override in overrides:
-            if not override.key.startswith(_LAUNCHER_KEYS):
-                raise UserError(f"{override.key} has no effect on a sweep. Use out=, or hydra/launcher=.")
-        self._config = self._compose(overrides, "hydra.launcher")
+    """Hands numbered tasks to Hydra's launcher: the jobs of a grid, or the workers of a search.
+
+    A task's config has only its number, so no setting or credential reaches a launcher's logs.
+    """
+
+    def __init__(self, request: Request, config: Mapping[str, Any]) -> None:
+        """The launcher's keys may refer to `config`, the first job's."""
+        self._request, self._config = request, without_secrets(config)
+        self._application = Application(request.command, "sweep", folders=tuple(request.search_path))
+        self._settings = request.with_hydra_node(self._config).hydra.launcher
 
     @property
     def is_serial(self) -> bool:
-        return self._config["_target_"].endswith(".BasicLauncher")
+        return self._settings._target_.endswith(".BasicLauncher")
 
     @property
     def is_slurm(self) -> bool:
-        return self._config["_target_"].endswith(".SlurmLauncher")
+        return self._settings._target_.endswith(".SlurmLauncher")
 
     @property
     def processes_per_task(self) -> int:
-        return (self._config.get("nodes") or 1) * (self._config.get("tasks_per_node") or 1)
+        with self._request.for_hydra([]):
+            return (self._settings.get("nodes") or 1) * (self._settings.get("tasks_per_node") or 1)
 
-    def search_config(self, overrides: Iterable[Override]) -> dict[str, Any]:
-        return self._compose(overrides, "search")
+    def search_config(self) -> dict[str, Any]:
+        """The search's option, then what the user's configs have under `search`, then the command's keys."""
+        typed = [one for one in self._request.overrides if one.top == "search"]
+        with self._request.for_hydra([]):
+            try:
+                config = self._application.compose(
+                    [str(one).lstrip("+") if one.key == "search" else str(one) for one in typed]
+                )
+            except CONFIG_ERRORS as error:
+                raise hints.hydras_refusal(error, typed, self._application) from None
+            for key, value in flatten(self._request.outline.get("search") or {}, "search.").items():
+                if key not in self._request.given:
+                    OmegaConf.update(config, key, value, force_add=True)
+            return self._application.resolve(config)["search"]
 
     def launch(self, sweep: "Grid | Search", stop: StopSignal) -> list[str]:
         """Run all tasks, and return what went wrong outside the jobs themselves."""
-        own = [f"hydra.sweep.dir={quoted(str(sweep.folder.path))}", f"hydra.sweeper.tasks={sweep.tasks}"]
-        overrides = [self._search_path, *map(str, self._overrides), *own]
+        variables = self._request.hydra_setting("job.env_set") or {}
+        config = self._application.compose(
+            [
+                f"hydra.sweep.dir={quoted(str(sweep.folder.path))}",
+                f"hydra.job.name={quoted(self._request.with_hydra_node(self._config).hydra.job.name)}",
+                *(f"++hydra.job.env_set.{name}={in_quotes(text)}" for name, text in variables.items()),
+            ]
+        )
+        with open_dict(config):
+            config.hydra.launcher = self._settings
+            config.merge_with(escaped(self._config))
         try:
-            returns = self._hydra.multirun("sweep", _Task(sweep, stop), overrides)
+            numbers = [[f"number={number}"] for number in range(sweep.tasks)]
+            returns = self._application.launch(config, _Task(sweep, stop), numbers)
             errors = [one._return_value for one in returns if one.status == JobStatus.FAILED]
         except Exception as error:
             errors = [error]
@@ -72,28 +89,6 @@ class Launcher:
             while sweep.folder.has_running_jobs() and not stop.is_requested:
                 time.sleep(POLL_SECONDS)
         return [without_credentials(f"{type(error).__name__}: {error}") for error in errors]
-
-    def _compose(self, overrides: Iterable[Override], node: str) -> Any:
-        overrides = list(overrides)
-        try:
-            config = self._hydra.compose_config(
-                "sweep", [self._search_path, *map(str, overrides)], run_mode=RunMode.RUN
-            )
-            # A launcher's keys can refer to what is known only once its task runs.
-            return OmegaConf.to_container(OmegaConf.select(config, node), resolve=node == "search")
-        except CONFIG_ERRORS as error:
-            raise self._explained(error, overrides) from None
-
-    def _explained(self, error: Exception, overrides: Sequence[Override]) -> UserError:
-        for override in overrides:
-            if override.key not in ("hydra/launcher", "search"):
-                continue
-            option, options = str(override.value), self._hydra.config_loader.get_group_options(override.key)
-            if option in _EXTRAS and option not in options:
-                return UserError(f"{override} needs a package: pip install hydra-{_EXTRAS[option]}-launcher")
-            if option not in options:
-                return UserError(f"There is no {override.key} {option}. {did_you_mean(option, options)}")
-        return UserError(first_line(error))
 
 
 def make_importable() -> None:

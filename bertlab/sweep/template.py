@@ -66,10 +66,12 @@ class Template:
         ]
         # Code that a stored config names is imported only if the command names it too.
         named = named_code(
-            {group: config.get(group) or {} for group in ("task", "callbacks", "optim", "logger")}
+            {group: config.get(group) or {} for group in ("task", "callbacks", "optim", "logger", "distill")}
         )
         moved += [
-            f"++{key}={name}" for key, name in named if key.count(".") < 3 and not name.startswith("bertlab.")
+            f"++{key}={name}"
+            for key, name in named
+            if key.removeprefix("distill.").count(".") < 3 and not name.startswith("bertlab.")
         ]
         return Job(
             folder,

@@ -64,7 +64,7 @@ def test_every_shipped_option_composes(capsys, group, option):
     required = ["model.pretrained=phase1"] if option == "nvidia_phase2" else []
     settings = validate(TrainSettings, composed(capsys, f"{group}={option}", *required))
     node = create_task(settings.task).model_dump() if group == "task" else settings.model_dump()[group]
-    assert option == (node if group == "experiment" else node.get("name", option)) or option == "quadratic"
+    assert option == (node if isinstance(node, str) else node.get("name", option)) or option == "quadratic"
 
 
 @pytest.mark.parametrize(

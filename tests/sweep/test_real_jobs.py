@@ -24,7 +24,8 @@ def test_a_grid_on_two_devices_shares_one_teacher_and_one_wandb_group(own_task):
     assert status == 0, output
     (sweep,) = Path("outputs").glob("*_sweep*")  # A second process of a job starts no sweep of its own.
     (teacher,) = teachers()
-    logged = offline_runs(sweep)
+    logged = [one for one in offline_runs(sweep) if one.job_type != "teacher"]
+    assert [one.group for one in offline_runs(sweep) if one.job_type == "teacher"] == [sweep.name]
     assert [one.name for one in logged] == ["distill.alpha=0.5", "distill.alpha=1.1"]
     assert len({one.id for one in logged}) == 2
     assert logged[0].summary.keys() == logged[1].summary.keys()

@@ -25,6 +25,8 @@ class OfflineRun:
     config: dict
     history: list = field(default_factory=list)
     summary: dict = field(default_factory=dict)
+    tags: list = field(default_factory=list)
+    notes: str = ""
     exit_code: int | None = None  # None if the run was never closed.
 
 
@@ -36,7 +38,7 @@ def _read(file):
     records = list(_records(file.read_bytes()))
     first = next(record.run for record in records if record.HasField("run"))
     run = OfflineRun(first.run_id, first.project, first.display_name, first.run_group, first.job_type, {})
-    run.config = _values(first.config.update)
+    run.config, run.tags, run.notes = _values(first.config.update), list(first.tags), first.notes
     for record in records:
         if record.HasField("history"):
             run.history.append(_values(record.history.item))

@@ -1,0 +1,8 @@
+# @package hydra
+# `out` comes before both folders. Where one is empty, bertlab chooses the name.
+run:
+  dir: ""
+sweep:
+  dir: ""
+  subdir: ""
+output_subdir: null # a run has its own config.yaml
