@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
@@ -106,9 +106,11 @@ class PaperTable:
                 f"No chosen run has a score on split={split}. Score them with `bertlab eval checkpoint=RUN "
                 f"split={split}`, and add the results to runs=."
             )
-        order = sorted(cells, key=lambda values: [_sort_key(value) for value in values])
-        names = [label.of_values(key, [values[at] for values in order]) for at, key in enumerate(by)]
-        rows = [Row(own, cells[values]) for values, *own in zip(order, *names, strict=True)]
+        named = [label.in_order(key, {values[at] for values in cells}) for at, key in enumerate(by)]
+        order = sorted(
+            cells, key=lambda values: [list(named[at]).index(one) for at, one in enumerate(values)]
+        )
+        rows = [Row([named[at][one] for at, one in enumerate(values)], cells[values]) for values in order]
         rows[:0] = _teacher_rows(rows, runs, label(TEACHER))
         table = cls([label(key) for key in by], _headed(rows, label), rows, notes)
         label.refuse_unused()
@@ -227,8 +229,14 @@ class _Labels:
         self._offered |= dict.fromkeys(names)
         return next((self._given[name] for name in names if name in self._given), usual or names[-1])
 
-    def of_values(self, key: str, values: Sequence[Setting]) -> list[str]:
-        return [self(f"{key}/{text}", text) for text in format_settings(values)]
+    def in_order(self, key: str, values: Iterable[Setting]) -> dict[Setting, str]:
+        """Each value's name. They are sorted, unless the user has named them all, and so ordered them."""
+        values = sorted(values, key=_sort_key)
+        spellings = {
+            one: (f"{key}/{text}", text) for one, text in zip(values, format_settings(values), strict=True)
+        }
+        listed = [one for name in self._given for one in values if name in spellings[one]]
+        return {one: self(*spellings[one]) for one in (listed if {*listed} == {*values} else values)}
 
     def refuse_unused(self) -> None:
         for name in self._given.keys() - self._offered.keys():

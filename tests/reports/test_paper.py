@@ -126,6 +126,7 @@ def test_labels_name_keys_values_tasks_and_metrics(capsys):
             ["slow", "once", "wiki 0.7, news 0.3", "0.8"],
             ["1", "once", "web", "0.8"],
         ]
+    assert lines("lr", labels={"1": "fast", "1e-05": "slow"})[5:] == ["fast 80.00 1", "slow 80.00 1"]
     assert "Did you mean epochs" in refusal(capsys, *keys, "labels={epocs:E}")
     assert "Did you mean epochs" in refusal(capsys, *keys[:2], "by=[epocs]")
     assert "by=[model]" in refusal(capsys, *keys[:2], "labels={lr:Rate}")
