@@ -25,6 +25,7 @@ from tests.running import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 COMMAND = re.compile(r"^(?:bertlab (\w+)|python (\w+)\.py)\b(.*)$", re.MULTILINE)
+NEEDS_A_RUN = re.compile(r"-m|resume=(?!auto).*|distill\.teacher=RUN")
 
 
 def blocks(page, language):
@@ -44,7 +45,7 @@ def commands(*pages):
 # These read the config of a run that is not there.
 @pytest.mark.parametrize(
     "words",
-    [one for one in commands(*PAGES) if not {"-m", "resume=RUN", "distill.teacher=RUN"} & {*one}],
+    [one for one in commands(*PAGES) if not any(map(NEEDS_A_RUN.fullmatch, one))],
     ids=" ".join,
 )
 def test_a_documented_command_composes(words):

@@ -30,6 +30,12 @@ def _own_environment(monkeypatch):
         yield
 
 
+def small(line):
+    if "resume=" in line:  # It makes a run longer.
+        return ["max_steps=3"]
+    return [*SMALL, *(f"probing.{key}" for key in SMALL if "probes=" in line)]
+
+
 def follow(script):
     """Returns the reply to the script's last curl."""
     reply = None
@@ -42,7 +48,9 @@ def follow(script):
                     route = address.removeprefix("localhost:8080") or "/"
                     reply = client.post(route, json=json.loads(body)).raise_for_status().json()
                 case ["bertlab", command, *keys]:
-                    assert main([command, *keys, *(SMALL if command.endswith("train") else [])]) == 0, line
+                    assert main([command, *keys, *(small(line) if command.endswith("train") else [])]) == 0, (
+                        line
+                    )
                 case ["wandb", "sync", runs]:  # It needs an account.
                     assert list(Path().glob(runs))
                 case ["wandb", "login"]:
@@ -63,8 +71,14 @@ def shape(value):
 def test_a_tutorial_ends_with_the_kind_of_reply_that_it_shows(page):
     # In two updates at its own rate, the tagger would only learn to find nothing.
     reply = follow("".join(blocks(page, "sh")).replace("lr=3e-4", "lr=0"))
-    shown = json.loads(blocks(page, "json")[-1])
-    assert shape(reply) == shape(shown)
+    if tables := blocks(page, "latex"):  # Its rows are the same, whatever their scores and order.
+        made, shown = (
+            sorted(re.sub(r"&.*", "", line).strip() for line in table.strip().splitlines())
+            for table in (next(Path().rglob("table.tex")).read_text("utf-8"), tables[-1])
+        )
+        assert made == shown
+    else:
+        assert shape(reply) == shape(json.loads(blocks(page, "json")[-1]))
 
 
 def test_the_samples_can_be_written_twice_but_replace_no_changed_file(capsys):

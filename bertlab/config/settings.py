@@ -124,6 +124,15 @@ class DataSettings(InputSettings):
     seed: Annotated[Seed, Role.SAMPLING]
     workers: Annotated[NonNegativeInt, Role.PLACEMENT]
 
+    @field_validator("mix", mode="before")
+    @classmethod
+    def _read_mix(cls, mix: Any) -> Any:
+        """Hydra's grammar takes no ~ or accent in a key, so such a mix arrives as text."""
+        if not (isinstance(mix, str) and mix.startswith("{") and mix.endswith("}")):
+            return mix
+        pairs = (pair.rpartition(":") for pair in mix[1:-1].split(","))
+        return {folder.strip().strip("'\""): weight.strip() for folder, _, weight in pairs}
+
     @model_validator(mode="after")
     def _has_one_dev(self) -> Self:
         if self.folds is None and self.fold is None:
