@@ -50,6 +50,8 @@ class Extension:
             raise UserError(f"There is no {chosen}. The run's stable checkpoints are: {kept}.")
         is_changed = any(getattr(settings, key) != value for key, value in length.items())
         has_begun = source.last_checkpoint.is_file() or source.status() == "finished"
+        if is_branch and not has_begun:
+            raise UserError(f"{source.path} has no checkpoint yet, so nothing can branch off it.")
         if not (is_branch or chosen or (is_changed and has_begun)):
             return None
         return cls(source, length, is_branch, chosen)
@@ -91,7 +93,9 @@ class Extension:
         if source.last_checkpoint.is_file() and not may_be_running:
             files.insert(0, source.last_checkpoint)
         progress = {file: Progress(**read_checkpoint(file)["progress"]) for file in files}
-        stable = [file for file in progress if old.is_stable(progress[file])]
+        stable = [
+            file for file in progress if file != source.last_checkpoint or old.is_stable(progress[file])
+        ]
         stable.sort(key=lambda file: progress[file].step)
         if not stable:
             advice = (
