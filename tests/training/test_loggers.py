@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 import wandb
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import CSVLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForSequenceClassification
 
 from bertlab.cli import main
 from bertlab.config.settings import LoggerSettings
@@ -101,6 +103,80 @@ def test_wandb_holds_the_flat_config_the_curve_and_the_summary(own_task):
     assert list(classes["class"]) == list(results["classes"]["dev"])
     assert list(coverage["examples"]) == [row["examples"] for row in results["coverage"]["dev"]]
     assert list(mistakes["text"]) == [line["text"] for line in results["mistakes"]["dev"]] != []
+
+
+def test_students_stand_beside_one_run_of_their_teacher_in_each_group(own_task):
+    keys = [*own_task(), *WANDB, "logger.dir=all", "model.num_hidden_layers=1", "distill.alpha=1"]
+    keys += ["logger.tags=[kd,2]", "logger.notes='One layer'"]
+    students = [
+        run("train", f"run{n}", *keys, f"logger.group={group}", "distill.beta=0").read_results()
+        for n, group in enumerate("aab")
+    ]
+    logged = {one.name: one for one in offline_runs("all")}["run0"]
+    figures = students[0]["distillation"]
+    taught = RunFolder(Path(figures["teacher"]["name"]))
+    own, teachers = (
+        AutoModelForSequenceClassification.from_pretrained(model).num_parameters()
+        for model in ("run0/model", taught.model)
+    )
+    expected = {key: figures[key] for key in ("retained", "speedup", "flop_speedup")}
+    expected |= {"teacher_objective": taught.read_results()["objective"]}
+    assert (expected | {"parameters": own, "teacher_parameters": teachers}).items() <= logged.summary.items()
+    assert None not in (*logged.config.values(), *logged.summary.values())
+    assert (logged.tags, logged.notes) == (["kd", "2"], "One layer")
+
+    copies = [one for one in offline_runs("all") if one.job_type == "teacher"]
+    assert sorted(one.group for one in copies) == ["a", "b"] and copies[0].id != copies[1].id
+    assert losses(copies[0]) == curve(taught)
+    assert (copies[0].summary["parameters"], copies[0].config["lr"]) == (teachers, 1e-3)
+    assert copies[0].summary["dev/macro_f1"] == expected["teacher_objective"]
+
+
+def test_a_teacher_that_is_in_the_group_already_is_not_copied(own_task):
+    run("train", "teacher", *own_task(), *WANDB, "max_steps=1")
+    run("train", "run", *own_task(), *WANDB, "max_steps=1", "distill.teacher=teacher")
+    assert [one.job_type for one in offline_runs("run")] == ["train"]
+
+
+def test_baselines_are_in_the_summary():
+    loggers = Loggers.open(RunFolder(Path("run")), LoggerSettings(name="wandb"), {}, "train")
+    loggers.close({"status": "finished", "baselines": {"tfidf": {"dev": {"accuracy": 0.7}}}})
+    assert offline_runs("run")[0].summary["baselines/tfidf/dev/accuracy"] == 0.7
+
+
+class Counter(Callback):
+    """Logs the number of the update in each way that there is."""
+
+    def on_train_batch_end(self, trainer, module, *_):
+        step = trainer.global_step
+        module.log("by/module", float(step))
+        trainer.logger.log_metrics({"by/logger": torch.tensor(step)})
+        trainer.logger.log_metrics({"by/step": step}, step=step)
+        trainer.logger.experiment.summary["seen"] = step
+
+    def on_train_epoch_end(self, trainer, module):
+        module.log("by/epoch", float(trainer.global_step))
+
+    def on_validation_epoch_end(self, trainer, module):
+        module.log_dict({"by/validation": float(trainer.global_step)})
+
+
+def test_a_callbacks_metrics_reach_every_logger_at_their_own_step(own_task):
+    keys = ["logger=wandb", "log_every=2", "max_steps=6", "validate_every=3"]
+    folder = run("train", "run", *own_task(), *keys, f"++callbacks.own._target_={__name__}.Counter")
+    (logged,) = offline_runs("run")
+    steps = {
+        "module": [2, 4, 6],
+        "logger": range(1, 7),
+        "step": range(1, 7),
+        "epoch": [3, 6],
+        "validation": [3, 6],
+    }
+    for way, expected in steps.items():
+        key = f"by/{way}"
+        sent = [(row["step"], row[key]) for row in logged.history if key in row]
+        assert sent == list(curve(folder, key).items()) == [(step, step) for step in expected]
+    assert logged.summary["seen"] == 6
 
 
 def files_with(content, folder="."):
@@ -197,6 +273,7 @@ def test_wandbs_variables_give_way_only_to_keys(own_task, monkeypatch, keys_give
 
 def test_a_project_name_that_wandb_refuses_stops_the_run_at_once(own_task, capsys):
     assert "logger.entity" in refusal(capsys, "train", *own_task(), "logger.project=team/proj", "out=run")
+    assert "1 to 64" in refusal(capsys, "train", *own_task(), f"logger.tags=[{'x' * 65}]", "out=run")
     assert not Path("run").exists()
 
 
