@@ -11,7 +11,7 @@ from bertlab.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_OF_SWEEPS = ("hydra/launcher", "hydra.launcher", "hydra.sweep", "hydra.sweeper")
+_OF_SWEEPS = ("hydra/launcher", "hydra.launcher", "hydra.sweeper")
 _UNUSED = (
     "hydra.verbose",
     "hydra.job_logging",
