@@ -21,5 +21,6 @@ search:
 number: null
 
 hydra:
+  output_subdir: null
   sweep:
     subdir: .

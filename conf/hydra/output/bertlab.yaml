@@ -5,4 +5,3 @@ run:
 sweep:
   dir: ""
   subdir: ""
-output_subdir: null # a run has its own config.yaml
