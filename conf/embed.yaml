@@ -1,5 +1,5 @@
 defaults: [common/input, common/inference, _self_]
-checkpoint: null   # any encoder: a run, a model folder, a Hub id or a foreign checkpoint
+checkpoint: null   # any encoder: a run, an export, a model folder, a Hub id or a foreign checkpoint
 input: null        # a table with text_a and optional text_b, any other table of texts, or plain lines
 out: null          # the folder to write; it must be new or empty
 pooling: auto      # pooler, mean or first; auto is the model's own pooling, else the mean

@@ -11,7 +11,7 @@ defaults:
   - experiment: null
   - debug: null
 
-checkpoint: null        # a run, model folder, Hub id or foreign checkpoint; a run brings its task and data
+checkpoint: null        # a run, export, model folder, Hub id or foreign checkpoint; a run brings task and data
 checkpoint_labels: null # the task's names for the checkpoint's outputs, in order, where its own differ
 split: dev              # what to score: dev, test, train or holdout
 batch_size: 32          # examples at a time, over all processes

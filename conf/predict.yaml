@@ -1,5 +1,5 @@
 defaults: [common/input, common/inference, _self_]
-checkpoint: null   # a run, a model folder, a Hub id or a foreign checkpoint
+checkpoint: null   # a run, an export, a model folder, a Hub id or a foreign checkpoint
 input: null        # a table in any format that training reads, or plain lines
 out: null          # a .csv or .jsonl file, or a folder; default: a new one under outputs/
 format: null       # jsonl or csv; default: by the name of out, else jsonl

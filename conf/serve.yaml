@@ -1,5 +1,5 @@
 defaults: [common/inference, _self_]
-checkpoint: null        # a run, a model folder, a Hub id or a foreign checkpoint
+checkpoint: null        # a run, an export, a model folder, a Hub id or a foreign checkpoint
 index: null             # a passage cache to answer from
 pooling: null           # auto, pooler, mean or first: serve vectors, as for a model without a task head
 max_length: null        # tokens per input; default: as in training

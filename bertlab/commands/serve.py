@@ -52,7 +52,8 @@ def run(settings: ServeSettings) -> None:
 def service_for(settings: ServeSettings) -> "Service":
     from bertlab.inference.embedder import Embedder
     from bertlab.inference.predictor import load_text_model
-    from bertlab.interop.load import open_model
+    from bertlab.interop.exported import ExportedModel
+    from bertlab.interop.load import open_checkpoint
     from bertlab.runs.publishing import public_name
     from bertlab.serving.service import Service
 
@@ -60,11 +61,13 @@ def service_for(settings: ServeSettings) -> "Service":
     options = settings.model_dump(include={"precision", "batch_size", "max_length"})
     options["device"] = settings.accelerator
     name, limits = public_name(checkpoint), (settings.max_inputs, settings.max_tokens)
-    if not settings.pooling and open_model(checkpoint).head is not None:
+    stored = open_checkpoint(checkpoint)
+    if not settings.pooling and stored.head is not None:
         return Service(load_text_model(checkpoint, index=settings.index, **options), name, *limits)
     if settings.index:
         raise UserError(f"index= is for a model with separated layers, and {name} is served for its vectors.")
-    embedder = Embedder(checkpoint, pooling=settings.pooling or "auto", normalize=False, **options)
+    normalize = None if isinstance(stored, ExportedModel) else False  # Each request says, if it can.
+    embedder = Embedder(checkpoint, pooling=settings.pooling or "auto", normalize=normalize, **options)
     return Service(embedder.pipeline, name, *limits)
 
 

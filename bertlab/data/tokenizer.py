@@ -109,8 +109,8 @@ class InputEncoder:
         self._tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        (self._alone,) = _read_template(tokenizer("a", return_token_type_ids=True))
-        self._first, self._second = _read_template(tokenizer("a", "a", return_token_type_ids=True))
+        (self._alone,) = _read_template(self._tokenizer.encode("a"))
+        self._first, self._second = _read_template(self._tokenizer.encode("a", "a"))
         specials = frozenset(
             token
             for slot in (self._alone, self._first, self._second)
@@ -231,11 +231,10 @@ def encodable(text: str) -> str:
     return text
 
 
-def _read_template(probe: Any) -> list[_Slot]:
+def _read_template(probe: Encoding) -> list[_Slot]:
     """Learn where a tokenizer puts its special tokens from what it made of short texts."""
-    owners: list[int | None] = probe.sequence_ids()
-    types = probe["token_type_ids"]
-    tokens = list(zip(probe["input_ids"], types, strict=True))
+    owners, types = probe.sequence_ids, probe.type_ids
+    tokens = list(zip(probe.ids, types, strict=True))
     starts = [owners.index(text) for text in (0, 1) if text in owners]
     return [
         _Slot(

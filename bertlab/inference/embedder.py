@@ -1,33 +1,35 @@
 """`bertlab.embed`: sentence and token vectors from any encoder."""
 
+from __future__ import annotations
+
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast, get_args
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from bertlab.data.batch import Batch, pad, starts_of, to_device
 from bertlab.data.features import Encoded
 from bertlab.data.tokenizer import Budgets, InputEncoder
 from bertlab.errors import UserError, counted, did_you_mean
 from bertlab.inference.pipeline import Pipeline, each_input
-from bertlab.interop.load import open_model
-from bertlab.models.encoder import BareEncoder
-from bertlab.models.io.load import longest_input
-from bertlab.models.io.sentence_transformers import SentenceRecipe, add_lower_casing, sentence_recipe
+from bertlab.inference.runners import ExportRunner, precision_for
+from bertlab.interop.exported import ExportedModel, VectorRecipe
+from bertlab.interop.load import open_checkpoint
 from bertlab.models.io.stored import StoredModel
-from bertlab.models.pooling import SentenceHead
 from bertlab.tasks.base import OutputKind
 from bertlab.tasks.setup import own_length
-from bertlab.training.evaluation import Runner
-from bertlab.training.runtime.precision import Precision
-from bertlab.training.runtime.world import choose_device
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bertlab.models.io.sentence_transformers import SentenceRecipe
+    from bertlab.models.pooling import SentenceHead
+    from bertlab.training.runtime.precision import Precision
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +77,53 @@ class Embedder:
         if batch_size < 1:
             raise UserError(f"batch_size={batch_size} should be at least 1.")
         self.checkpoint = os.path.expanduser(checkpoint)  # noqa: PTH111 (it may be a Hub id)
-        stored = open_model(self.checkpoint)
+        stored = open_checkpoint(self.checkpoint)
+        number_format = precision_for(stored, device, precision)
+        if isinstance(stored, ExportedModel):
+            self._open_export(stored, pooling, layer, normalize, max_length, batch_size)
+        else:
+            assert number_format is not None
+            self._open_network(stored, pooling, layer, normalize, max_length, batch_size, number_format)
+        self.pipeline.task = task = self.pipeline.task.with_prompt(prompt_name)
+        self.pipeline.chunk_size = batch_size * _BATCHES_PER_CHUNK
+        self.prompt, self.width, self.max_length = task.prompt, task.width, self.pipeline.encoder.max_length
+
+    def _open_export(
+        self,
+        stored: ExportedModel,
+        pooling: Pooling,
+        layer: int,
+        normalize: bool | None,
+        max_length: int | None,
+        batch_size: int,
+    ) -> None:
+        own, tokenizer = stored.vector_recipe, stored.tokenizer()
+        if pooling != "auto" or layer != -1:
+            raise _not_in_graph(f"layer={layer}" if pooling == "auto" else f"pooling={pooling}")
+        if normalize is False and own.normalizes:
+            raise _not_in_graph("normalize=false")
+        encoder = _input_encoder(stored, tokenizer, max_length or stored.manifest.input_length)
+        self.pooling, self.layer, self.normalize = "auto", layer, bool(normalize or own.normalizes)
+        self.token_width = 0  # Its graph gives no token vectors.
+        task = VectorTask(None, own, own.width, is_unit=self.normalize)
+        self.pipeline = Pipeline(task, tokenizer, encoder, ExportRunner(stored, batch_size))
+
+    def _open_network(
+        self,
+        stored: StoredModel,
+        pooling: Pooling,
+        layer: int,
+        normalize: bool | None,
+        max_length: int | None,
+        batch_size: int,
+        number_format: Precision,
+    ) -> None:
+        import torch
+
+        from bertlab.inference.network_runner import NetworkRunner
+        from bertlab.models.encoder import BareEncoder
+        from bertlab.models.io.sentence_transformers import add_lower_casing, sentence_recipe
+
         tokenizer, depth = stored.tokenizer(), stored.config.num_hidden_layers
         if not -depth - 1 <= layer <= depth:
             raise UserError(f"layer={layer}, but the model has the layers 0 (its embeddings) to {depth}.")
@@ -85,7 +133,6 @@ class Embedder:
             add_lower_casing(tokenizer)
         if own and max_length is None:
             max_length = own_length(stored, own.max_length)
-        number_format = Precision.choose(str(precision), choose_device(device))
         encoder = _input_encoder(stored, tokenizer, max_length)
         self.network = BareEncoder(stored, tokenizer, self.layer)
         self.network.to(number_format.device, number_format.weights)
@@ -94,13 +141,12 @@ class Embedder:
         if normalize is not None:
             head.set_normalizing(normalize)
         head.to(number_format.device, torch.float32).eval()
-        task = VectorTask(head, own).with_prompt(prompt_name)
-        runner = Runner(partial(self.network, first_only=task.first_only), number_format, batch_size)
+        task = VectorTask(head, own, head.width, is_unit=head.normalizes)
+        network = partial(self.network, first_only=task.first_only)
+        runner = NetworkRunner(network, number_format, batch_size, module=self.network.network)
         self.pipeline = Pipeline(task, tokenizer, encoder, runner)
-        self.pipeline.chunk_size = batch_size * _BATCHES_PER_CHUNK
         self.pooling = "pooler" if self.network.pooler in list(head.layers) else "+".join(head.modes)
-        self.normalize, self.prompt, self.max_length = head.normalizes, task.prompt, encoder.max_length
-        self.width, self.token_width = head.width, stored.config.hidden_size
+        self.normalize, self.token_width = head.normalizes, stored.config.hidden_size
 
     def embed(self, inputs: Iterable[Input], *, prompt_name: str | None = None) -> np.ndarray:
         """float32, [inputs, width]. A lone text counts as a list of one."""
@@ -116,15 +162,19 @@ class Embedder:
         """Each input's vector and, if asked for, its token vectors: in order, and in bounded memory."""
         pipeline = self.pipeline
         if tokens:
+            if isinstance(runner := pipeline.runner, ExportRunner):
+                raise _not_in_graph("tokens=true")
             pipeline = copy(pipeline)
             pipeline.task = replace(pipeline.task, keeps_tokens=True)
-            pipeline.runner = replace(pipeline.runner, network=partial(self.network, first_only=False))
+            pipeline.runner = replace(cast(Any, runner), network=partial(self.network, first_only=False))
             pipeline.chunk_size = pipeline.runner.batch_size * _BATCHES_PER_CHUNK_WITH_TOKENS
         task = pipeline.task.with_prompt(prompt_name)
         return pipeline.results((task.example_from(one, n) for n, one in enumerate(each_input(inputs))), task)
 
     def _plain_head(self, pooling: Pooling, hidden_size: int) -> SentenceHead:
         """Not the pooler by default: unless a task has tuned it, it only says which sentence comes next."""
+        from bertlab.models.pooling import SentenceHead
+
         head = SentenceHead(["first" if pooling in ("first", "pooler") else "mean"], hidden_size)
         if pooling == "pooler":
             if self.network.pooler is None:
@@ -139,11 +189,13 @@ class Embedder:
 class VectorTask:
     """Embedding as a pipeline's task. An example is two texts, and the network's logits are its states.
 
-    A row's target is the number of its leading tokens that the pooling leaves out.
+    A row's target, and its `unpooled`, is the number of its leading tokens that the pooling leaves out.
     """
 
-    head: SentenceHead
-    recipe: SentenceRecipe | None
+    head: SentenceHead | None  # None for an export, whose graph gives the vectors.
+    recipe: SentenceRecipe | VectorRecipe | None
+    width: int
+    is_unit: bool  # Whether the vectors have length 1.
     prompt_name: str | None = None
     keeps_tokens: bool = False
     output: OutputKind = "vectors"
@@ -160,7 +212,12 @@ class VectorTask:
     @property
     def first_only(self) -> bool:
         """Whether the network need give only each input's first token."""
-        return self.head.modes == ("first",) and self.pools_prompt and not self.keeps_tokens
+        return (
+            self.head is not None
+            and self.head.modes == ("first",)
+            and self.pools_prompt
+            and not self.keeps_tokens
+        )
 
     def with_prompt(self, name: str | None) -> Self:
         prompts = self.recipe.prompts if self.recipe else {}
@@ -197,16 +254,21 @@ class VectorTask:
             tokens = encoder.join(first[: kept[0]], second[: kept[1]] if is_pair else None)
             is_cut = len(first) > kept[0] or len(second) > kept[1]
             skipped = min(unpooled, len(tokens.input_ids) - 1)  # One is left, also after a cut.
-            encoded.append(Encoded({}, [{**tokens._asdict(), "target": skipped}], is_cut))
+            encoded.append(
+                Encoded({}, [{**tokens._asdict(), "target": skipped, "unpooled": skipped}], is_cut)
+            )
         return encoded
 
-    @torch.inference_mode()
     def vectors(self, states: Tensor, batch: Batch) -> Tensor:
         """[tokens, hidden], or [inputs, hidden] with `first_only`, to [inputs, width]."""
+        import torch
+
         lengths = np.ones(len(batch), int) if self.first_only else batch.inputs.lengths
         places = np.arange(lengths.max())
         mask = (places >= batch.targets.numpy()[:, None]) & (places < lengths[:, None])
-        return self.head(pad(states.float(), lengths, 0), to_device(mask, states.device))
+        assert self.head is not None
+        with torch.inference_mode():
+            return self.head(pad(states.float(), lengths, 0), to_device(mask, states.device))
 
     def per_row(self, logits: Tensor, batch: Batch) -> list[tuple[np.ndarray, np.ndarray | None]]:
         vectors = self.vectors(logits, batch).cpu().numpy()
@@ -215,9 +277,20 @@ class VectorTask:
         tokens = np.split(logits.float().cpu().numpy(), starts_of(batch.inputs.lengths)[1:])
         return list(zip(vectors, tokens, strict=True))
 
+    def row_output(self, logits: np.ndarray) -> tuple[np.ndarray, None]:
+        (vector,) = logits
+        return vector / max(float(np.linalg.norm(vector)), 1e-12) if self.is_unit else vector, None
+
     def decode(self, example: Encoded, outputs: Sequence[Any]) -> EmbeddedText:
         ((vector, tokens),) = outputs
         return EmbeddedText(vector, tokens, example.truncated)
+
+
+def _not_in_graph(option: str) -> UserError:
+    return UserError(
+        f"An export gives only the vectors that its graph makes. For {option}, use the model that it was "
+        "made from."
+    )
 
 
 def _input_encoder(stored: StoredModel, tokenizer: Any, max_length: int | None) -> InputEncoder:
@@ -225,7 +298,7 @@ def _input_encoder(stored: StoredModel, tokenizer: Any, max_length: int | None) 
         if max_length not in (None, length := stored.recipe.max_length):
             raise UserError(f"A decomposed model keeps its layout: max_length must be {length}.")
         return InputEncoder(tokenizer, length, Budgets(layout.first_budget, layout.second_budget))
-    limit = longest_input(stored.config)
+    limit = stored.longest_input
     if max_length and limit and max_length > limit:
         raise UserError(f"max_length={max_length}, but this model takes at most {limit} tokens.")
     usual = min(_USUAL_LENGTH, limit or _USUAL_LENGTH)

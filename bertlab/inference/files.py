@@ -1,5 +1,7 @@
 """A loaded model between files: what `bertlab predict`, `index`, `ask` and `embed` do."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -7,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import tee
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tqdm import tqdm
 
@@ -22,11 +24,13 @@ from bertlab.inference.cache.shortlist import PassageList
 from bertlab.inference.cache.store import Entry, StateType
 from bertlab.inference.embedder import Embedder
 from bertlab.inference.predictor import Predictor, with_distinct_ids
-from bertlab.inference.transcriber import Transcriber
 from bertlab.inference.writers import with_kept_columns, write_embeddings, write_predictions
 from bertlab.tasks.ranking.collection import read_corpus, read_queries
 from bertlab.tasks.splits import with_columns
 from bertlab.training.runtime.process import tune_for_work
+
+if TYPE_CHECKING:
+    from bertlab.inference.transcriber import Transcriber
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from bertlab.data.batch import Batch
-from bertlab.data.features import Encoded, Row, chunked, collate
+from bertlab.data.features import Encoded, Row, chunked
 from bertlab.data.tokenizer import InputEncoder, unknown_token_warnings
 from bertlab.errors import UserError
+from bertlab.inference.runners import RowRunner
 from bertlab.tasks.base import OutputKind
-from bertlab.training.evaluation import Runner
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ class Codec(Protocol):
     def input_count(self, example: Any) -> int: ...
     def encode(self, examples: Sequence[Any], encoder: InputEncoder) -> list[Encoded]: ...
     def per_row(self, logits: Any, batch: Batch) -> Sequence[Any]: ...
+    def row_output(self, logits: np.ndarray) -> Any: ...
     def decode(self, example: Encoded, outputs: Sequence[Any]) -> Any: ...
 
 
@@ -37,7 +38,7 @@ TaskT = TypeVar("TaskT", bound=Codec)
 
 
 class Pipeline(Generic[TaskT]):
-    def __init__(self, task: TaskT, tokenizer: Any, encoder: InputEncoder, runner: Runner) -> None:
+    def __init__(self, task: TaskT, tokenizer: Any, encoder: InputEncoder, runner: RowRunner) -> None:
         self.task, self.tokenizer, self.encoder, self.runner = task, tokenizer, encoder, runner
         self.chunk_size = runner.batch_size * BATCHES_PER_CHUNK
         self.truncated = 0  # How many examples have been cut so far.
@@ -54,8 +55,7 @@ class Pipeline(Generic[TaskT]):
                 yield self.decode(task, example, outputs)
 
     def outputs(self, rows: Sequence[Row]) -> list[Any]:
-        lengths = np.array([self._sort_key(row) for row in rows])
-        return self.runner.outputs(lengths, lambda some: collate([rows[n] for n in some]), self.task.per_row)
+        return self.runner.row_outputs(rows, self.task)
 
     def decode(self, task: Codec, example: Encoded, outputs: Sequence[Any]) -> Any:
         return task.decode(example, outputs)
@@ -67,9 +67,6 @@ class Pipeline(Generic[TaskT]):
             for warning in unknown_token_warnings(counts, "these inputs"):
                 self._has_warned = True
                 log.warning("%s", warning)
-
-    def _sort_key(self, row: Row) -> int:
-        return len(row["input_ids"])
 
 
 def by_example(examples: Iterable[Encoded], outputs: Iterable[Any]) -> Iterator[list[Any]]:

@@ -1,16 +1,17 @@
 """`bertlab.load`: a trained model, ready for new input."""
 
+from __future__ import annotations
+
 import heapq
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bertlab.data.batch import PackedBatch
 from bertlab.data.columns import candidates, joined, plain
 from bertlab.data.features import Encoded, Row, chunked
 from bertlab.data.rows import BrokenRow
@@ -20,19 +21,19 @@ from bertlab.inference.cache.indexer import Indexer
 from bertlab.inference.cache.shortlist import CachedPassages, PassageList
 from bertlab.inference.cache.store import Entry, Passage, PassageCache, StateType
 from bertlab.inference.pipeline import Codec, Pipeline, each_input
-from bertlab.inference.transcriber import Transcriber
-from bertlab.interop.load import open_model
-from bertlab.models.decomposed.network import DecomposedNetwork, Segment
-from bertlab.models.io.load import build_network, trained_model
-from bertlab.models.io.sentence_transformers import scores_by_sigmoid
+from bertlab.inference.runners import ExportRunner, RowRunner, precision_for
+from bertlab.interop.exported import ExportedModel
+from bertlab.interop.load import open_checkpoint
+from bertlab.models.decomposed.layout import Segment
 from bertlab.models.io.stored import StoredModel
 from bertlab.tasks.base import RankingKey, TextTask
 from bertlab.tasks.calibration import Calibration, sigmoid
 from bertlab.tasks.registry import task_of
 from bertlab.tasks.setup import stored_input_encoder
-from bertlab.training.evaluation import Runner
-from bertlab.training.runtime.precision import Precision
-from bertlab.training.runtime.world import choose_device
+
+if TYPE_CHECKING:
+    from bertlab.inference.transcriber import Transcriber
+    from bertlab.training.runtime.precision import Precision
 
 log = logging.getLogger(__name__)
 
@@ -49,16 +50,19 @@ def load(
     precision: str | int = 32,
     batch_size: int = 32,
     max_length: int | None = None,
-) -> "Predictor | Transcriber":
-    """Load a run, a model folder or a Hub model. `index` is a passage cache to answer from."""
+) -> Predictor | Transcriber:
+    """Load a run, an export, a model folder or a Hub model. `index` is a passage cache to answer from."""
     if batch_size < 1:
         raise UserError(f"batch_size={batch_size} should be at least 1.")
-    stored = open_model(os.path.expanduser(checkpoint))  # noqa: PTH111 (it may be a Hub id)
+    stored = open_checkpoint(os.path.expanduser(checkpoint))  # noqa: PTH111 (it may be a Hub id)
     task = task_of(stored, os.fspath(checkpoint))
-    number_format = Precision.choose(str(precision), choose_device(device))
+    number_format = precision_for(stored, device, precision)
     if not isinstance(task, TextTask):
         if index is not None or max_length is not None:
             raise UserError(f"{checkpoint} is a speech model, which has no passage cache and no max_length.")
+        from bertlab.inference.transcriber import Transcriber
+
+        assert number_format is not None
         return Transcriber(stored, task, number_format, batch_size)
     predictor = Predictor(stored, task, number_format, batch_size, max_length)
     if index is not None:
@@ -66,7 +70,7 @@ def load(
     return predictor
 
 
-def load_text_model(checkpoint: StrPath, **options: Any) -> "Predictor":
+def load_text_model(checkpoint: StrPath, **options: Any) -> Predictor:
     if not isinstance(model := load(checkpoint, **options), Predictor):
         raise UserError("This command is for text models, and the checkpoint is a speech model.")
     return model
@@ -79,20 +83,27 @@ class Predictor(Pipeline[TextTask]):
         self,
         stored: StoredModel,
         task: TextTask,
-        precision: Precision,
+        precision: Precision | None,
         batch_size: int,
         max_length: int | None,
     ) -> None:
+        """`precision` is None for an export."""
         task, tokenizer = task.for_model(stored).calibrated(Calibration.of(stored)), stored.tokenizer()
         encoder = stored_input_encoder(task, stored, tokenizer, max_length)
-        model = trained_model(stored, task.head)
         self.stored = stored
-        self.network = build_network(model, tokenizer, task.head_kind, stored.decomposition)
-        self.network.to(precision.device, precision.weights)
         self.cache: PassageCache | None = None
         self.cached_passages: CachedPassages | None = None
-        self.has_sigmoid = task.output == "scores" and scores_by_sigmoid(stored)
-        super().__init__(task, tokenizer, encoder, Runner(self.network, precision, batch_size))
+        self.has_sigmoid = task.output == "scores" and stored.has_sigmoid
+        runner: RowRunner
+        if isinstance(stored, ExportedModel):
+            runner = ExportRunner(stored, batch_size)
+        else:
+            from bertlab.inference.network_runner import NetworkRunner
+
+            assert precision is not None
+            self.network = stored.network(task.head, tokenizer).to(precision.device, precision.weights)
+            runner = NetworkRunner(self.network, precision, batch_size, module=self.network)
+        super().__init__(task, tokenizer, encoder, runner)
 
     def predict(self, inputs: Iterable[Any]) -> list[Prediction]:
         """One prediction for each input, in order, as the lines of `predictions.jsonl`.
@@ -187,15 +198,16 @@ class Predictor(Pipeline[TextTask]):
 
     @cached_property
     def indexer(self) -> Indexer:
-        if not isinstance(self.network, DecomposedNetwork):
+        if self.stored.decomposition is None:
             raise UserError(
                 f"{self.stored.location} has no separated layers, so its passages cannot be cached. "
                 "Train it with distill.sep_layers=K."
             )
-        return Indexer(self.network, self.runner, self.stored.location)
+        return Indexer(self.runner, self.stored.location)
 
     def answer_from(self, cache: PassageCache) -> None:
-        self.cache = self.indexer.network.store = cache
+        self.cache = cache
+        self.runner.read_from(cache)
         self.cached_passages = CachedPassages(cache)
 
     def _is_one_pair(self, inputs: Any) -> bool:
@@ -212,19 +224,18 @@ class Predictor(Pipeline[TextTask]):
 
     def _segments_for(self, texts: Sequence[str], cut: set[int]) -> list[Segment]:
         """The cached side of these passages' inputs. `cut` gets the hash of each that loses tokens."""
-        encoder, is_first = self.encoder, self.indexer.network.layout.cached == "first"
+        encoder, is_first = self.encoder, self.task.cached == "first"
         parts = []
         for text, ids in zip(texts, encoder.tokenize(texts), strict=True):
             parts += (own := self.task.cached_parts(ids, encoder))
             if sum(map(len, own)) < len(ids) or own[-1] != ids[len(ids) - len(own[-1]) :]:
                 cut.add(hash(text))
-        rows = [(encoder.join(part, []) if is_first else encoder.join([], part))._asdict() for part in parts]
-        return self.indexer.cached_segments(PackedBatch.of(rows)) if rows else []
-
-    def _sort_key(self, row: Row) -> int:
-        if layout := self.stored.decomposition:  # By passage, so that rows which share one stay close.
-            return row["segment_lengths"][layout.cached == "second"]
-        return super()._sort_key(row)
+        segments = []
+        for part in parts:
+            ids, types, (split, _) = encoder.join(part, []) if is_first else encoder.join([], part)
+            tokens = np.array([ids, types], np.int64)
+            segments.append(Segment(self.task.cached, np.split(tokens, [split], 1)[not is_first].tobytes()))
+        return segments
 
 
 def with_usual_keys(inputs: Iterable[Any], task: TextTask) -> list[Any]:

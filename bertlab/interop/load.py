@@ -9,6 +9,8 @@ from filelock import FileLock
 
 from bertlab import resources
 from bertlab.config.settings import Hints, ModelSettings
+from bertlab.interop.exported import ExportedModel
+from bertlab.interop.onnx.manifest import is_export
 from bertlab.models.io.stored import StoredModel
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder
@@ -19,6 +21,11 @@ log = logging.getLogger(__name__)
 def open_model(location: str) -> StoredModel:
     """A run, a model folder, a Hub id or a foreign checkpoint."""
     return StoredModel.open(_converted_checkpoint(location, Hints()) or location)
+
+
+def open_checkpoint(location: str) -> StoredModel:
+    """For a command that only runs its model, and so takes an export too."""
+    return ExportedModel.open(location) if is_export(location) else open_model(location)
 
 
 def with_converted_weights(settings: ModelSettings) -> ModelSettings:

@@ -58,6 +58,23 @@ class Head:
                 return [outputs[label] for label in self.labels]
         return None
 
+    def output_order(self, stored: StoredModel, labels: Sequence[str] | None = None) -> list[int] | None:
+        """As `order_in`, for a model that must fit. `labels` names its outputs in place of its own names."""
+        if not self.has_named_outputs:
+            return None
+        if self.kind == "sequence" and stored.config.problem_type == MULTI_LABEL and not self.multi_label:
+            raise UserError(f"{stored.location} gives an input several labels. Use task=multilabel.")
+        names = labels or stored.labels
+        order = self.order_in(names)
+        if (len(self.labels) or 1) != len(stored.labels) or (self.labels and order is None):
+            wanted = f"the labels {', '.join(self.labels)}" if self.labels else "one score"
+            raise UserError(
+                f"{stored.location} has the labels {', '.join(names)}, and task={self.task} needs {wanted}. "
+                "If these are the same classes under other names, name them in order in id2label in its "
+                "config.json or, to evaluate it, with checkpoint_labels=[...]."
+            )
+        return order
+
 
 def for_head(config: Any, head: Head, stored: StoredModel | None = None) -> Any:
     from bertlab.models.io.sentence_transformers import sentence_recipe

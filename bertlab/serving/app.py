@@ -69,8 +69,7 @@ def serve(service: Service, limits: Limits, listener: socket.socket) -> None:
         host, port, *_ = listener.getsockname()
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         log.info("Serving %s at http://%s, where /docs lists the routes.", service.name, address)
-        # Passes overlap, and one that ends would restore PyTorch's own choices under the other.
-        with service.pipeline.runner.precision.kernels():
+        with service.pipeline.runner.serving():
             server.run([listener])
     finally:
         signal.signal(signal.SIGTERM, before)

@@ -11,7 +11,6 @@ from functools import partial
 from weakref import ref
 
 import numpy as np
-import torch
 
 from bertlab.data.features import Row
 
@@ -45,9 +44,10 @@ class Batcher:
         batch_size: int,
         cores: int = 1,
         tokens_per_core: float = math.inf,
+        use_cores: Callable[[int], None] = lambda count: None,
     ) -> None:
         """A pass is full once it has `batch_size` rows, or `tokens_per_core` for each of its cores."""
-        self._tokens_per_core = tokens_per_core
+        self._tokens_per_core, self._use_cores = tokens_per_core, use_cores
         self._compute, self._batch_size, self._cores = compute, batch_size, cores
         self._lanes = self._free_lanes = min(cores, _MOST_LANES)
         self._jobs: deque[_Job] = deque()
@@ -91,14 +91,14 @@ class Batcher:
         for thread in self._threads:
             thread.join()
         if self._lanes > 1:
-            torch.set_num_threads(self._cores)  # A new thread would begin with a lane's last count.
+            self._use_cores(self._cores)  # A new thread would begin with a lane's last count.
 
     def _work(self) -> None:
+        used = None
         while turn := self._next_turn():
             batch, lanes = turn
-            cores = self._cores * lanes // self._lanes
-            if self._lanes > 1 and cores != torch.get_num_threads():  # OpenMP counts for each thread apart.
-                torch.set_num_threads(cores)
+            if self._lanes > 1 and used != (cores := self._cores * lanes // self._lanes):
+                self._use_cores(used := cores)
             started = time.monotonic()
             self._run(batch)
             self._end_turn(batch, lanes, time.monotonic() - started)

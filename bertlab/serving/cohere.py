@@ -48,6 +48,8 @@ async def cohere_rerank(body: CohereRerank, service: Served) -> Json:
         | ({"document": documents[index]} if body.return_documents else {})
         for index, score in ranked[: body.top_n]
     ]
+    pairs = zip(best, chunked, strict=True)
+    service.drift.truncated.inc(sum(is_cut and not one.truncated for one, (_, is_cut) in pairs))
     best = [one._replace(truncated=is_cut) for one, (_, is_cut) in zip(best, chunked, strict=True)]
     return reply({"id": str(uuid.uuid4()), "results": results}, best)
 

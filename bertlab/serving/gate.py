@@ -14,6 +14,7 @@ from bertlab.serving.refusal import Refusal
 
 # Neither a probe, a scraper nor a browser's address bar sends a key.
 _OPEN_PATHS = ("/", "/health", "/ping", "/metrics", "/docs", "/openapi.json")
+HAS_KEY = "bertlab.has_key"  # In a request's scope. True for all where the server has no key.
 _HUNG_UP = 499  # As nginx counts it.
 
 
@@ -103,12 +104,12 @@ class Gate:
 
     def _refusal(self, scope: Scope) -> Refusal | None:
         headers, limits = Headers(scope=scope), self._limits
-        if limits.key and not (scope["method"] in ("GET", "HEAD") and scope["path"] in _OPEN_PATHS):
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(
-                key.encode("latin-1"), limits.key.encode()
-            ):
-                return Refusal(401, "This server needs its key, as the header Authorization: Bearer KEY.")
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        scope[HAS_KEY] = not limits.key or (
+            scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), limits.key.encode())
+        )
+        if not (scope[HAS_KEY] or (scope["method"] in ("GET", "HEAD") and scope["path"] in _OPEN_PATHS)):
+            return Refusal(401, "This server needs its key, as the header Authorization: Bearer KEY.")
         if int(headers.get("content-length", 0)) > limits.body_bytes:
             return limits.too_large()
         if scope["method"] == "POST" and self._in_flight >= limits.requests:

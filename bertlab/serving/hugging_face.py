@@ -5,15 +5,15 @@ from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from pydantic import PositiveInt
 
 from bertlab.errors import UserError
-from bertlab.models.pooling import Measure, similarities
+from bertlab.models.kinds import Measure
 from bertlab.serving.dialect import Body, Dialect, Json, Served, Texts, reply
 from bertlab.serving.entities import Aggregation, Strategy
 from bertlab.serving.service import Cut, Result, Service
 from bertlab.tasks.calibration import log_softmax, sigmoid
+from bertlab.tasks.ranking.embedding import similarities_to
 from bertlab.tasks.tagging.tags import OUTSIDE
 
 router = Dialect("text-embeddings-inference and huggingface_hub")
@@ -207,13 +207,12 @@ async def _vectors(service: Service, texts: Any, options: _Embedding) -> tuple[n
 
 async def _similarities(service: Service, source: str, others: list[Any], options: _Embedding) -> Json:
     service.require("vectors")
-    recipe = service.pipeline.task.recipe
-    measure: Measure = recipe.similarity if recipe else "cosine"
+    task = service.pipeline.task
+    measure: Measure = task.recipe.similarity if task.recipe else "cosine"
     if "normalize" not in options.model_fields_set:
-        options = options.model_copy(update={"normalize": measure == "cosine"})
+        options = options.model_copy(update={"normalize": measure == "cosine" or task.is_unit})
     vectors, results = await _vectors(service, [source, *others], options)
-    first, rest = torch.from_numpy(vectors).split([1, len(others)])
-    return reply(similarities(measure, first, rest)[0].tolist(), results)
+    return reply(similarities_to(vectors[0], vectors[1:], measure).tolist(), results)
 
 
 def _tokens(service: Service, text: str, with_specials: bool) -> Iterator[dict[str, Any]]:
@@ -227,7 +226,9 @@ def _tokens(service: Service, text: str, with_specials: bool) -> Iterator[dict[s
     around = service.encoder.join([]).input_ids if with_specials else []
     specials = [
         {"id": one, "text": name, "special": True, "start": None, "stop": None}
-        for one, name in zip(around, service.pipeline.tokenizer.convert_ids_to_tokens(around), strict=True)
+        for one, name in zip(
+            around, map(service.pipeline.tokenizer.backend_tokenizer.id_to_token, around), strict=True
+        )
     ]
     lead = service.encoder.leading_specials
     return chain(specials[:lead], tokens, specials[lead:])
@@ -258,7 +259,10 @@ def _labels(service: Service, result: Result, function: Function | None) -> list
         case _:
             scores = logits
     names = head.labels or service.model.stored.labels
-    return [{"label": names[n], "score": float(scores[n])} for n in np.argsort(-logits, kind="stable")]
+    best, *others = (
+        {"label": names[n], "score": float(scores[n])} for n in np.argsort(-logits, kind="stable")
+    )
+    return [best | ({"abstain": True} if result.prediction.get("abstain") else {}), *others]
 
 
 def _span(prediction: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """bertlab's own routes: the Python API's predictions, questions to a cache, and the server's state."""
 
+import asyncio
 from typing import Annotated, Any
 
-from fastapi import Response
+from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import PositiveInt
 
 from bertlab.resources import VERSION
 from bertlab.serving.dialect import SENT_BACK, Body, Dialect, Json, Served
+from bertlab.serving.gate import HAS_KEY
 from bertlab.serving.refusal import Refusal
 
 router = Dialect("bertlab")
@@ -49,11 +51,15 @@ async def health(service: Served) -> Json:
 
 @router.get("/info")
 async def info(service: Served) -> Json:
+    """`model_sha` is a hash of the weights or the graphs."""
+    model = await asyncio.to_thread(service.pipeline.runner.describe)  # A run's is hashed when first asked.
     limits = {"max_input_length": service.max_length, "max_client_batch_size": service.max_inputs}
-    return Json({"model_id": service.name, "gives": service.kind, **limits, "version": VERSION})
+    outputs = {"gives": service.kind, "labels": service.labels}
+    return Json({"model_id": service.name, **model, **outputs, **limits, "version": VERSION})
 
 
 @router.get("/metrics")
-async def metrics(service: Served) -> Response:
-    """In Prometheus's text format."""
-    return Response(generate_latest(service.metrics), media_type=CONTENT_TYPE_LATEST)
+async def metrics(request: Request, service: Served) -> Response:
+    """In Prometheus's text format. Where there is a key, the counts of inputs and predictions need it."""
+    registries = [service.metrics, *([service.drift.registry] if request.scope[HAS_KEY] else [])]
+    return Response(b"".join(map(generate_latest, registries)), media_type=CONTENT_TYPE_LATEST)

@@ -12,11 +12,13 @@ from bertlab.errors import UserError
 from bertlab.inference.embedder import VectorTask
 from bertlab.inference.pipeline import Codec, Pipeline
 from bertlab.inference.predictor import Predictor, as_answers, best_answers, with_own_ids, with_usual_keys
+from bertlab.serving.drift import Drift
 from bertlab.serving.encoders import CappedEncoder, LeftCuttingEncoder
 from bertlab.serving.refusal import Refusal
 from bertlab.serving.workers import Workers
 from bertlab.tasks import Rank
 from bertlab.tasks.calibration import sigmoid
+from bertlab.tasks.tagging.tags import Scheme
 
 Cut = Literal["right", "left"] | None  # Where an input that is too long loses tokens. None refuses it.
 Decode = Callable[[Encoded, Sequence[Any]], Any]
@@ -48,9 +50,9 @@ class Service:
         self._batch_rows = Histogram(
             "bertlab_batch_rows", "Rows in a pass", registry=self.metrics, buckets=sizes
         )
-        self.workers = Workers(
-            self._compute, batch_size, on_cpu=pipeline.runner.precision.device.type == "cpu"
-        )
+        self.workers = Workers(self._compute, pipeline.runner)
+        self.labels = list(pipeline.task.head.labels) if isinstance(pipeline, Predictor) else []
+        self.drift = Drift(Scheme(self.labels).types if self.kind == "entities" else self.labels)
 
     @property
     def model(self) -> Predictor:
@@ -105,8 +107,10 @@ class Service:
         """[texts, dimensions], and the results that they are from."""
         self.require("vectors")
         task: VectorTask = self.pipeline.task.with_prompt(prompt_name)
-        if dimensions and dimensions > (width := task.head.width):
+        if dimensions and dimensions > (width := task.width):
             raise UserError(f"dimensions={dimensions}, but this model's vectors have {width}.")
+        if task.is_unit and not normalize:
+            raise UserError("This export's graph gives vectors of length 1. Leave out normalize.")
         results = await self.run(texts, cut, task)
         vectors = np.stack([result.prediction.vector[:dimensions] for result in results])
         if normalize:
@@ -169,10 +173,12 @@ class Service:
             return encoded
 
         def result_of(example: Encoded, outputs: Sequence[Any]) -> Result:
-            prediction = decode(example, outputs) if decode else self.pipeline.decode(task, example, outputs)
-            logits = outputs[0] if self.kind in ("classes", "scores") else None
+            prediction = self.pipeline.decode(task, example, outputs)
+            tokens = sum(len(row["input_ids"]) for row in example.rows)
+            self.drift.count(prediction, tokens, truncated=example.truncated)
+            logits = outputs[0][: len(self.labels) or 1] if self.kind in ("classes", "scores") else None
             return Result(
-                prediction, logits, sum(len(row["input_ids"]) for row in example.rows), example.truncated
+                decode(example, outputs) if decode else prediction, logits, tokens, example.truncated
             )
 
         return await self.workers.run(inputs, encode, result_of)

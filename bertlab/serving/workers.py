@@ -14,10 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
 from bertlab.data.features import Encoded, Row, chunked
 from bertlab.inference.pipeline import by_example
+from bertlab.inference.runners import RowRunner
 from bertlab.serving.batching import Batcher
 
 T = TypeVar("T")
@@ -32,11 +32,9 @@ _LONGEST_PAUSE = 0.02  # Seconds, so that long requests advance under a steady s
 
 
 class Workers:
-    def __init__(
-        self, compute: Callable[[Sequence[Row]], Sequence[np.ndarray]], batch_size: int, *, on_cpu: bool
-    ) -> None:
-        share = (torch.get_num_threads(), _TOKENS_PER_CORE) if on_cpu else (1, math.inf)
-        self.short, self.long = Batcher(compute, batch_size, *share), Batcher(compute, batch_size, *share)
+    def __init__(self, compute: Callable[[Sequence[Row]], Sequence[np.ndarray]], runner: RowRunner) -> None:
+        share = runner.cores or 1, _TOKENS_PER_CORE if runner.cores else math.inf, runner.use_cores
+        self.short, self.long = (Batcher(compute, runner.batch_size, *share) for _ in range(2))
         self.short.rival, self.long.rival = self.long, self.short
         self._thread = ThreadPoolExecutor(1, "bertlab-text")
         self._room = asyncio.Semaphore(_MOST_PIECES)

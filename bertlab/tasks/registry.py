@@ -41,6 +41,8 @@ def task_of(stored: StoredModel, given: str) -> "TextTask | Speech":
     if stored.recipe is not None:
         check_stored_task(stored.recipe.task.get("_target_"), Path(given).expanduser())
     task = stored.recipe and create_task(stored.recipe.task)
+    if type(task) is Regression and task.pairs is None:  # The export of a model from elsewhere.
+        return Regression.or_reranking(task.max_length)
     if isinstance(task, TextTask):
         return task
     if stored.is_for_speech:

@@ -27,22 +27,23 @@ def test_the_error_is_near_the_bound_for_its_bits():
     words, noise = torch.randn(2, 8000, 95, generator=generator)
     rotation, spreads = torch.linalg.qr(torch.randn(95, 95, generator=generator))[0], 0.95 ** torch.arange(95)
     states = 5 + 3 * torch.nn.functional.layer_norm(words, [95]).flip(1) + noise * spreads @ rotation
+    states, words, spreads = states.numpy(), words.numpy(), spreads.numpy()
     compression = Compression.from_bytes(Compression.fit(states[:6000], words[:6000]).to_bytes())
     stored = compression.encode(states[6000:], words[6000:])
     assert 19 * len(stored) == states[6000:].nbytes
-    error = (compression.decode(stored, words[6000:]) - states[6000:]).square().sum(1).mean()
+    error = np.square(compression.decode(stored, words[6000:]) - states[6000:]).sum(1).mean()
 
     # Shannon's reverse water-filling: no code of this length does better on a Gaussian.
-    variances, bits = spreads.square(), 8 * len(stored) / 2000
+    variances, bits = spreads**2, 8 * len(stored) / 2000
     level = next(
-        one for one in np.geomspace(1e-4, 1, 999) if (variances / one).log2().clamp(min=0).sum() / 2 <= bits
+        one for one in np.geomspace(1e-4, 1, 999) if np.log2(variances / one).clip(min=0).sum() / 2 <= bits
     )
-    bound = variances.clamp(max=level).sum()
+    bound = variances.clip(max=level).sum()
     assert bound < error < 2.5 * bound
 
 
 def test_a_stored_code_keeps_its_own_rate(monkeypatch):
-    states, words = torch.randn(2, 1000, 90, generator=torch.Generator().manual_seed(0))
+    states, words = torch.randn(2, 1000, 90, generator=torch.Generator().manual_seed(0)).numpy()
     with monkeypatch.context() as earlier:
         earlier.setattr("bertlab.inference.cache.compression.RATIO", 18)
         code = Compression.fit(states, words)
@@ -50,7 +51,7 @@ def test_a_stored_code_keeps_its_own_rate(monkeypatch):
         decoded = code.decode(stored, words)
     reopened = Compression.from_bytes(code.to_bytes())
     assert reopened.encode(states, words) == stored and 18 * len(stored) == states.nbytes
-    assert torch.equal(reopened.decode(stored, words), decoded)
+    assert np.array_equal(reopened.decode(stored, words), decoded)
 
 
 def test_a_compressed_cache_answers_nearly_as_an_exact_one(student):

@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import bertlab
 from bertlab.serving import dialect
 from bertlab.serving.batching import Batcher
+from bertlab.tasks import Classification
 from tests import tiny
 from tests.running import finish, refusal, run, start
 
@@ -106,7 +108,7 @@ def test_a_cross_encoder_from_elsewhere_ranks_lists_as_in_python(serve, models):
 
 
 @pytest.mark.parametrize("cores", [2], indirect=True)
-def test_a_lone_request_has_all_cores_and_several_run_side_by_side(cores):
+def test_a_lone_request_has_all_cores_and_several_run_side_by_side(cores, models):
     passes, release, both = [], threading.Event(), threading.Barrier(2, timeout=120)
 
     def compute(rows):
@@ -114,7 +116,7 @@ def test_a_lone_request_has_all_cores_and_several_run_side_by_side(cores):
         (release.wait if rows[0]["input_ids"] == [0] else both.wait)(120)
         return [row["input_ids"][0] for row in rows]
 
-    batcher = Batcher(compute, 32, cores)
+    batcher = Batcher(compute, 32, cores, use_cores=bertlab.load(models["classes"]).runner.use_cores)
     lone = batcher.submit([{"input_ids": [0]}] * 6)
     until(lambda: passes)
     several = [batcher.submit([{"input_ids": [number]}]) for number in range(1, 9)]
@@ -145,6 +147,45 @@ def test_every_request_gets_its_own_outputs_or_its_own_error(seed, cores):
     assert batcher.is_alive
     batcher.close()
     assert replies == [ZeroDivisionError if 0 in one else [1 / n for n in one] for one in requests]
+
+
+def counts_of(server, name, **options):
+    families = text_string_to_metric_families(server.get("/metrics", **options).text)
+    samples = (one for family in families for one in family.samples if one.name == name)
+    return {next(iter(one.labels.values()), None): one.value for one in samples}
+
+
+@pytest.mark.parametrize("kind", ["classes", "labels", "entities"])
+def test_the_metrics_count_what_was_predicted(serve, kind):
+    server, rng = serve(kind, "max_length=16"), Random(0)
+    texts = [tiny.sentence(rng, 30) for _ in range(12)]
+    lines = server.post("/predictions", json={"inputs": texts}).json()
+    answers = [[line["prediction"]] if kind == "classes" else line["prediction"] for line in lines]
+    expected = Counter(one["type"] if kind == "entities" else one for some in answers for one in some)
+    assert +Counter(counts_of(server, "bertlab_predictions_total")) == expected != {}
+    assert metric(server, "bertlab_confidence_sum") == pytest.approx(sum(one["confidence"] for one in lines))
+    assert metric(server, "bertlab_truncated_inputs_total") == sum(one["truncated"] for one in lines)
+    assert metric(server, "bertlab_input_tokens_count") == len(texts)
+
+
+def test_an_abstention_is_passed_on_and_counted_for_those_with_the_key(serve, monkeypatch):
+    server, key = serve("classes", key="sesame"), {"headers": {"Authorization": "Bearer sesame"}}
+    decode = Classification.decode
+    monkeypatch.setattr(
+        Classification,
+        "decode",
+        lambda task, one, outputs: decode(task, one, outputs) | {"abstain": one.record["id"] == 1},
+    )
+    replies = server.post("/predict", json={"inputs": [["a cat"], ["a dog"]]}, **key).json()
+    assert [best.get("abstain") for best, *_ in replies] == [None, True]
+    assert counts_of(server, "bertlab_abstentions_total", **key) == {None: 1}
+    assert "maybe" in server.get("/metrics", **key).text and "maybe" not in server.get("/metrics").text
+
+
+def test_info_tells_models_apart_by_their_weights(serve):
+    first, again, other = (serve(kind).get("/info").json() for kind in ("classes", "classes", "scores"))
+    assert first["model_sha"] == again["model_sha"] != other["model_sha"]
+    assert (first["labels"], other["labels"]) == (["no", "maybe", "yes"], [])
 
 
 def test_each_bad_request_gets_its_status_and_cause(serve):

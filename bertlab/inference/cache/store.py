@@ -11,20 +11,18 @@ import os
 import sqlite3
 import threading
 import zlib
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
-import torch
 from filelock import FileLock
-from torch import Tensor
 
 from bertlab.errors import UserError, counted
 from bertlab.inference.cache.compression import Compression
-from bertlab.models.decomposed.network import Segment
+from bertlab.models.decomposed.layout import Segment
 from bertlab.runs import atomic
 
 log = logging.getLogger(__name__)
@@ -33,6 +31,7 @@ CACHE_FORMAT = 2
 FILE_NAME = "passages.sqlite"
 
 StateType = Literal["fp32", "fp16", "int8", "compressed"]
+Words = Callable[[Segment], np.ndarray]  # Its tokens' word vectors, [length, hidden].
 
 _SCHEMA = """
 CREATE TABLE about (settings TEXT NOT NULL);
@@ -62,9 +61,9 @@ class Entry(NamedTuple):
 class PassageCache:
     """States are found by a hash of their tokens, so a passage hits whatever file or id it comes from."""
 
-    def __init__(self, folder: Path, model: str, word_vectors: Tensor) -> None:
-        """`model` is the fingerprint of the model that will use the cache, and `word_vectors` are its own."""
-        self.folder, self._word_vectors = folder, word_vectors
+    def __init__(self, folder: Path, model: str, words: Words) -> None:
+        """`model` is the fingerprint of the model that will use the cache, and `words` are its own."""
+        self.folder, self._words = folder, words
         self._compression: Compression | None = None
         self._lock = threading.RLock()  # A server's threads share the connection.
         self.hits = self.misses = 0
@@ -85,7 +84,7 @@ class PassageCache:
 
     @classmethod
     def create_or_open(
-        cls, folder: Path, model: str, word_vectors: Tensor, checkpoint: str, dtype: StateType | None
+        cls, folder: Path, model: str, words: Words, checkpoint: str, dtype: StateType | None
     ) -> Self:
         if dtype not in (None, *get_args(StateType)):
             raise UserError(f"dtype={dtype} should be fp32, fp16, int8 or compressed.")
@@ -108,7 +107,7 @@ class PassageCache:
                     new.execute(f"PRAGMA page_size = {4096 if dtype == 'compressed' else 16384}")
                     new.executescript(_SCHEMA)
                     new.execute("INSERT INTO about VALUES (?)", [json.dumps(about)])
-        cache = cls(folder, model, word_vectors)
+        cache = cls(folder, model, words)
         if dtype not in (None, cache.dtype):
             raise UserError(
                 f"The cache {folder} holds {cache.dtype} states. Leave out dtype, or use a new folder."
@@ -171,7 +170,7 @@ class PassageCache:
             last = rows[-1][0]
             yield from ((number, self._checked_passage(*row)) for number, *row in rows)
 
-    def add(self, entries: Iterable[Entry], states: Mapping[Segment, Tensor]) -> None:
+    def add(self, entries: Iterable[Entry], states: Mapping[Segment, np.ndarray]) -> None:
         """One transaction, so a passage is never listed without its states.
 
         A known id gets the new text. A new text without an id gets the next free number.
@@ -210,7 +209,7 @@ class PassageCache:
                 self._count_change()
         return removed
 
-    def read(self, segments: Sequence[Segment]) -> dict[Segment, Tensor]:
+    def read(self, segments: Sequence[Segment]) -> dict[Segment, np.ndarray]:
         """Damaged states count as absent, so the model computes them."""
         found = {}
         statement = f"SELECT states, {self._checksum_column} FROM segments WHERE digest = ?"
@@ -225,7 +224,7 @@ class PassageCache:
         self.misses += len(segments) - len(found)
         return found
 
-    def repair(self, states: Mapping[Segment, Tensor]) -> None:
+    def repair(self, states: Mapping[Segment, np.ndarray]) -> None:
         """Store these in place of the damaged ones."""
         log.warning("Recomputed %s in the cache %s.", counted(len(states), "damaged window"), self.folder)
         try:
@@ -245,15 +244,15 @@ class PassageCache:
     def _count_change(self) -> None:
         self._query(f"PRAGMA user_version = {self._query('PRAGMA user_version')[0][0] + 1:d}")
 
-    def _stored_form(self, segment: Segment, states: Tensor) -> bytes:
+    def _stored_form(self, segment: Segment, states: np.ndarray) -> bytes:
         if self.dtype == "compressed":
-            return self._fitted().encode(states.float().cpu(), words_of(segment, self._word_vectors))
+            return self._fitted().encode(states, self._words(segment))
         return _serialised(states, self.dtype)
 
-    def _states_from(self, stored: bytes, segment: Segment) -> Tensor:
+    def _states_from(self, stored: bytes, segment: Segment) -> np.ndarray:
         if self.dtype == "compressed":
-            return self._fitted().decode(stored, words_of(segment, self._word_vectors))
-        return _restored(stored, self.dtype, segment.array.shape[1], self._word_vectors.shape[1])
+            return self._fitted().decode(stored, self._words(segment))
+        return _restored(stored, self.dtype, segment.array.shape[1])
 
     def _fitted(self) -> Compression:
         if self._compression is None:
@@ -326,11 +325,6 @@ def _explaining_faults(folder: Path) -> Iterator[None]:
         raise UserError(f"Cannot use the passage cache {folder / FILE_NAME}: {error}.") from error
 
 
-def words_of(segment: Segment, word_vectors: Tensor) -> Tensor:
-    """[tokens, hidden]"""
-    return word_vectors[segment.array[0].tolist()].float().cpu()
-
-
 def _digest(segment: Segment) -> bytes:
     return hashlib.sha256(segment.tokens).digest()
 
@@ -339,8 +333,7 @@ def text_digest(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="replace")).digest()
 
 
-def _serialised(states: Tensor, dtype: StateType) -> bytes:
-    values = states.float().cpu().numpy()
+def _serialised(values: np.ndarray, dtype: StateType) -> bytes:
     if dtype != "int8":
         return values.astype("<f4" if dtype == "fp32" else "<f2").tobytes()
     # A scale for each channel: BERT has a few channels that are many times larger than the rest.
@@ -348,12 +341,8 @@ def _serialised(states: Tensor, dtype: StateType) -> bytes:
     return scales.tobytes() + np.rint(values / scales).astype(np.int8).tobytes()
 
 
-def _restored(stored: bytes, dtype: StateType, length: int, hidden_size: int) -> Tensor:
-    if dtype == "int8":
-        scales = np.frombuffer(stored, "<f4", hidden_size)
-        values = np.frombuffer(stored, np.int8, offset=scales.nbytes).reshape(length, hidden_size) * scales
-    else:
-        values = (
-            np.frombuffer(stored, "<f4" if dtype == "fp32" else "<f2").reshape(length, hidden_size).copy()
-        )
-    return torch.from_numpy(values)
+def _restored(stored: bytes, dtype: StateType, length: int) -> np.ndarray:
+    if dtype != "int8":
+        return np.frombuffer(stored, "<f4" if dtype == "fp32" else "<f2").reshape(length, -1).copy()
+    scales = np.frombuffer(stored, "<f4", len(stored) // (length + 4))
+    return np.frombuffer(stored, np.int8, offset=scales.nbytes).reshape(length, -1) * scales

@@ -20,7 +20,6 @@ from bertlab.models.architectures.registry import architecture_of, known_archite
 from bertlab.models.decomposed.matching import MATCHING_MODULE, load_matching
 from bertlab.models.decomposed.network import DecomposedNetwork, Decomposition
 from bertlab.models.heads import (
-    MULTI_LABEL,
     Head,
     attach_own_head,
     drop_idle_pooler,
@@ -50,20 +49,7 @@ def trained_model(stored: StoredModel, head: Head, labels: Sequence[str] | None 
             f"{stored.location} has {found}, and task={head.task} needs a {head.kind} head. Fine-tune it "
             f"first: bertlab train task={head.task} model.pretrained={stored.location}"
         )
-    config = for_head(stored.config, head, stored)
-    order = None
-    if head.has_named_outputs:
-        if head.kind == "sequence" and stored.config.problem_type == MULTI_LABEL and not head.multi_label:
-            raise UserError(f"{stored.location} gives an input several labels. Use task=multilabel.")
-        names = labels or stored.labels
-        order = head.order_in(names)
-        if config.num_labels != stored.config.num_labels or (head.labels and order is None):
-            wanted = f"the labels {', '.join(head.labels)}" if head.labels else "one score"
-            raise UserError(
-                f"{stored.location} has the labels {', '.join(names)}, and task={head.task} needs {wanted}. "
-                "If these are the same classes under other names, name them in order in id2label in its "
-                "config.json or, to evaluate it, with checkpoint_labels=[...]."
-            )
+    config, order = for_head(stored.config, head, stored), head.output_order(stored, labels)
     model, new_weights = load_weights(stored, config, head, shortened=False)
     if head.module is not None:
         if head.labels and order != sorted(order or []):

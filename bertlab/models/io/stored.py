@@ -185,6 +185,11 @@ def _model_folder(location: str) -> str:
     run = RunFolder(Path(location))
     if (run.path / SWEEP_FILE).is_file():
         raise UserError(f"{location} is a sweep. Name one of the runs in it, which its report.html ranks.")
+    if (run.path / "export.json").is_file():
+        raise UserError(
+            f"{location} is an export, which predict, embed, index, ask, serve and eval can run. For this, "
+            "name the model that it was made from."
+        )
     if not run.exists() or (run.path / "config.json").is_file():
         return location
     if run.model.is_dir():

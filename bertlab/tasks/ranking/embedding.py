@@ -18,6 +18,7 @@ from bertlab.data.sampler import Drawable
 from bertlab.data.texts import are_lone_texts, has_scored_pairs, read_texts
 from bertlab.data.tokenizer import InputEncoder, Tokens
 from bertlab.errors import UserError
+from bertlab.interop.exported import ExportedModel, VectorRecipe
 from bertlab.interop.load import with_converted_weights
 from bertlab.models.heads import Head
 from bertlab.models.io.stored import StoredModel
@@ -116,23 +117,31 @@ class Embedding(Rank):
         return self.for_model(StoredModel.open(start)) if start else self
 
     def for_model(self, stored: StoredModel, labels: Sequence[str] | None = None) -> Self:
+        if isinstance(stored, ExportedModel):  # Its graph pools, and its tokenizer sees to the case.
+            return self._with_prompts_of(stored.vector_recipe, stored)
         from bertlab.models.io.sentence_transformers import released_pooling, sentence_recipe
 
         if self._predates_chains and not self.pooling and not stored.recipe:
             return self.but(pooling=released_pooling(stored))
         if self.pooling or (chain := sentence_recipe(stored)) is None:
             return self
+        task = self._with_prompts_of(chain, stored).but(lower_case=chain.needs_lower_casing or None)
+        task._chain = chain
+        return task
+
+    def _with_prompts_of(self, chain: SentenceRecipe | VectorRecipe, stored: StoredModel) -> Self:
+        """And with its measure of similarity."""
         own = {name: text for name, text in chain.prompts.items() if text} or None
         prompts = own if self.prompts is None else self.prompts
         if prompts and not chain.pools_prompt:
-            raise chain.refusal("a pooling that leaves out the prompt", "task=embedding")
+            raise UserError(
+                f"{stored.location} has a pooling that leaves out the prompt, which task=embedding cannot "
+                "apply. embed, serve and export can. To train or evaluate the model's bare encoder instead, "
+                "add task=embedding task.pooling=mean (or first)."
+            )
         default = self.default_prompt or chain.default_prompt
-        task = self.but(
-            prompts=prompts,
-            default_prompt=default if default in (prompts or ()) else None,
-            lower_case=chain.needs_lower_casing or None,
-        )
-        task._chain, task._measure = chain, chain.similarity
+        task = self.but(prompts=prompts, default_prompt=default if default in (prompts or ()) else None)
+        task._measure = chain.similarity
         return task
 
     def fitted(self, reader: SplitReader) -> Any:
@@ -245,10 +254,8 @@ class Embedding(Rank):
         return rows, max(map(len, [query, *passages])) > room
 
     def scores_of(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        query, passages = np.split(np.concatenate(outputs), [1])
-        if self._measure in ("cosine", "dot"):
-            return (passages * query).sum(1)
-        return -np.linalg.norm(passages - query, 2 if self._measure == "euclidean" else 1, axis=1)
+        vectors = np.concatenate(outputs)
+        return similarities_to(vectors[0], vectors[1:], self._measure)
 
     def loss_of(self, scores: Tensor, grades: Tensor) -> float:
         return super().loss_of(self._scale * scores, grades)
@@ -348,6 +355,13 @@ class Similarity(Embedding):
             scores.metrics = correlations(["spearman", "pearson"], found, labels)
             scores.metrics["loss"] = defined(_cosent(self._scale * found, labels))
         return scores
+
+
+def similarities_to(vector: np.ndarray, others: np.ndarray, measure: Measure) -> np.ndarray:
+    """[width] and [others, width] to [others]. For the cosine, the vectors must have length 1."""
+    if measure in ("cosine", "dot"):
+        return (others * vector).sum(1)
+    return -np.linalg.norm(others - vector, 2 if measure == "euclidean" else 1, axis=1)
 
 
 def _cosent(scores: Tensor, labels: Tensor) -> Tensor:
