@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# What the Dockerfile installs: enough to predict from an export and to serve it.
+SERVING := bm25s chardet fastapi filelock httptools hydra-core numpy onnxruntime prometheus-client pydantic \
+	pystemmer python-calamine pyyaml rich safetensors tokenizers tqdm uvicorn uvloop
 
-.PHONY: demo test test-all lint docs site lock
+.PHONY: demo test test-all test-image lint docs site lock serve-lock
 
 demo: $(INSTALLED)
 	mkdir -p outputs
@@ -13,6 +16,9 @@ test: $(INSTALLED)
 
 test-all: test
 	$(BIN)/pytest -n 2 --dist loadgroup -m slow $(PYTEST_ARGS)
+
+test-image:
+	$(PYTHON) .ci/image.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -30,6 +36,12 @@ site: $(INSTALLED)
 # Pins what is installed in .venv. A local build tag, such as +cpu, would tie the file to one platform.
 lock:
 	$(BIN)/pip freeze --all --exclude pip --exclude-editable | sed 's/+cpu$$//' | grep -v -i -E '^(nvidia|cuda|triton)' > requirements.lock
+
+# At the versions of requirements.lock, which are those that the tests have seen.
+serve-lock:
+	$(PYTHON) -m venv --clear build/serve
+	build/serve/bin/pip install --quiet --constraint requirements.lock $(SERVING)
+	build/serve/bin/pip freeze > requirements-serve.lock
 
 $(INSTALLED): requirements.lock setup.cfg
 	$(PYTHON) -m venv .venv
