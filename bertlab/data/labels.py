@@ -66,8 +66,14 @@ def _key(spelling: str) -> str:
 class Labels:
     """The classes of a task, in the order of the model's outputs."""
 
-    def __init__(self, names: Sequence[str], aliases: Mapping[str, Sequence[str]] | None = None) -> None:
-        self.names = tuple(map(str, names))
+    def __init__(
+        self,
+        names: Sequence[str],
+        aliases: Mapping[str, Sequence[str]] | None = None,
+        *,
+        is_open: bool = False,
+    ) -> None:
+        self.names, self._is_open = tuple(map(str, names)), is_open
         self._exact = frozenset(self.names)
         self._by_visible = {visible(name): name for name in reversed(self.names)}
         self._by_key = {
@@ -84,11 +90,14 @@ class Labels:
                 return name
         return None if value is None else self._by_key.get(label_key(value))
 
-    def unknown(self, value: object) -> BrokenRow:
+    def unknown(self, value: object) -> str:
+        """The name of a label that is none of these. Only an open set, such as that of `eval`, has any."""
         if _NO_NUMBER.fullmatch(key := label_key(value)) and not key.startswith("#"):
-            return BrokenRow(f"its label is missing (the cell holds {shown(value)})")
+            raise BrokenRow(f"its label is missing (the cell holds {shown(value)})")
+        if self._is_open and not _NO_WORD.fullmatch(key) and as_integer(key) != -1:
+            return visible(str(value))
         known = shown_all(self.names)
-        return BrokenRow(f"the label {shown(value)} was not seen in training, where the labels are {known}")
+        raise BrokenRow(f"the label {shown(value)} was not seen in training, where the labels are {known}")
 
     def __repr__(self) -> str:
         return f"Labels({list(self.names)})"
@@ -147,7 +156,7 @@ def class_in(cell: Any, column: str, text: str, labels: Labels, *, required: boo
         return name
     if not required and (_NO_NUMBER.fullmatch(label_key(value)) or as_integer(value) == -1):
         return None
-    raise labels.unknown(value)
+    return labels.unknown(value)
 
 
 def score_in(cell: Any, column: str, decimal_mark: str) -> float:

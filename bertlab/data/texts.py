@@ -1,7 +1,7 @@
 """Texts and pairs of texts, with a class or a score."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -85,8 +85,8 @@ def text_layout(pairs: bool) -> Layout:
     return replace(LAYOUT, plain_columns=("text", "text_pair") if pairs else ("text",))
 
 
-def survey(reader: SplitReader) -> Survey:
-    """The classes of a train split, sorted, and whether its examples are pairs."""
+def survey(reader: SplitReader, earlier: Sequence[str] = ()) -> Survey:
+    """The classes of a train split and the `earlier` ones, sorted, and whether its examples are pairs."""
     pairs = has_pairs(reader)
 
     def parser_for(header: Header) -> Parser[tuple[str, str]]:
@@ -101,6 +101,8 @@ def survey(reader: SplitReader) -> Survey:
         return parse
 
     counts = LabelCounts()
+    for name in earlier:
+        counts.add(name, "the starting model")
     for spelling, where in reader.aside().parse(LAYOUT, parser_for):
         counts.add(spelling, where)
         if len(counts) > MAX_CLASSES:
