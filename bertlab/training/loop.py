@@ -169,6 +169,8 @@ class Training:
             warnings.filterwarnings("ignore", ".*(LeafSpec|does not have many workers)")
             self._build_trainer(loggers, callbacks).fit(self.learner, self._loader())
         self.learner.to(self.world.device)  # Lightning ends by moving it to the host.
+        if isinstance(self.settings.trainer.get("profiler"), str):  # An object may have a file of its own.
+            log.info("The profiler's report is in %s", self.store.run.log_file)
 
     def _loader(self) -> DataLoader:
         settings, world = self.settings, self.world
