@@ -8,7 +8,8 @@ import numpy as np
 from bertlab.config.settings import EvalSettings
 from bertlab.data.holdout import NO_HASHES, Split, with_overlap
 from bertlab.errors import UserError
-from bertlab.interop.load import open_model
+from bertlab.interop.exported import ExportedModel
+from bertlab.interop.load import open_checkpoint
 from bertlab.models.io.stored import StoredModel
 from bertlab.reports.recording import recording
 from bertlab.runs.folder import RunFolder
@@ -22,14 +23,15 @@ from bertlab.workflows.history import History, Origin
 
 
 def evaluate(settings: EvalSettings, world: World) -> RunFolder:
-    stored = open_model(settings.checkpoint)
+    stored = open_checkpoint(settings.checkpoint)
     chosen = create_task(settings.task) if settings.task else task_of(stored, settings.checkpoint)
     if settings.checkpoint_labels and not chosen.names_outputs:
         raise UserError(f"checkpoint_labels names classes, and task={chosen.name} has none.")
     name = Path(settings.checkpoint).name if Path(settings.checkpoint).exists() else settings.checkpoint
     label = stored.recipe.model if stored.recipe else name
     with recording(settings, world, "eval", chosen.name, label) as record:
-        precision = Precision.choose(settings.precision, world.device)
+        requested = "32" if isinstance(stored, ExportedModel) else settings.precision  # A graph has its own.
+        precision = Precision.choose(requested, world.device)
         (task, network, splits, data), history = _set_up(chosen, stored, settings)
         network.to(world.device, precision.weights)
         record.begin(settings.but(task=task.as_node(), data=data), precision)
