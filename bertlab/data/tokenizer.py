@@ -142,9 +142,9 @@ class InputEncoder:
         return self.max_length - specials
 
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
-        distinct = list(map(encodable, dict.fromkeys(texts)))
-        encodings = self._tokenizer.encode_batch_fast(distinct, add_special_tokens=False)
-        ids = {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
+        distinct = [encodable(text) for text in dict.fromkeys(texts) if text]
+        encodings = self._tokenizer.encode_batch_fast(distinct, add_special_tokens=False) if distinct else []
+        ids = {"": []} | {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
         return [ids[text] for text in texts]
 
     def tokenize_starts(self, texts: Sequence[str], most: int | None = None) -> list[list[int]]:

@@ -1,24 +1,27 @@
 """The application: its routes, its gate, and how each kind of error is answered."""
 
+import json
 import logging
 import math
 import signal
 import socket
 import sys
-from typing import Any
+from typing import Any, get_type_hints
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.requests import ClientDisconnect
 from starlette.routing import Match
-from starlette.types import Scope
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from bertlab.errors import RunError, UserError
 from bertlab.resources import VERSION
 from bertlab.serving import cohere, hugging_face, openai, own
-from bertlab.serving.gate import Gate, Limits
+from bertlab.serving.dialect import SERVICE, Body
+from bertlab.serving.gate import Gate, Limits, hung_up
 from bertlab.serving.refusal import Refusal
 from bertlab.serving.service import Service
 
@@ -30,20 +33,46 @@ _MOST_PROBLEMS = 3  # In one message.
 _SWITCH_SECONDS = 1e-4
 
 
-def build_app(service: Service, limits: Limits) -> FastAPI:
-    app = FastAPI(title="bertlab", version=VERSION, redoc_url=None)
-    app.state.service = service
-    for dialect in _DIALECTS:
-        app.include_router(dialect)
-    # The gate refuses by the stated length, and this by the real one.
-    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=limits.body_bytes)
-    app.add_middleware(Gate, limits=limits, registry=service.metrics, refuse=_refuse)
+class Routes:
+    """Hands a POST straight to its route's function, and all else to FastAPI, which also documents them.
 
-    async def answer(request: Request, error: Exception) -> Response:
-        return _refuse(request.scope, _as_refusal(error, limits))
+    FastAPI's own way to the function takes a tenth of the time that a small model needs for a text.
+    """
 
-    for kind in (Refusal, UserError, RunError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, answer)
+    def __init__(self, service: Service) -> None:
+        self._service, self._app = service, FastAPI(title="bertlab", version=VERSION, redoc_url=None)
+        self._posts: dict[str, tuple[APIRoute, type[Body]]] = {}
+        for dialect in _DIALECTS:
+            self._app.include_router(dialect)
+            for route in dialect.routes:
+                if isinstance(route, APIRoute) and route.methods == {"POST"}:
+                    self._posts[route.path] = route, get_type_hints(route.endpoint)["body"]
+
+        async def answer(request: Request, error: Exception) -> Response:
+            return _refuse(request.scope, _as_refusal(error))
+
+        for kind in (Refusal, HTTPException, Exception):
+            self._app.add_exception_handler(kind, answer)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST" or scope["path"] not in self._posts:
+            await self._app(scope, receive, send)
+            return
+        route, schema = self._posts[scope["path"]]
+        scope["route"] = route
+        try:
+            response = await route.endpoint(await _body(Request(scope, receive), schema), self._service)
+            await response(scope, receive, send)
+        except Exception as error:
+            await _refuse(scope, _as_refusal(error))(scope, receive, send)
+
+
+def build_app(service: Service, limits: Limits) -> ASGIApp:
+    gate = Gate(Routes(service), limits, service.metrics, _refuse)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        await gate(scope | {SERVICE: service}, receive, send)
+
     return app
 
 
@@ -54,6 +83,7 @@ def server_for(service: Service, limits: Limits) -> uvicorn.Server:
         access_log=False,
         lifespan="off",
         ws="none",
+        proxy_headers=False,  # Nothing reads a client's address.
         timeout_graceful_shutdown=math.ceil(limits.seconds),
     )
     return uvicorn.Server(config)
@@ -82,29 +112,38 @@ def _refuse(scope: Scope, refusal: Refusal) -> Response:
     return next(owners, own.router).refuse(refusal)
 
 
-def _as_refusal(error: Exception, limits: Limits) -> Refusal:
+async def _body(request: Request, schema: type[Body]) -> Body:
+    content, kind = await request.body(), request.headers.get("content-type", "").partition(";")[0]
+    # A web page can make a browser send the other types to any server, also to one on its own machine.
+    if not kind.strip().lower().endswith(("/json", "+json")):
+        raise UserError("Send JSON, with the header Content-Type: application/json.")
+    try:
+        return schema.model_validate(json.loads(content))
+    except ValidationError as error:
+        raise UserError(_validation_message(error)) from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"body: JSON decode error ({error})") from None
+
+
+def _as_refusal(error: Exception) -> Refusal:
     match error:
         case Refusal():
             return error
         case UserError():
             return Refusal(422, str(error))
-        case RequestValidationError():
-            return Refusal(422, _validation_message(error))
         case HTTPException():
-            return (
-                limits.too_large() if error.status_code == 413 else Refusal(error.status_code, error.detail)
-            )
-    log.error("A request failed with %s: %s", type(error).__name__, error)
+            return Refusal(error.status_code, error.detail)
+        case ClientDisconnect():
+            return hung_up()
+    log.error("A request failed with %s: %s", type(error).__name__, error, exc_info=error)
     return Refusal(500, str(error) if isinstance(error, RunError) else "The server failed. Its log says why.")
 
 
-def _validation_message(error: RequestValidationError) -> str:
+def _validation_message(error: ValidationError) -> str:
     """Without the input, which may be large."""
-    if isinstance(error.body, bytes):
-        return "Send JSON, with the header Content-Type: application/json."
     problems: dict[Any, dict[str, None]] = {}
     for problem in error.errors()[: 10 * _MOST_PROBLEMS]:
-        place = problem["loc"][1:3] if problem["loc"][1:2] == ("parameters",) else problem["loc"][1:2]
+        place = problem["loc"][:2] if problem["loc"][:1] == ("parameters",) else problem["loc"][:1]
         reason = "this server has no such field" if problem["type"] == "extra_forbidden" else problem["msg"]
         name = ".".join(part[:80] for part in place if isinstance(part, str)) or "body"
         problems.setdefault(name, {})[reason.removeprefix("Value error, ")] = None

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from bertlab.serving.refusal import Refusal
 from bertlab.serving.service import Result, Service
 
+SERVICE = "bertlab.service"  # In a request's scope.
 _ERROR_TYPES = {
     400: "Empty",
     401: "Unauthorized",
@@ -51,7 +52,7 @@ class Json(Response):
         self._parts = _parts(content)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.body = await scope["app"].state.service.workers.joined(self._parts)
+        self.body = await scope[SERVICE].workers.joined(self._parts)
         self.headers["content-length"] = str(len(self.body))
         await super().__call__(scope, receive, send)
 
@@ -114,7 +115,7 @@ def _no_token_ids(given: Any) -> Any:
 
 
 async def _service(request: Request) -> Service:
-    return request.app.state.service
+    return request.scope[SERVICE]
 
 
 Texts = Annotated[str | list[str], BeforeValidator(_no_token_ids)]

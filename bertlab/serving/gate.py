@@ -15,7 +15,7 @@ from bertlab.serving.refusal import Refusal
 # Neither a probe, a scraper nor a browser's address bar sends a key.
 _OPEN_PATHS = ("/", "/health", "/ping", "/metrics", "/docs", "/openapi.json")
 HAS_KEY = "bertlab.has_key"  # In a request's scope. True for all where the server has no key.
-_HUNG_UP = 499  # As nginx counts it.
+_WATCH_AFTER = 0.1  # Seconds. Most requests are answered sooner, and watching them would only cost time.
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Limits:
 
     def too_large(self) -> Refusal:
         return Refusal(413, f"The body is larger than max_body_bytes={self.body_bytes}. Split the request.")
+
+
+def hung_up() -> Refusal:
+    return Refusal(499, "The client has hung up.")  # As nginx counts it.
 
 
 class Gate:
@@ -48,9 +52,6 @@ class Gate:
         ProcessCollector(registry=registry)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
         started, status = time.perf_counter(), 0
 
         async def noting_status(message: Message) -> None:
@@ -74,18 +75,24 @@ class Gate:
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> Refusal | None:
         """Run the route for as long as anyone waits for it. Returns what ended it early, if anything did."""
-        deadline = asyncio.timeout(self._limits.seconds)
-        watchers: list[asyncio.Task[None]] = []
+        deadline, size = asyncio.timeout(self._limits.seconds), 0
+        watchers: list[asyncio.TimerHandle | asyncio.Task[None]] = []
 
         async def watch() -> None:
             await receive()  # After the body, the only message is that the client has gone.
             deadline.reschedule(0)
 
+        def start_watching() -> None:
+            watchers.append(asyncio.create_task(watch()))
+
         async def receive_then_watch() -> Message:
+            nonlocal size
             message = await receive()
+            if (size := size + len(message.get("body", b""))) > self._limits.body_bytes:
+                raise self._limits.too_large()  # A chunked body states no length.
             if not (message.get("more_body") or watchers or deadline.expired()):
                 deadline.reschedule(None)
-                watchers.append(asyncio.create_task(watch()))
+                watchers.append(asyncio.get_running_loop().call_later(_WATCH_AFTER, start_watching))
             return message
 
         try:
@@ -93,7 +100,7 @@ class Gate:
                 await self._app(scope, receive_then_watch, send)
         except TimeoutError:
             if watchers:
-                return Refusal(_HUNG_UP, "The client has hung up.")
+                return hung_up()
             return Refusal(408, f"The body did not arrive within timeout={self._limits.seconds:g} seconds.")
         except asyncio.CancelledError:  # By uvicorn, whose patience after SIGTERM has run out.
             return Refusal(503, "The server is stopping. Send the request again.")
