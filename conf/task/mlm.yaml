@@ -5,7 +5,7 @@ epochs: 1
 batch_size: 256
 micro_batch_size: 32
 data:
-  mix: null              # {SHARDS: WEIGHT, ...}: several corpora, and how many of the rows each gives
+  mix: null              # for eval and benchmark too
 model:
   pretrained: null
 task:

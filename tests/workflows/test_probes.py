@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+import yaml
 
 from bertlab.cli import main
 from bertlab.training.module import Learner
@@ -86,3 +87,11 @@ def test_probes_neither_count_against_a_time_budget_nor_end_the_run_by_diverging
 def test_a_probe_that_cannot_run_is_refused_before_the_first_update(own_task, capsys, overrides, reason):
     assert reason in refusal(capsys, "pretrain", *own_task("mlm"), "logger=csv", "out=run", *overrides)
     assert not Path("run/checkpoints").exists()
+
+
+def test_an_experiment_can_name_probes_of_own_tasks_and_a_mix(save, capsys):
+    save("mine/task/stars.yaml", "# @package _global_\ndefaults: [family/regression]\ntask: {name: stars}\n")
+    save("mine/experiment/mine.yaml", "# @package _global_\nprobes: [stars]\ndata: {mix: {'a,b': 2}}\n")
+    assert main(["pretrain", "--config-dir", "mine", "experiment=mine", "--cfg", "job"]) == 0
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (config["probes"], config["data"]["mix"]) == (["stars"], {"a,b": 2})
