@@ -2,11 +2,14 @@
 
 python benchmarks/serving.py distilbert/distilbert-base-uncased-finetuned-sst-2-english sentences.txt
 
-Each client sends one text at a time. The clients share the machine with the server.
+The checkpoint may be an export. Each client sends one text at a time, on a connection that it keeps. The
+clients share the machine with the server, so they speak plain HTTP: a client library would take several
+times as much of its cores.
 """
 
 import argparse
 import asyncio
+import json
 import re
 import subprocess
 import sys
@@ -15,27 +18,36 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import numpy as np
 import psutil
 
 import bertlab
 from bertlab.training.runtime.process import tune_for_work
 
+_REQUEST = (
+    b"POST /predictions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    b"Content-Length: %d\r\n\r\n%s"
+)
+
 
 async def under_load(address: str, texts: Sequence[str], clients: int) -> tuple[list[Any], list[float]]:
     """Each text's prediction and latency. A request that fails ends the test."""
     predictions, seconds, waiting = [None] * len(texts), [], iter(enumerate(texts))
 
-    async def client(session: aiohttp.ClientSession) -> None:
+    async def client() -> None:
+        reader, writer = await asyncio.open_connection(*address.removeprefix("http://").split(":"))
         for number, text in waiting:
-            started = time.perf_counter()
-            async with session.post("/predictions", json={"inputs": [text]}) as reply:
-                (predictions[number],) = await reply.json()
+            started, body = time.perf_counter(), json.dumps({"inputs": [text]}).encode()
+            writer.write(_REQUEST % (len(body), body))
+            head = await reader.readuntil(b"\r\n\r\n")
+            reply = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+            if not head.startswith(b"HTTP/1.1 200"):
+                raise RuntimeError(reply)
+            (predictions[number],) = json.loads(reply)
             seconds.append(time.perf_counter() - started)
+        writer.close()
 
-    async with aiohttp.ClientSession(address, raise_for_status=True) as session:
-        await asyncio.gather(*(client(session) for _ in range(clients)))
+    await asyncio.gather(*(client() for _ in range(clients)))
     return predictions, seconds
 
 
@@ -45,16 +57,20 @@ def main() -> None:
     parser.add_argument("file", type=Path, help="one text a line, up to its first tab")
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=15, help="one round is off by ten points or so")
+    parser.add_argument("--python", default=sys.executable, help="the server's, as of the serving install")
     options = parser.parse_args()
     texts = [line.split("\t")[0] for line in options.file.read_text("utf-8").splitlines()]
-    command = [sys.executable, "-m", "bertlab", "serve", f"checkpoint={options.checkpoint}", "port=0"]
+    command = [options.python, "-m", "bertlab", "serve", f"checkpoint={options.checkpoint}", "port=0"]
+    started = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            tune_for_work()
-            model = bertlab.load(options.checkpoint)
             address = next(
                 found[0] for line in server.stderr if (found := re.search(r"http://[\d.:]+", line))
             )
+            asyncio.run(under_load(address, texts[:1], 1))
+            print(f"First answer: {time.perf_counter() - started:.1f} s after the start")
+            model = bertlab.load(options.checkpoint)
+            tune_for_work()
             model.predict(texts[:64]), asyncio.run(under_load(address, texts[:64], options.clients))
             shares = []
             for _ in range(options.rounds):
