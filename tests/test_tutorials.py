@@ -71,12 +71,9 @@ def shape(value):
 def test_a_tutorial_ends_with_the_kind_of_reply_that_it_shows(page):
     # In two updates at its own rate, the tagger would only learn to find nothing.
     reply = follow("".join(blocks(page, "sh")).replace("lr=3e-4", "lr=0"))
-    if tables := blocks(page, "latex"):  # Its rows are the same, whatever their scores and order.
-        made, shown = (
-            sorted(re.sub(r"&.*", "", line).strip() for line in table.strip().splitlines())
-            for table in (next(Path().rglob("table.tex")).read_text("utf-8"), tables[-1])
-        )
-        assert made == shown
+    if table := page.read_text("utf-8").partition("```latex\n")[2].partition("```")[0]:
+        made = next(Path().rglob("table.tex")).read_text("utf-8")
+        assert re.sub("&.*", "", made) == re.sub("&.*", "", table)  # All but the scores.
     else:
         assert shape(reply) == shape(json.loads(blocks(page, "json")[-1]))
 
