@@ -19,6 +19,7 @@ data:
   group: null        # a column, such as the customer, whose rows stay on one side of each held-out split
   folds: null        # for cross-validation: the number of folds that train is cut into
   fold: null         # for cross-validation: the fold that is dev, counted from 0
+  out_of_fold: null  # with fit_head, up to 1,000 rows and no dev: score in this many folds, then train on all rows
   overlap: avoid     # allow: a held-out part may have texts that trained the model, and a fold may select its weights
   seed: 0            # the seed of held-out splits and subsamples; apart from `seed`, so that all runs share one dev set
   workers: 0         # processes that assemble batches

@@ -12,7 +12,8 @@ defaults:
   - debug: null
 
 lr: ${oc.select:model.default_lr,2e-5} # the peak learning rate; tasks and small models bring their own
-epochs: 3              # passes over the training data; may be a fraction
+epochs: 3              # passes over the training data; may be a fraction, or auto to follow the data's size
+fit_head: false        # fit the head on the frozen encoder first, score two baselines, and learn when to abstain
 max_steps: null        # optimizer updates; replaces `epochs`, and the schedule spans them
 time_budget: null      # such as 90m or 24h; replaces `epochs`, and the schedule ends on time
 batch_size: 32         # examples per update, over all processes

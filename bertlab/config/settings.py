@@ -51,7 +51,7 @@ def _checked_duration(text: str) -> str:
     return text
 
 
-_USUAL_HOLDOUT = 0.1
+_USUAL_HOLDOUT, _USUAL_EPOCHS = 0.1, 3
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -80,6 +80,14 @@ class ModelSettings(Settings):
     @property
     def label(self) -> str:
         return model_label(self.name, self.base, self.pretrained or self.config)
+
+    @property
+    def is_auto(self) -> bool:
+        return self.name == "auto"
+
+    def settled(self) -> Self:
+        """`model=auto` is MiniLM, unless a better encoder is found for the data."""
+        return self.but(name="minilm") if self.is_auto else self
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -120,6 +128,7 @@ class DataSettings(InputSettings):
     group: Annotated[str | None, Role.SAMPLING | Role.TABLES] = None
     folds: Annotated[Annotated[int, Field(ge=2)] | None, Role.SAMPLING | Role.TABLES] = None
     fold: Annotated[NonNegativeInt | None, Role.SAMPLING | Role.TABLES] = None
+    out_of_fold: Annotated[Annotated[int, Field(ge=2)] | None, Role.SAMPLING] = None
     overlap: Annotated[Literal["avoid", "allow"], Role.SAMPLING] = "allow"
     seed: Annotated[Seed, Role.SAMPLING]
     workers: Annotated[NonNegativeInt, Role.PLACEMENT]
@@ -315,7 +324,8 @@ class TrainSettings(RunSettings):
     schedule: ScheduleSettings
     checkpoints: Annotated[CheckpointSettings, Role.REPORTING]
     lr: NonNegativeFloat
-    epochs: PositiveInt | PositiveFloat
+    epochs: PositiveInt | PositiveFloat | Literal["auto"]
+    fit_head: bool = False
     max_steps: PositiveInt | None
     time_budget: Annotated[str, AfterValidator(_checked_duration)] | None
     batch_tokens: PositiveInt | None
@@ -346,11 +356,21 @@ class TrainSettings(RunSettings):
     def with_selection(self) -> Self:
         """A fold is only scored. Its last weights are taken, unless a holdout chooses or is needed to."""
         data = self.data
+        has_own_dev = data.dev or data.dev_share or data.holdout or data.folds or data.train_size
+        follows_dev = self.select == "best" or self.patience or self.validate_every or self.callbacks
+        if has_own_dev or follows_dev or self.time_budget or not self.fit_head:
+            data = data.but(out_of_fold=None)
         if data.folds and not data.holdout and data.overlap == "avoid":
             if not (self.select == "best" or self.patience or self.distill.sep_layers == "auto"):
-                return self.but(select="last")
+                return self.but(data=data, select="last")
             data = data.but(holdout=_USUAL_HOLDOUT)
         return self.but(data=data, select="best" if self.select == "auto" else self.select)
+
+    def without_recipe(self) -> Self:
+        """For a student, which starts from its teacher, and for a benchmark, which times the usual loop."""
+        epochs = _USUAL_EPOCHS if self.epochs == "auto" else self.epochs
+        data = self.data.but(out_of_fold=None)
+        return self.but(fit_head=False, epochs=epochs, model=self.model.settled(), data=data)
 
     def with_students_schedule(self) -> Self:
         """In a distillation, `lr` and `epochs` are the teacher's wherever the student has its own."""

@@ -17,6 +17,7 @@ from bertlab.errors import UserError, counted
 
 T = TypeVar("T")
 
+FEW_ROWS = 1000  # Up to here a tenth is too small a dev split, and folds are affordable.
 NO_GROUP = 0
 NO_HASHES = np.zeros(0, np.int64)
 _TEXTS, _GROUPS = "texts_also_in_train", "rows_with_a_group_in_train"
@@ -57,6 +58,12 @@ class Split:
         rows = self.rows.select(np.flatnonzero(chosen))
         return Split(name, rows, digest, self.texts[chosen], notes, token_kinds=self.token_kinds)
 
+    def thinned(self, count: int) -> "Split":
+        """At most `count` examples, evenly spread."""
+        if (total := self.example_count) <= count:
+            return self
+        return self.subset(np.isin(np.arange(total), np.arange(count) * total // count), self.name)
+
     def first(self, count: int | None) -> "Split":
         if count is None or count >= self.example_count:
             return self
@@ -89,8 +96,10 @@ class Partition:
         `data.limit` cuts each part afterwards, so that it cannot move an example from one to another.
         """
         data = self.data
+        if data.out_of_fold:
+            return self.unseen(rest.first(data.limit)) if name == "dev" else rest.first(data.limit)
         if data.folds:
-            fold_of = self._folds(rest, data.folds)
+            fold_of = self.folds(rest, data.folds)
             if name == "dev":
                 part = rest.subset(fold_of == data.fold, name)
                 shared = hashlib.sha256(f"{rest.digest} {data.limit}".encode() + fold_of.tobytes())
@@ -111,6 +120,25 @@ class Partition:
                 raise UserError(f"data.train_size={size}, but train has {rest.example_count} examples.")
             rest = rest.subset(stratified(self._classes(rest), count, self._rng()), "train")
         return rest
+
+    def unseen(self, train: Split) -> Split:
+        """The rows that can be scored out of fold."""
+        if (is_seen := np.isin(train.texts, self.seen) & (self.data.overlap == "avoid")).all():
+            raise UserError(
+                f"The model was trained on all of these {train.example_count:,} examples, so none can "
+                "test it. Give new ones as data.dev=FILE."
+            )
+        part = train.subset(~is_seen, "dev")
+        return replace(part, held_out_as=part.digest)
+
+    def suits_folds(self, train: Split) -> bool:
+        """Whether `data.out_of_fold` applies: to few rows, of which enough are new and unlike each other."""
+        train, folds = train.first(self.data.limit), self.data.out_of_fold or 0
+        is_new = ~np.isin(train.texts, self.seen) | (self.data.overlap == "allow")
+        if train.example_count > FEW_ROWS or not is_new.any():
+            return False
+        new = train.subset(is_new, "dev")
+        return len(np.unique(self._units(new, new.example_count // folds, by_passage=False))) >= folds
 
     def _held_out(self, split: Split, name: str, share: float) -> np.ndarray:
         total, classes = split.example_count, self._classes(split)
@@ -135,7 +163,7 @@ class Partition:
         _check_room(units, is_free, count, 1, f"a {name} split")
         return whole_units(units, classes, is_free, count, self._rng())
 
-    def _folds(self, split: Split, folds: int) -> np.ndarray:
+    def folds(self, split: Split, folds: int) -> np.ndarray:
         total, classes = split.example_count, self._classes(split)
         if self.data.group or self.by_passage:
             groups, unit = (_groups(split), "group") if self.data.group else (split.rows.keys, "passage")
@@ -215,8 +243,8 @@ def _check_room(units: np.ndarray, is_free: np.ndarray, wanted: int, parts: int,
         raise UserError(
             f"The starting model or the teacher was trained on {(~is_free).sum():,} of these {len(units):,} "
             f"examples, which leaves too few for {purpose}, whose score they would flatter. Train that run "
-            "with this one's data.* keys, such as data.holdout, or add new examples. To score on them all "
-            "the same, add data.overlap=allow."
+            "with this one's data.* keys, such as data.holdout or data.dev_share=0.1, or add new examples. "
+            "To score on them all the same, add data.overlap=allow."
         )
 
 

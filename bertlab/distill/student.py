@@ -198,7 +198,9 @@ class Student:
         rows = StudentRows(*parts, *[None] * (2 - len(parts))) if has_labels else StudentRows(None, *parts)
         settings = self.run_settings.but(distill=self.settings).with_students_schedule()
         passes = (
-            settings.max_steps * settings.batch_size / len(rows) if settings.max_steps else settings.epochs
+            settings.max_steps * settings.batch_size / len(rows)
+            if settings.max_steps
+            else float(settings.epochs)
         )
         if self.teacher is None or criterion.keep_states or not self.weights.alpha or passes <= 1:
             return rows

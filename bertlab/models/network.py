@@ -47,6 +47,7 @@ class Network(nn.Module):
         self.model = model
         self.head = head
         self.reads_types = reads_types
+        self.appends_state = False  # Whether a sequence's logits are followed by its first token's state.
         self.train(model.training)
 
     @cached_property
@@ -141,7 +142,7 @@ class PlainNetwork(Network):
             return Output(widened(own_head(self.model, rows)), states)
         if self.head == "choice":  # Each option passes as a question of its own, so their number may vary.
             inputs = {name: values[:, None] for name, values in inputs.items()}
-        output = self.model(**inputs, output_hidden_states=bool(keep_states))
+        output = self.model(**inputs, output_hidden_states=bool(keep_states) or self.appends_state)
         states = [unpad(output.hidden_states[number + 1], lengths) for number in keep_states]
         if self.head == "embedding":
             return Output(from_padded(self.model, output[0], inputs["attention_mask"]), states)
@@ -152,6 +153,8 @@ class PlainNetwork(Network):
             return widened(unpad(output.logits, batch.lengths))
         if self.head == "span":
             return widened(unpad(torch.stack([output.start_logits, output.end_logits], -1), batch.lengths))
+        if self.appends_state:
+            return widened(torch.cat([output.logits, output.hidden_states[-1][:, 0]], 1))
         if batch.predicted is None:
             return widened(output.logits)
         tokens = unpad(output[0], batch.lengths)[to_device(batch.predicted, output[0].device)]

@@ -9,9 +9,7 @@ from bertlab.reports.bootstrap import CONFIDENCE, RESAMPLES, Lead
 from bertlab.reports.ranking import CHALLENGERS, GLUE_TASKS, Entry, Glue, Ranking, Spread
 from bertlab.reports.records import RankingMetric, Setting, by_fold
 from bertlab.reports.tables import Cell, Table
-from bertlab.runs.scores import first_few, format_score
-
-BASELINES = {"tfidf": "TF-IDF", "probe": "frozen encoder"}
+from bertlab.runs.scores import BASELINES, first_few, format_score
 
 _COSTS = {
     "retained": ("share of teacher's score", "{:.1%}"),

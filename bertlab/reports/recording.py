@@ -23,7 +23,7 @@ from bertlab.reports.summary import summarise
 from bertlab.runs import atomic, logs
 from bertlab.runs.environment import describe_environment
 from bertlab.runs.folder import RunFolder, folder_at, read_json
-from bertlab.runs.scores import most_confident_mistakes, precision_by_coverage
+from bertlab.runs.scores import most_confident_mistakes, precision_by_coverage, precision_when_answering
 from bertlab.training.criterion import Scores, Trainable
 from bertlab.training.loggers import Loggers, checked_loggers
 from bertlab.training.runtime.memory import peak_memory_mb
@@ -130,6 +130,8 @@ class Recording:
         if coverage := precision_by_coverage(scores.predictions):
             self.results.setdefault("coverage", {})[split] = coverage
             self.results.setdefault("mistakes", {})[split] = most_confident_mistakes(scores.predictions)
+        if answered := precision_when_answering(scores.predictions):
+            self.results.setdefault("answered", {})[split] = answered
         if scores.classes:
             self.results["classes"][split] = scores.classes
             if is_by_class(scores.metrics) and are_exclusive(scores.classes):

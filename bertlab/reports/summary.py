@@ -8,18 +8,21 @@ from typing import Any
 from bertlab.reports.classes import are_exclusive, class_rows, is_by_class
 from bertlab.reports.separation import separation_rows
 from bertlab.reports.tables import printable
-from bertlab.runs.scores import describe_metrics, format_score
+from bertlab.runs.scores import BASELINES, describe_metrics, format_score
 
 _SHOWN_THRESHOLDS = (0.5, 0.7, 0.9, 0.99)
 
 
 def summarise(results: Mapping[str, Any], folder: Path) -> str:
     shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-    rows = [*_score_rows(results), *_cost_rows(results), ("run folder", str(shown))]
+    warnings = [("warning", warning) for warning in results["warnings"]]
+    rows = [warnings.pop(0)] if results.get("learned") is False else []
+    rows += [("recipe", results["recipe"])] if "recipe" in results else []
+    rows += [*_score_rows(results), *_cost_rows(results), ("run folder", str(shown))]
     if results["command"].endswith("train"):
         needs = " data.dev=LABELLED_FILE" * (results["objective_metric"]["name"] == "agreement")
         rows.append(("evaluate", f"bertlab eval {shlex.quote(f'checkpoint={shown}')}{needs}"))
-    rows += [("warning", warning) for warning in results["warnings"]]
+    rows += warnings
     width = max(len(title) for title, _ in rows)
     lines = [
         f"{results['task']} with {results['model']}",
@@ -34,12 +37,17 @@ def _score_rows(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             f"{split} ({results['examples'][split]:,})",
             describe_metrics(metrics) or "predicted; no labels to score",
         )
+        for name, scores in results.get("baselines", {}).items():
+            if scores.get(split):
+                yield f"  baseline: {BASELINES[name]}", describe_metrics(scores[split])
         classes = results["classes"].get(split, {})
         if is_by_class(metrics) or not are_exclusive(classes):
             yield from class_rows(classes)
         yield from _coverage_rows(results.get("coverage", {}).get(split, []))
+        if (answered := results.get("answered", {}).get(split)) is not None:
+            yield f"  not abstaining ({answered['examples']:,})", _with_interval(answered)
     objective = results["objective_metric"]["name"]
-    if selection := results.get("selection"):
+    if (selection := results.get("selection")) and "out_of_fold" not in results:
         best, last = (
             f"{format_score(objective, one['metrics'][objective])} at step {one['step']}"
             for one in (selection["best"], selection["last"])
@@ -61,8 +69,12 @@ def _coverage_rows(table: Sequence[Mapping[str, float]]) -> Iterator[tuple[str, 
     for row in table:
         if row["threshold"] in _SHOWN_THRESHOLDS and row["examples"] != kept:
             kept = row["examples"]
-            shown = describe_metrics({name: row[name] for name in ("coverage", "precision")})
-            yield f"  confidence >= {row['threshold']} ({kept:,})", shown
+            yield f"  confidence >= {row['threshold']} ({kept:,})", _with_interval(row)
+
+
+def _with_interval(row: Mapping[str, float]) -> str:
+    shown = describe_metrics({name: row[name] for name in ("coverage", "precision") if name in row})
+    return f"{shown} ({100 * row['low']:.1f} to {100 * row['high']:.1f})" if "low" in row else shown
 
 
 def _distillation_rows(distillation: Mapping[str, Any], objective: str) -> Iterator[tuple[str, str]]:

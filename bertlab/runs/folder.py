@@ -93,6 +93,11 @@ class RunFolder:
         return self.path / "trained_on.npz"
 
     @property
+    def out_of_fold_file(self) -> Path:
+        """If its model was trained on all rows: each one's outputs from a model that was not."""
+        return self.path / "out_of_fold.npz"
+
+    @property
     def metrics_file(self) -> Path:
         return self.path / "metrics.csv"
 
@@ -161,6 +166,7 @@ class RunFolder:
         outputs = [self.checkpoints, self.model, self.adapter, self.predictions, self.metrics_file]
         series = [self.snapshot(0).parent, self.candidate(0).path.parent, self.lightning_checkpoints]
         others = [self.path / name for name in _OTHER_CONTENTS]
+        others.append(self.out_of_fold_file)
         records = [self.request_file, self.commits_file, self.history_file, self.log_file, self.config_file]
         return [path for path in (self.results_file, *outputs, *series, *others, *records) if path.exists()]
 

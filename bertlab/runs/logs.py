@@ -55,6 +55,17 @@ def shown_for_a_call() -> Iterator[None]:
             logger.setLevel(before)
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For a step that would only repeat its messages. Warnings still show."""
+    before = logging.root.manager.disable
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
 def silence() -> None:
     """For all processes of a run but the first, which would only repeat it."""
     _LOGGER.setLevel(logging.ERROR)

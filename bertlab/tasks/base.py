@@ -89,6 +89,10 @@ class Task(Settings, ABC):
         """`labels` names the model's outputs, if the user has."""
 
     @abstractmethod
+    def score(self, rows: Any, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        """The predictions and metrics of a split."""
+
+    @abstractmethod
     def synthetic_file(self, model: ModelSettings, max_length: int | None, count: int, folder: Path) -> Path:
         """Write a data file of `count` random examples, each as long as the model and the task allow."""
 
@@ -97,6 +101,10 @@ class Task(Settings, ABC):
 
     def derived(self, means: Mapping[str, float]) -> Mapping[str, float]:
         return {}
+
+    def scored(self, rows: Any, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        """`score`, with what bertlab adds to any family's lines."""
+        return self.score(rows, outputs, split)
 
     def as_node(self) -> dict[str, Any]:
         """The inverse of `create_task`."""
@@ -282,7 +290,7 @@ class TextTask(Task):
             "task": self.model_dump(mode="json", exclude={"source", "bundled", "companions", "submission"}),
         }
         if (calibration := Calibration.of(stored)) != Calibration():
-            data["calibration"] = calibration.model_dump(exclude={"format", "fitted_on"})
+            data["calibration"] = calibration.model_dump(exclude={"format", "fitted_on", "familiar"})
         return data
 
     def ranking_key(self, label: str | None) -> RankingKey:
@@ -301,6 +309,10 @@ class TextTask(Task):
         return [tokens[: getattr(encoder.budgets, self.cached)]]
 
     # No family needs to change these.
+
+    def predicted(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        """`decode`, with what bertlab adds to any family's prediction."""
+        return self.decode(example, outputs)
 
     def set_up(self, settings: TrainSettings, seen: np.ndarray) -> TrainingSetup:
         from bertlab.models.io.initialise import StartingPoint

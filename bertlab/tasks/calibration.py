@@ -21,8 +21,9 @@ from bertlab.data.features import Features
 from bertlab.errors import UserError
 from bertlab.models.io.stored import CALIBRATION_FILE, StoredModel
 from bertlab.runs import atomic
+from bertlab.tasks.abstention import Familiar
 
-FILE_NAME, FORMAT = CALIBRATION_FILE, 1
+FILE_NAME, FORMAT = CALIBRATION_FILE, 2
 
 _FOLDS = 5
 _CHANCE_OVERLAP = 0.05  # Short texts such as "Thanks!" stand in every split.
@@ -53,6 +54,8 @@ class Calibration(Settings):
     weight_share: float = 0.0  # How much of each log(weight) is taken off after the temperature.
     thresholds: dict[str, float] = {}  # On the probability of each label.
     fitted_on: str = ""  # A checksum of each row's tokens: 32 bits, in base64.
+    precision_steps: list[tuple[float, float]] = []  # Each precision, with the least confidence that has it.
+    familiar: Familiar | None = None
 
     @classmethod
     def of(cls, stored: StoredModel) -> Self:
@@ -60,7 +63,7 @@ class Calibration(Settings):
         return validate(cls, migrate_calibration(stored.calibration, where), prefix=f"{where}: ")
 
     def write(self, folder: Path) -> None:
-        atomic.write_json(folder / FILE_NAME, self.model_dump(mode="json"))
+        atomic.write_json(folder / FILE_NAME, self.model_dump(mode="json", exclude_none=True))
 
     def renamed(self, find: Callable[[str], str | None]) -> Self:
         """With each class under the name that `find` has for it, if any."""
@@ -88,9 +91,10 @@ class Calibration(Settings):
 
 
 def migrate_calibration(values: dict[str, Any], where: str) -> dict[str, Any]:
-    if values.get("format", FORMAT) != FORMAT:
+    """Format 1 has no `precision_steps` and nothing `familiar`."""
+    if values.get("format", FORMAT) not in (1, FORMAT):
         raise UserError(f"{where} has format {values['format']}, not {FORMAT}. Upgrade bertlab.")
-    return values
+    return values | {"format": FORMAT}
 
 
 def cross_fitted(

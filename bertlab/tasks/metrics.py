@@ -34,11 +34,11 @@ def score_classes(lines: list[dict[str, Any]], names: Sequence[str], split: str,
     counts = Counts(*(torch.from_numpy(one).float() for one in answers.counts()))
     metrics = {
         "accuracy": counts.pooled().recall(),
-        "f1": counts.f1()[-1],
+        "f1": counts.f1()[len(set(names)) - 1],
         "macro_f1": counts.macro_f1(),
         "matthews": counts.matthews(),
     }
-    scores = _scores(lines, metrics, counts, answers.classes, split, advice)
+    scores = _scores(lines, metrics, counts, answers.classes, names, split, advice)
     pairs = Counter((line["label"], line["prediction"]) for line in labelled)
     for name, own in scores.classes.items():
         own["mistaken_for"] = {}
@@ -56,7 +56,7 @@ def score_sets(lines: list[dict[str, Any]], names: Sequence[str], split: str) ->
     counts = answers.counts()
     pooled = counts.pooled()
     metrics = {"f1": pooled.f1(), "precision": pooled.precision(), "recall": pooled.recall()}
-    return _scores(lines, metrics, counts, answers.classes, split)
+    return _scores(lines, metrics, counts, answers.classes, names or answers.classes, split)
 
 
 def correlations(names: Iterable[str], predicted: Any, true: Any) -> dict[str, float | None]:
@@ -86,6 +86,7 @@ def _scores(
     metrics: Mapping[str, Any],
     counts: Counts,
     names: Sequence[str],
+    known: Sequence[str],  # The model's own, among the names.
     split: str,
     advice: str = "",
 ) -> Scores:
@@ -94,7 +95,7 @@ def _scores(
     table = np.stack([counts.precision(), counts.recall(), counts.f1(), counts.true, counts.predicted], 1)
     for name, (precision, recall, f1, true, predicted) in zip(names, table.tolist(), strict=True):
         scores.classes[name] = {"precision": precision, "recall": recall, "f1": f1, "examples": int(true)}
-        if true and not predicted:
+        if true and not predicted and name in known:
             unpredicted[name] = int(true)
     if unpredicted:
         named = first_few([f"{name!r} ({size:,})" for name, size in unpredicted.most_common()], _MOST_NAMED)

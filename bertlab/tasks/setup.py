@@ -51,6 +51,7 @@ def training_setup(
     import torch
 
     from bertlab.models.io.load import build_network
+    from bertlab.models.mean_layer import add_mean_layer
     from bertlab.training.criterion import Criterion
     from bertlab.training.setup import TrainingSetup
 
@@ -63,11 +64,15 @@ def training_setup(
     if not settings.resume:
         splits.refuse_idle_keys()
     encoder = input_encoder(task, tokenizer, start.config, training_length(settings, splits, start), layout)
+    splits.settle_folds(encoder)
     train = splits.load("train", encoder)
     scored = [splits.load(name, encoder) for name in splits.scored_in_training()]
     data = splits.anchored().but(max_length=encoder.max_length, train=settings.data.train)
     torch.manual_seed(settings.seed)
-    network = build_network(start.model(task.head), tokenizer, task.head_kind, layout, settings.model.packed)
+    model = start.model(task.head)
+    if settings.fit_head and start.averages_tokens and not settings.lora.rank:  # peft could not add a layer.
+        add_mean_layer(model)
+    network = build_network(model, tokenizer, task.head_kind, layout, settings.model.packed)
     settings, inputs = settings.but(task=task.as_node(), data=data), {"tokenizer": encoder.fingerprint}
     setup = TrainingSetup(
         settings, network, Criterion(task), train, scored, encoder.max_length, tokenizer, layout, inputs

@@ -103,7 +103,8 @@ class SplitLoader(ABC):
             split = Partition(data, by_passage, self.seen).part(whole, name, has_dev=has_dev)
         if name == "train":
             self._train = split
-        elif train := self._train:  # A split that is loaded after train is compared with it.
+        elif (train := self._train) and not (data.out_of_fold and self._is_held_out(name)):
+            # A split that is loaded after train is compared with it.
             texts = np.append(train.texts, self.seen)
             split = with_overlap(split, texts, train.rows.groups if data.group else NO_HASHES)
         return split
@@ -120,6 +121,7 @@ class SplitLoader(ABC):
         if self._is_held_out(split.name):
             is_fold = split.name == "dev" and data.folds
             part = f"fold {data.fold} of the {data.folds} in" if is_fold else "held out of"
+            part = f"scored in {data.out_of_fold} folds of" if data.out_of_fold else part
             facts += [f"{part} train{f' by {data.group!r}' if data.group else ''} with data.seed={data.seed}"]
         elif files:
             facts += [f"from {files}"]
@@ -154,6 +156,26 @@ class Splits(SplitLoader):
         files = None if self._is_held_out(name) else self._source(name).description
         self._log(split, logging.DEBUG if quietly else logging.INFO, files)
         return split
+
+    def settle_folds(self, encoder: InputEncoder) -> None:
+        """Leave `data.out_of_fold` on only where it applies."""
+        partition = Partition(self.data, False, self.seen)
+        if self.data.out_of_fold and not (
+            self._is_held_out("dev") and partition.suits_folds(self._read(encoder, "train", None))
+        ):
+            self.data = self.data.but(out_of_fold=None)
+
+    def texts(self, split: Split) -> list[list[str]]:
+        """Each example's, read again from the files."""
+        reader = self._text_reader("train" if self._is_held_out(split.name) else split.name).aside()
+        wanted, every = set(split.texts.tolist()), map(self.task.texts_of, self.task.read(reader))
+        found: dict[int, list[str]] = {}
+        for texts in every:  # It stops early, as `data.limit` has.
+            if (key := text_hash(*texts)) in wanted:
+                found.setdefault(key, texts)
+            if len(found) == len(wanted):
+                break
+        return [found[key] for key in split.texts.tolist()]
 
     def whole(self, names: list[str], encoder: InputEncoder) -> list[Features]:
         """All rows of the files that these splits come from."""
@@ -221,6 +243,7 @@ class Splits(SplitLoader):
             limit,
             reader.labelled,
             reader.skip_broken,
+            *(["with unknown labels"] if getattr(task, "keeps_unknown_labels", False) else []),
             *([{"group": group, "required": split == "train"}] if group else []),
         ]
 

@@ -16,6 +16,7 @@ from bertlab.models.decomposed.network import Decomposition
 from bertlab.models.io.save import model_files, save_model
 from bertlab.models.io.stored import Recipe, variant_of
 from bertlab.models.lora import Lora, merged
+from bertlab.models.mean_layer import freeze_mean_layer, has_mean_layer
 from bertlab.models.network import Network
 from bertlab.training.criterion import Criterion
 
@@ -60,6 +61,8 @@ class TrainingSetup:
     def with_weights_to_train(self) -> Self:
         """Freeze and adapt the network, in place. It must have its starting weights by now."""
         settings, model = self.settings, self.network.model
+        if self.network.head == "sequence" and has_mean_layer(model.config):
+            freeze_mean_layer(model)
         if settings.freeze_layers is not None:
             self.network.freeze(settings.freeze_layers)
         if settings.lora.rank is None:

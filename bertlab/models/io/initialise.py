@@ -12,6 +12,7 @@ import torch
 from bertlab.config.settings import ModelSettings
 from bertlab.data.corpus.ngrams import DEFAULT_LIMIT, read_ngrams
 from bertlab.errors import UserError
+from bertlab.models import mean_layer
 from bertlab.models.architectures.registry import architecture_of
 from bertlab.models.decomposed.network import Decomposition
 from bertlab.models.heads import (
@@ -26,6 +27,7 @@ from bertlab.models.heads import (
     why_head_differs,
 )
 from bertlab.models.io.load import listed, load_weights
+from bertlab.models.io.sentence_transformers import released_pooling
 from bertlab.models.io.stored import HEAD_CLASSES, StoredModel, load_tokenizer
 from bertlab.models.ngrams import NGRAM_MODULE, attach_ngram_encoder
 
@@ -67,6 +69,19 @@ class StartingPoint:
     @property
     def decomposition(self) -> Decomposition | None:
         return self.stored.decomposition if self.stored else None
+
+    @property
+    def averages_tokens(self) -> bool:
+        """Whether it was trained for the mean of its states to tell, and can take a layer that makes that."""
+        if self.stored is None or self.config.model_type not in mean_layer.MODEL_TYPES:
+            return False
+        is_sentence_encoder = self.stored.head is None and self.stored.repository.read_json(
+            "modules.json", []
+        )
+        is_plain = not getattr(self.config, "ngrams", None)
+        return mean_layer.has_mean_layer(self.config) or bool(
+            is_sentence_encoder and is_plain and released_pooling(self.stored) == "mean"
+        )
 
     def with_ngrams(self, ngrams: list[str], per_row: int = DEFAULT_LIMIT) -> Self:
         if known := getattr(self.stored.config, "ngrams", None) if self.stored else None:

@@ -134,7 +134,8 @@ class PackedNetwork(Network):
         if plan.averaged is not None:
             states = _means(states, *plan.averaged)
         if plan.firsts is None:
-            return [self.architecture.heads[self.head](self.model, states)]
+            logits = self.architecture.heads[self.head](self.model, states)
+            return [torch.cat([logits, states], 1) if self.appends_state else logits]
         parts: dict[HeadKind, Any] = {"masked": plan.predicted, "masked_pairs": plan.firsts}
         return [
             self.architecture.heads[kind](self.model, states.index_select(0, rows))

@@ -1,20 +1,30 @@
 """What classification, multi-label and regression share: one text or a pair in, one row of logits out."""
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from itertools import compress
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field
 
-from bertlab.data.features import Encoded
+from bertlab.config.schema import Share
+from bertlab.data.features import Encoded, Features
 from bertlab.data.labels import Labels
 from bertlab.data.texts import PAIR_NAMES, TextExample
 from bertlab.data.tokenizer import InputEncoder, Tokens
-from bertlab.errors import UserError
+from bertlab.errors import UserError, counted
 from bertlab.models.io.stored import StoredModel
-from bertlab.runs.scores import excerpt
+from bertlab.runs.metrics import answers_in
+from bertlab.runs.scores import excerpt, first_few, is_correct, is_judged
+from bertlab.tasks.abstention import Familiar, least_confidence, precision_steps
 from bertlab.tasks.base import RankingKey, TextTask
+from bertlab.tasks.calibration import Calibration
+from bertlab.training.objective import Scores
+
+# A little over nine in ten, so that chance seldom leaves fewer. Each point more lets many strangers in.
+_USUAL_COVERAGE = 0.91
 
 
 class SequenceTask(TextTask):
@@ -23,6 +33,7 @@ class SequenceTask(TextTask):
 
     pairs: bool | None = None  # None: as the data has it.
     submission: dict[str, str] = {}  # For each test split, the name of its GLUE file.
+    coverage: Annotated[float, Field(gt=0, le=1)] | None = None
 
     @property
     def has_pairs(self) -> bool:
@@ -84,6 +95,76 @@ class SequenceTask(TextTask):
         kept = encoder.fit(len(first), len(second))
         return encoder.join(first[: kept[0]], second[: kept[1]]), kept != (len(first), len(second))
 
+    @property
+    def output_count(self) -> int:
+        return len(self.head.labels) or 1
+
+    def row_weights(self, targets: np.ndarray) -> np.ndarray:
+        return np.ones(len(targets))
+
+    def groups(self, targets: np.ndarray) -> dict[str, np.ndarray]:
+        """Sets of rows that are alike, each as a mask under its name: for scores, the quarters."""
+        quarters = 4 * targets.argsort(kind="stable").argsort() // len(targets)
+        return {f"quarter {number + 1}": quarters == number for number in range(4)}
+
+    @property
+    def familiar_share(self) -> float:
+        return self.coverage or _USUAL_COVERAGE
+
+    def predicted(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        logits, familiarity = self._without_states(outputs)
+        prediction = self.decode(example, logits)
+        self.mark_abstentions([prediction], self.calibration, familiarity)
+        return prediction
+
+    def scored(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        logits, familiarity = self._without_states(outputs)
+        scores = self.score(rows, logits, split)
+        self.mark_abstentions(scores.predictions, self.calibration, familiarity)
+        return scores
+
+    def calibrate_abstention(self, scores: Scores, familiar: Familiar | None, familiarity: Any) -> None:
+        """From the lines of the selecting split. What a teacher's calibration said of it does not hold."""
+        lines = scores.predictions
+        is_unlike = familiarity < familiar.threshold if familiar else np.zeros(len(lines), bool)
+        judged = [line for line in compress(lines, ~is_unlike) if is_judged(line)]
+        steps = precision_steps(
+            np.array([line["confidence"] for line in judged]), np.array([*map(is_correct, judged)], bool)
+        )
+        if familiar or scores.calibration:
+            scores.calibration = (scores.calibration or Calibration()).but(
+                familiar=familiar, precision_steps=steps
+            )
+        if self.least_confidence(scores.calibration) > 1:
+            scores.warnings.append(
+                f"The held-out rows vouch for a precision of {steps[-1][0]:.1%} at most, so with this "
+                "task.min_precision the model always abstains. Lower it, or label more rows."
+            )
+        self.mark_abstentions(lines, scores.calibration, familiarity)
+
+    def mark_abstentions(
+        self, lines: Sequence[dict[str, Any]], calibration: Calibration | None, familiarity: np.ndarray | None
+    ) -> None:
+        least, familiar = self.least_confidence(calibration), calibration.familiar if calibration else None
+        for number, line in enumerate(lines):
+            is_unlike = (
+                familiar is not None and familiarity is not None and familiarity[number] < familiar.threshold
+            )
+            line["abstain"] = bool(is_unlike or (least > 0 and not line["confidence"] >= least))
+
+    def least_confidence(self, calibration: Calibration | None) -> float:
+        return 0.0
+
+    def _without_states(
+        self, outputs: Sequence[np.ndarray]
+    ) -> tuple[Sequence[np.ndarray], np.ndarray | None]:
+        """A model that knows its familiar texts follows each row's logits with its first token's state."""
+        familiar = self.calibration.familiar if self.calibration else None
+        if familiar is None or len(outputs[0]) == (count := self.output_count):
+            return outputs, None
+        both = np.stack(outputs)
+        return list(both[:, :count]), familiar.familiarity(both[:, count:])
+
     def submission_files(self, split: str, answers: Sequence[str]) -> dict[str, str]:
         if split not in self.submission:
             return {}
@@ -98,6 +179,10 @@ class LabelledTask(SequenceTask):
 
     labels: list[str] | None = Field(default=None, min_length=2)  # None: those of the train split.
     aliases: dict[str, list[str]] = {}  # Other spellings of a label.
+    min_precision: Share | None = None
+    # No keys: the starting model's classes, which stay; and whether a row may have a label that it lacks.
+    earlier_labels: list[str] = Field(default=[], exclude=True)
+    keeps_unknown_labels: bool = Field(default=False, exclude=True)
 
     @property
     def _names(self) -> list[str]:
@@ -106,11 +191,34 @@ class LabelledTask(SequenceTask):
 
     @property
     def _spellings(self) -> Labels:
-        return Labels(self._names, self.aliases)
+        return Labels(self._names, self.aliases, is_open=self.keeps_unknown_labels)
 
     def for_model(self, stored: StoredModel, labels: Sequence[str] | None = None) -> Self:
         names = self.labels or [name.removeprefix("LABEL_") for name in labels or stored.labels]
-        return self.but(labels=names)
+        return self.but(labels=names, keeps_unknown_labels=True)
+
+    def least_confidence(self, calibration: Calibration | None) -> float:
+        steps = calibration.precision_steps if calibration else []
+        return least_confidence(steps, self.min_precision) if self.min_precision else 0.0
+
+    def scored(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        """A label that the model lacks is a mistake. If it lacks all, they are spelt in another way."""
+        scores, known = super().scored(rows, outputs, split), set(self._names)
+        labels = [own for line in scores.predictions if (own := answers_in(line.get("label", [])))]
+        if unknown := Counter(name for own in labels for name in own - known):
+            named = first_few([f"{name!r} ({count:,})" for name, count in unknown.most_common()], 10)
+            if not any(own & known for own in labels):
+                raise UserError(
+                    f"No label of {split} was seen in training. It has {named}, and the model "
+                    f"{first_few(self._names, 10)}."
+                )
+            count = sum(not own <= known for own in labels)
+            scores.warnings.insert(
+                0,
+                f"Counted as wrong, for a label that the model lacks: {counted(count, 'row')} of {split}, "
+                f"with {named}.",
+            )
+        return scores
 
     def ranking_key(self, label: str | None) -> RankingKey:
         if (name := self._spellings.find(label)) is None:

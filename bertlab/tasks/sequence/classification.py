@@ -83,7 +83,7 @@ class Classification(LabelledTask):
         return self.class_weights if isinstance(self.class_weights, dict) else {}
 
     def fitted(self, reader: SplitReader) -> Self:
-        labels = self.labels or list(survey(reader).labels.names)
+        labels = self.labels or list(survey(reader, self.earlier_labels).labels.names)
         if reader.labelled:  # A model from elsewhere may have a name twice, and can still predict.
             refuse_repeats(labels)
         return self.but(
@@ -114,7 +114,16 @@ class Classification(LabelledTask):
 
     def targets_of(self, labels: Sequence[str | None]) -> Sequence[int]:
         numbers = {name: number for number, name in enumerate(self._names)}
-        return [0 if label is None else numbers[label] for label in labels]
+        return [numbers.get(label or "", 0) for label in labels]
+
+    def row_weights(self, targets: np.ndarray) -> np.ndarray:
+        weights = (
+            _balanced_weights(targets, self._names) if self.class_weights == "balanced" else self._weights
+        )
+        return np.array([weights.get(name, 1.0) for name in self._names])[targets]
+
+    def groups(self, targets: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: targets == number for number, name in enumerate(self._names)}
 
     def tokenize(self, texts: Sequence[str], encoder: InputEncoder) -> list[list[int]]:
         return encoder.tokenize_starts(texts, MOST_TOKENS if self.windows else None)
@@ -177,7 +186,8 @@ class Classification(LabelledTask):
             }
             # As a dict, the scores take twenty times the room of their logits, so they wait to be written.
             lines.append(line | label_and_texts(example) | {"scores": partial(self._probabilities, logits)})
-            targets.append(None if example.record["label"] is None else example.rows[0]["target"])
+            target = example.rows[0]["target"]
+            targets.append(target if example.record["label"] == self._names[target] else None)
             if targets[-1] is not None:
                 losses.append(-log_softmax(logits)[targets[-1]])
         advice = "" if self.class_weights else "task.class_weights=balanced, "

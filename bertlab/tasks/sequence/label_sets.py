@@ -42,8 +42,8 @@ _MEASURE = re.compile(r"(score|confidence|probability|prob|weight|rating|ratio)$
 RawLabels = tuple[str, ...] | str  # A row's labels one by one, or a cell that may join several.
 
 
-def survey_labels(reader: SplitReader, pairs: bool) -> list[str]:
-    """The labels of a train split: in the order of their columns, or else sorted."""
+def survey_labels(reader: SplitReader, pairs: bool, earlier: Sequence[str] = ()) -> list[str]:
+    """The labels of a train split: in the order of their columns, or else sorted with the `earlier` ones."""
     header = reader.first_header(_LAYOUT)
     if columns := _label_columns(header, reader, pairs, None):
         return columns
@@ -60,6 +60,8 @@ def survey_labels(reader: SplitReader, pairs: bool) -> list[str]:
         counts[raw] += 1
         first_places.setdefault(raw, where)
     parts, labels = split_combinations([cell for cell in counts if isinstance(cell, str)]), LabelCounts()
+    for name in earlier:
+        labels.add(name, "the starting model")
     for raw, count in counts.items():
         for name in parts[raw] if isinstance(raw, str) else raw:
             labels.add(name, first_places[raw], count)
@@ -89,7 +91,9 @@ def read_label_sets(reader: SplitReader, labels: Labels, *, pairs: bool) -> Iter
             names = (
                 None
                 if labels_in is None or row.is_rejected
-                else sorted(set(_named(labels_in(row), labels)), key=order.__getitem__)
+                else sorted(
+                    set(_named(labels_in(row), labels)), key=lambda name: (order.get(name, len(order)), name)
+                )
             )
             return TextExample(example_id, text, second[0] if pairs else None, names, row.where)
 
@@ -292,4 +296,4 @@ def _named(raw: RawLabels, labels: Labels, separators: Sequence[str | None] = _S
                 for name in _named(part, labels, separators[number + 1 :])
             )
             return
-    raise labels.unknown(raw)
+    yield labels.unknown(raw)

@@ -58,7 +58,7 @@ class MultiLabel(LabelledTask):
     def fitted(self, reader: SplitReader) -> Self:
         refuse_repeats(self.labels)
         pairs = has_pairs(reader) if self.pairs is None else self.pairs
-        return self.but(labels=self.labels or survey_labels(reader, pairs), pairs=pairs)
+        return self.but(labels=self.labels or survey_labels(reader, pairs, self.earlier_labels), pairs=pairs)
 
     def for_model(self, stored: StoredModel, labels: Sequence[str] | None = None) -> Self:
         """With the model's thresholds, which a student without labels of its own inherits."""
@@ -85,6 +85,10 @@ class MultiLabel(LabelledTask):
         return [
             [int(name in chosen) for name in self._names] for chosen in (set(one or ()) for one in labels)
         ]
+
+    def groups(self, targets: np.ndarray) -> dict[str, np.ndarray]:
+        masks = np.column_stack([targets, targets.sum(1) == 0]).astype(bool)  # The last has no label.
+        return dict(zip([*self._names, ""], masks.T, strict=True))
 
     def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:
         return {"label": _cross_entropy(logits, batch.targets.to(logits.dtype))}
