@@ -91,7 +91,14 @@ def own_task(tmp_path_factory, tiny_bert):
             train = write_lines(folder / f"{kind}_train.jsonl", examples(kind, 11))
             dev = write_lines(folder / f"{kind}_dev.jsonl", examples(kind, 7, seed=1))
         data = [f"task={kind}", f"data.train={train}", f"data.dev={dev}", "data.max_length=40"]
-        return [*data, f"model.pretrained={tiny_bert}", "batch_size=5", "epochs=1", "lr=1e-3"]
+        return [
+            *data,
+            f"model.pretrained={tiny_bert}",
+            "batch_size=5",
+            "epochs=1",
+            "lr=1e-3",
+            "fit_head=false",
+        ]
 
     return overrides
 

@@ -26,7 +26,15 @@ def training_config(request: Request) -> dict[str, Any]:
 
 
 def _new_config(request: Request) -> dict[str, Any]:
-    config = _with_usual_lr(request, _without_overruled(request, request.compose()))
+    config = request.compose()
+    if _has_another_start(config["model"]):
+        request = replace(
+            request, arguments=("model=bert_base", *(one for one in request.arguments if one != "model=auto"))
+        )
+        config = request.compose()
+    config = _with_usual_lr(request, _without_overruled(request, config))
+    if config["model"]["name"] == "auto" and "lr" in request.chosen:
+        config["model"]["default_lr"] = None  # So the rate stays, whichever encoder is chosen.
     distill = config.get("distill", {})
     if any(value is not None for value in distill.values()):
         distill["join"] = distill.get("join") or "auto"
@@ -42,6 +50,13 @@ def _new_config(request: Request) -> dict[str, Any]:
     if chosen & {"model", "model.pretrained", "model.config"} or "lr" in of_recipe:
         return config
     return _with_teachers_model(request, config, str(teacher))
+
+
+def _has_another_start(model: Mapping[str, Any]) -> bool:
+    """Then there is no encoder to choose, and a sentence encoder's high rate might wreck the user's."""
+    return model["name"] == "auto" and bool(
+        model["pretrained"] != model["base"] or model["config"] or model["tokenizer"] or model["ngrams"]
+    )
 
 
 def _asks_only_for_fewer_layers(request: Request, config: Mapping[str, Any]) -> bool:

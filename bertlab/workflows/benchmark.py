@@ -49,7 +49,7 @@ def benchmark(settings: BenchmarkSettings, world: World) -> RunFolder:
         ExitStack() as stack,
     ):
         precision = Precision.choose(settings.precision, world.device)
-        short = _shortened(settings)
+        short = _shortened(settings.without_recipe())
         if settings.synthetic:
             short = stack.enter_context(_with_synthetic_data(task, short))
         setup = set_up(task, short, world, precision)

@@ -1,5 +1,6 @@
 """Scoring a trained model on the splits of a task."""
 
+import logging
 import time
 from pathlib import Path
 
@@ -20,6 +21,9 @@ from bertlab.training.evaluation import Evaluator
 from bertlab.training.runtime.precision import Precision
 from bertlab.training.runtime.world import World
 from bertlab.workflows.history import History, Origin
+from bertlab.workflows.own_data.folds import OutOfFold
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(settings: EvalSettings, world: World) -> RunFolder:
@@ -32,7 +36,7 @@ def evaluate(settings: EvalSettings, world: World) -> RunFolder:
     with recording(settings, world, "eval", chosen.name, label) as record:
         requested = "32" if isinstance(stored, ExportedModel) else settings.precision  # A graph has its own.
         precision = Precision.choose(requested, world.device)
-        (task, network, splits, data), history = _set_up(chosen, stored, settings)
+        (task, network, splits, data), history, replayed = _set_up(chosen, stored, settings)
         network.to(world.device, precision.weights)
         record.begin(settings.but(task=task.as_node(), data=data), precision)
         world.on_first(lambda: history.write(record.run))  # So that its split can be drawn again.
@@ -45,14 +49,21 @@ def evaluate(settings: EvalSettings, world: World) -> RunFolder:
             outputs = evaluator.outputs(network, split.rows, split.name)
             seconds += time.perf_counter() - started
             record.add_split(split)
-            record.add_scores(split.name, evaluator.score_outputs(split.rows, outputs, split.name))
+            scores = evaluator.score_outputs(
+                split.rows, list(replayed.outputs) if replayed else outputs, split.name
+            )
+            if replayed and world.is_first:
+                task.mark_abstentions(scores.predictions, task.calibration, replayed.familiarity)
+            record.add_scores(split.name, scores)
         examples = sum(split.example_count for split in splits)
         tokens = sum(int(split.rows.lengths.sum()) for split in splits)
         record.conclude(settings.split, task, examples, tokens, seconds)
     return record.run
 
 
-def _set_up(task: Task, stored: StoredModel, settings: EvalSettings) -> tuple[Evaluation, History]:
+def _set_up(
+    task: Task, stored: StoredModel, settings: EvalSettings
+) -> tuple[Evaluation, History, OutOfFold | None]:
     """A run's held-out part is drawn as the run drew it. If the data has changed, it is what is new."""
     origin, data = Origin.of(settings.checkpoint), settings.data
     history = (origin and origin.history) or History()
@@ -63,7 +74,10 @@ def _set_up(task: Task, stored: StoredModel, settings: EvalSettings) -> tuple[Ev
     seen = history.inherited
     evaluation = draw(seen)
     if not isinstance(first := evaluation.splits[0], Split) or first.name == "train":
-        return evaluation, History(seen)
+        return evaluation, History(seen), None
+    if origin and data.out_of_fold and (replayed := OutOfFold.read(origin.run, first.digest)):
+        log.info("These rows all trained the model, so each has the answer of a model of the other folds.")
+        return evaluation, History(seen), replayed
     if first.held_out_as and np.isin(first.texts, history.texts).any():
         evaluation = draw(seen := history.seen)
     if origin:
@@ -72,4 +86,4 @@ def _set_up(task: Task, stored: StoredModel, settings: EvalSettings) -> tuple[Ev
     splits = [
         with_overlap(split, history.seen, groups) for split in evaluation.splits if isinstance(split, Split)
     ]
-    return evaluation._replace(splits=splits), History(seen)
+    return evaluation._replace(splits=splits), History(seen), None

@@ -23,6 +23,7 @@ from bertlab.runs.folder import RunFolder
 from bertlab.tasks import TextTask
 from bertlab.tasks.base import Task
 from bertlab.tasks.registry import create_task
+from bertlab.tasks.sequence.base import SequenceTask
 from bertlab.training.criterion import Scores
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.loop import Training
@@ -32,6 +33,7 @@ from bertlab.training.runtime.world import World
 from bertlab.training.setup import TrainingSetup
 from bertlab.workflows.extension import Extension
 from bertlab.workflows.history import History, Origin, refuse_changed_data, seen_by
+from bertlab.workflows.own_data.recipe import Recipe, with_length
 from bertlab.workflows.probes import Probes
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,9 @@ def train(settings: TrainSettings, world: World, command: str = "train") -> RunF
         raise UserError(f"task={task.name} is trained by `bertlab {task.command}`.")
     with recording(settings, world, command, task.name, settings.model.label) as record:
         precision = Precision.choose(_requested_precision(settings, record.run, world), world.device)
+        is_own_family = settings.fit_head and task.foreign_source()  # Its head or its targets may be others.
+        if settings.distill.requested or is_own_family:
+            settings = settings.without_recipe()
         settings = settings.but(precision=precision.key).with_selection()
         if settings.distill.sep_layers == "auto" and isinstance(task, TextTask):
             search_sep_layers(settings, record, precision, train)
@@ -69,29 +74,34 @@ def _requested_precision(settings: TrainSettings, run: RunFolder, world: World) 
 def set_up(
     task: Task, settings: TrainSettings, world: World, precision: Precision, seen: np.ndarray = NO_HASHES
 ) -> TrainingSetup:
+    """From a new head, or from a teacher's."""
     if settings.distill.requested:
         return set_up_student(task, settings, seen, world, precision, train).with_weights_to_train()
-    return task.set_up(settings, seen).with_weights_to_train()
+    setup = task.set_up(settings.but(model=settings.model.settled()), seen)
+    return with_length(setup).with_weights_to_train()
 
 
 def _set_up_apart(
     task: Task, settings: TrainSettings, record: Recording, precision: Precision
-) -> tuple[TrainingSetup, History]:
+) -> tuple[TrainingSetup, Recipe | None, History]:
     """With nothing held out of train that has trained the starting model or the teacher."""
     earlier = History.read(record.run) if settings.resume else None  # Those two may be gone by now.
     sources = () if earlier else dict.fromkeys([settings.model.pretrained, settings.distill.teacher])
     origins = [origin for source in sources if (origin := Origin.of(source))]
-    seen = earlier.inherited if earlier else seen_by(origins)
-    setup = set_up(task, settings, record.world, precision, seen)
+    seen, world = earlier.inherited if earlier else seen_by(origins), record.world
+    recipe = Recipe.choose(task, settings, seen, record.run, world, precision) if settings.fit_head else None
+    setup = recipe.setup if recipe else set_up(task, settings, world, precision, seen)
+    record.results["model"] = setup.settings.model.label
     if settings.distill.unlabelled and not setup.also_read:  # Its train split has no labels.
-        return setup, History(seen)
+        return setup, recipe, History(seen)
     for origin in origins if settings.data.overlap == "avoid" else ():
         origin.check_held_out(setup.scored, task.name, " To go on all the same, add data.overlap=allow.")
-    return setup, History.after(setup.train, settings.data, seen)
+    return setup, recipe, History.after(setup.train, settings.data, seen)
 
 
 def _train_and_score(
     setup: TrainingSetup,
+    recipe: Recipe | None,
     history: History,
     record: Recording,
     precision: Precision,
@@ -122,6 +132,8 @@ def _train_and_score(
     with world.signals.deferred():
         record.begin(settings, precision)
         world.on_first(lambda: history.write(record.run))
+        if recipe:
+            recipe.begin(training, record)
         devices = f"{world.size} x {world.device.type}"
         log.info(
             "Training %s for %s at lr=%g on %s, in %s",
@@ -145,11 +157,16 @@ def _train_and_score(
             sharding.load_weights(
                 setup.network, {f"model.{name}": weight for name, weight in weights.items()}
             )
-        _score(setup, training.evaluator, validation.scores_by_step.get(step), record)
+        scores = validation.scores_by_step.get(step) or training.evaluator.score(
+            setup.network, selecting.rows, selecting.name
+        )
+        _calibrate_and_score(setup, recipe, training.evaluator, scores, record)
         write_card(record.run.model, step, record.results["metrics"])
         for past in progress.validations:  # A snapshot is written before its step is scored.
             write_card(record.run.snapshot(past["step"]), past["step"], {selecting.name: past["metrics"]})
     record.conclude(selecting.name, task, progress.examples, progress.tokens, progress.seconds)
+    if recipe and world.is_first:
+        recipe.conclude(scores, record.results)
     further, warnings = setup.review(record.results["objective"])
     if world.is_first and (teacher := further.get("distillation", {}).get("teacher")):
         further["distillation"]["speedup"] = measured_speedup(
@@ -173,15 +190,20 @@ def _check_example_count(run: RunFolder, count: int) -> None:
         )
 
 
-def _score(setup: TrainingSetup, evaluator: Evaluator, known: Scores | None, record: Recording) -> None:
+def _calibrate_and_score(
+    setup: TrainingSetup, recipe: Recipe | None, evaluator: Evaluator, scores: Scores, record: Recording
+) -> None:
     """What the selecting split calibrates goes with the model, and holds for the other splits."""
     selecting, *others = setup.scored
-    scores = known or evaluator.score(setup.network, selecting.rows, selecting.name)
+    task: Any = evaluator.task
+    familiar, familiarity = recipe.familiar(evaluator) if recipe else (None, None)
+    if isinstance(task, SequenceTask) and record.world.is_first:
+        task.calibrate_abstention(scores, familiar, familiarity)
     record.add_scores(selecting.name, scores)
     if scores.calibration is not None:  # Only on the first process, which alone scores.
         scores.calibration.write(record.run.model)
         write_checksums(record.run.model)
-        task: Any = evaluator.task
         evaluator = replace(evaluator, task=task.calibrated(scores.calibration))
+    setup.network.appends_state = familiar is not None
     for split in others:
         record.add_scores(split.name, evaluator.score(setup.network, split.rows, split.name))

@@ -32,7 +32,13 @@ def leaks(folder):
 @pytest.fixture
 def keys(tiny_bert):
     write_lines(Path("tickets.jsonl"), tickets(60))
-    return ["task=classify", "data.train=tickets.jsonl", f"model.pretrained={tiny_bert}", "max_steps=2"]
+    return [
+        "task=classify",
+        "data.train=tickets.jsonl",
+        f"model.pretrained={tiny_bert}",
+        "max_steps=2",
+        "fit_head=false",
+    ]
 
 
 def test_equal_texts_stay_on_one_side_however_they_are_written(keys):

@@ -67,7 +67,7 @@ def keys(tmp_path_factory, tiny_bert):
         for seed, split in enumerate(["train", "dev", "test"])
     ]
     task = ["task=classify", "task.windows=true", "task.class_weights=balanced", "task.metrics=[accuracy]"]
-    sizes = [f"data.max_length={LENGTH}", "batch_size=14", "epochs=1"]
+    sizes = [f"data.max_length={LENGTH}", "batch_size=14", "epochs=1", "fit_head=false"]
     return [*task, *files, f"model.pretrained={tiny_bert}", *sizes, *GRADIENTS]
 
 

@@ -46,7 +46,14 @@ def table(tickets, tmp_path_factory):
 @pytest.fixture(scope="module")
 def keys(table, tiny_bert):
     data = [f"data.train={table}", "data.text=[subject,body]", "data.label=queue", "data.id=ticket"]
-    return ["task=classify", *data, "data.max_length=24", f"model.pretrained={tiny_bert}", "epochs=1"]
+    return [
+        "task=classify",
+        *data,
+        "data.max_length=24",
+        f"model.pretrained={tiny_bert}",
+        "epochs=1",
+        "fit_head=false",
+    ]
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,123 @@
+"""With few rows none is set aside: each is scored by a model of the other folds, and the last fit has all."""
+
+import logging
+from copy import deepcopy
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, Self
+from zipfile import BadZipFile
+
+import numpy as np
+
+from bertlab.config.settings import LENGTH_KEYS, TrainSettings
+from bertlab.data.holdout import NO_HASHES, Partition, Split
+from bertlab.errors import UserError
+from bertlab.runs import atomic
+from bertlab.runs.folder import RunFolder
+from bertlab.tasks.sequence.linear import Linear
+from bertlab.training.evaluation import Evaluator
+from bertlab.training.loggers import Loggers
+from bertlab.training.loop import Training
+from bertlab.training.runtime.precision import Precision
+from bertlab.training.runtime.world import World
+from bertlab.training.setup import TrainingSetup
+from bertlab.workflows.own_data.start import Start, outputs_and_states, set_head
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OutOfFold:
+    """For each row of dev, what came from the model that had not seen it."""
+
+    digest: str  # Of dev.
+    outputs: np.ndarray  # [rows, outputs]
+    familiarity: np.ndarray  # [rows]
+    length: str = ""  # Of those models' training, which a resume may extend.
+
+    @classmethod
+    def read(cls, run: RunFolder, digest: str) -> Self | None:
+        """None if the run has none for these rows."""
+        try:
+            with np.load(run.out_of_fold_file) as arrays:
+                found = cls(
+                    str(arrays["digest"]), arrays["outputs"], arrays["familiarity"], str(arrays["length"])
+                )
+        except FileNotFoundError:
+            return None
+        except (BadZipFile, EOFError, KeyError, ValueError) as error:
+            raise UserError(
+                f"{run.out_of_fold_file} is damaged ({error}). Restore it, or delete it."
+            ) from error
+        return found if found.digest == digest else None
+
+    def write(self, run: RunFolder) -> None:
+        with atomic.atomic_path(run.out_of_fold_file) as aside, aside.open("wb") as file:
+            np.savez(file, **vars(self))
+
+    def evaluator(self, usual: Evaluator, dev_rows: Any) -> Evaluator:
+        """One that gives these outputs for dev, whatever the network."""
+        given = {one.name: getattr(usual, one.name) for one in fields(Evaluator)}
+        return _Remembering(**given, rows=dev_rows, remembered=self.outputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Remembering(Evaluator):
+    rows: Any
+    remembered: np.ndarray
+
+    def outputs(self, network: Any, rows: Any, *others: Any, **options: Any) -> list[np.ndarray]:
+        return (
+            list(self.remembered) if rows is self.rows else super().outputs(network, rows, *others, **options)
+        )
+
+
+def folds_of(train: Split, setup: TrainingSetup) -> np.ndarray | None:
+    """Each row's fold, if dev is scored so. A row that trained the starting model has -1, and only trains."""
+    data, dev = setup.settings.data, setup.scored[0]
+    if not (data.out_of_fold and isinstance(dev, Split)):
+        return None
+    fold_of = np.full(train.example_count, -1)
+    fold_of[np.isin(train.texts, dev.texts)] = Partition(data, False, NO_HASHES).folds(dev, data.out_of_fold)
+    return fold_of
+
+
+def cross_validate(
+    start: Start,
+    setup: TrainingSetup,
+    fold_of: np.ndarray,
+    run: RunFolder,
+    world: World,
+    precision: Precision,
+) -> tuple[OutOfFold, np.ndarray]:
+    """Also the outputs of the fitted heads alone, before any update. `setup.network` stays as it is."""
+    train, task, settings = start.frozen.train, start.frozen.task, setup.settings
+    tuned, untuned = np.zeros((2, len(fold_of), task.output_count), np.float32)
+    familiarity = np.zeros(len(fold_of), np.float32)
+    plain = settings.but(resume=None, trainer={}, progress_bar=False, cuda_graphs=False, compile=False)
+    for fold in range(fold_of.max() + 1):
+        log.info("Fold %d of %d", fold + 1, fold_of.max() + 1)
+        is_own, network = fold_of == fold, deepcopy(setup.network)
+        head, untuned[is_own] = world.on_first(partial(_head_without, start, is_own))
+        set_head(network, head)
+        rest, own = train.subset(~is_own, "train"), train.subset(is_own, "dev")
+        part = replace(setup, settings=plain, network=network, train=rest, scored=[own], training_rows=None)
+        training = Training(part.with_weights_to_train(), run, world, precision)
+        with world.signals.deferred():
+            training.make_updates(Loggers())
+        tuned[is_own], states = outputs_and_states(training.evaluator, network, own.rows)
+        if familiar := start.familiar(training.evaluator, network, rest):
+            familiarity[is_own] = familiar.familiarity(states)
+    found = OutOfFold(
+        setup.scored[0].digest, tuned[fold_of >= 0], familiarity[fold_of >= 0], length_of(settings)
+    )
+    return found, untuned[fold_of >= 0]
+
+
+def length_of(settings: TrainSettings) -> str:
+    return settings.model_dump_json(include=set(LENGTH_KEYS))
+
+
+def _head_without(start: Start, is_left_out: np.ndarray) -> tuple[Linear, np.ndarray]:
+    head = start.head(~is_left_out)
+    return head, head(start.inputs[is_left_out])

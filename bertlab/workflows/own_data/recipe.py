@@ -1,0 +1,158 @@
+"""What follows from the user's own data: the encoder, the head, the length, and how it is scored."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from bertlab.config.settings import TrainSettings
+from bertlab.data.holdout import FEW_ROWS
+from bertlab.errors import UserError, counted
+from bertlab.models.mean_layer import has_mean_layer
+from bertlab.reports.recording import Recording
+from bertlab.runs.folder import RunFolder
+from bertlab.tasks.abstention import Familiar
+from bertlab.tasks.base import Task
+from bertlab.tasks.sequence.base import SequenceTask
+from bertlab.tasks.sequence.linear import is_clearly_lower
+from bertlab.training.criterion import Scores
+from bertlab.training.evaluation import Evaluator
+from bertlab.training.loop import Training
+from bertlab.training.runtime.precision import Precision
+from bertlab.training.runtime.world import World
+from bertlab.training.setup import TrainingSetup
+from bertlab.workflows.own_data.baselines import beats_chance, below_baselines, score_baselines
+from bertlab.workflows.own_data.folds import OutOfFold, cross_validate, folds_of, length_of
+from bertlab.workflows.own_data.frozen import MOST_ROWS
+from bertlab.workflows.own_data.start import (
+    Start,
+    frozen_encoders,
+    outputs_and_states,
+    set_head,
+    with_earlier_classes,
+)
+
+log = logging.getLogger(__name__)
+
+# The updates that a run should have at least, and the epochs that it may take for them.
+_FROM_A_FITTED_HEAD, _FROM_A_RANDOM_HEAD = (40, 10), (300, 30)
+_USUAL_EPOCHS, _EPOCHS_FOR_MANY_ROWS = 4, 3
+# For few rows: tokens through a layer in training, without the folds. With them, two minutes on two cores.
+_TOKEN_LAYERS = 330_000
+
+
+def with_length(setup: TrainingSetup) -> TrainingSetup:
+    """For epochs=auto."""
+    settings, rows = setup.settings, len(setup.rows)
+    if settings.epochs != "auto":
+        return setup
+    updates, most = _FROM_A_FITTED_HEAD if settings.fit_head else _FROM_A_RANDOM_HEAD
+    usual = _USUAL_EPOCHS if rows <= MOST_ROWS else _EPOCHS_FOR_MANY_ROWS
+    epochs: float = max(usual, min(most, math.ceil(updates / math.ceil(rows / settings.batch_size))))
+    if settings.fit_head and rows <= FEW_ROWS:
+        model = setup.network.model
+        work = setup.train.rows.lengths.sum() * (
+            model.config.num_hidden_layers - has_mean_layer(model.config)
+        )
+        epochs = max(1, min(epochs, round(float(_TOKEN_LAYERS / work), 1)))
+        if settings.freeze_layers is None and settings.model.pretrained:
+            settings = settings.but(freeze_layers=0)  # So few words would move, for a quarter of the time.
+    if settings.validate_every is None and not settings.patience and len(setup.scored[0].rows) > 2 * rows:
+        settings = settings.but(validate_every=len(setup.scored[0].rows) // settings.batch_size + 1)
+    return replace(setup, settings=settings.but(epochs=epochs))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """For `fit_head=true`. Choosing one fits the head and the baselines, and trains the folds."""
+
+    setup: TrainingSetup
+    start: Start
+    baselines: dict[str, Any]
+    out_of_fold: OutOfFold | None
+
+    @classmethod
+    def choose(
+        cls,
+        task: Task,
+        settings: TrainSettings,
+        seen: np.ndarray,
+        run: RunFolder,
+        world: World,
+        precision: Precision,
+    ) -> Self:
+        if not isinstance(task, SequenceTask):
+            raise UserError(f"fit_head=true is for classes, labels or scores, and task={task.name} has none.")
+        frozen, baseline = frozen_encoders(
+            with_earlier_classes(task, settings), settings, seen, world, precision
+        )
+        start, setup = Start.of(frozen), with_length(frozen.setup)
+        may_choose = settings.epochs == "auto" and not (settings.max_steps or settings.time_budget)
+        if start.stand_ins and may_choose and settings.freeze_layers is None:
+            setup = _without_fine_tuning(setup)  # The stand-ins hold for these very layers.
+        fold_of = folds_of(frozen.train, setup)
+        baselines = world.on_first(lambda: score_baselines(baseline, fold_of))
+        found = None
+        if fold_of is not None:
+            setup = replace(setup, settings=setup.settings.but(select="last"))
+            found = OutOfFold.read(run, setup.scored[0].digest) if settings.resume else None
+        if fold_of is not None and (found is None or found.length != length_of(setup.settings)):
+            found, untuned = cross_validate(start, setup, fold_of, run, world, precision)
+            errors = start.problem[fold_of >= 0].errors
+            if may_choose and is_clearly_lower(errors(untuned), errors(found.outputs)):
+                log.info("Fine-tuning made the folds worse, so the layers stay as they are.")
+                setup = _without_fine_tuning(setup)
+                found, _ = cross_validate(start, setup, fold_of, run, world, precision)
+        set_head(setup.network, world.on_first(start.head))
+        return cls(setup.with_weights_to_train(), start, baselines, found)
+
+    def __str__(self) -> str:
+        settings, model = self.setup.settings, self.setup.network.model
+        head = "its own head" if self.start.keeps_head else "a head fitted on its frozen vectors"
+        length = f"{settings.max_steps:,} updates" if settings.max_steps else f"{settings.epochs:g} epochs"
+        tuning = f"{settings.time_budget or length} at lr={settings.lr:g}"
+        if settings.freeze_layers == model.config.num_hidden_layers:
+            tuning = "no update of its layers"
+        folds = f"; dev is scored in {settings.data.out_of_fold} folds" if self.out_of_fold else ""
+        rows = counted(self.setup.train.example_count, "row")
+        return f"{settings.model.label}, {head}, then {tuning}, on {'all ' * bool(folds)}{rows}{folds}"
+
+    def begin(self, training: Training, record: Recording) -> None:
+        log.info("Recipe: %s.", self)
+        record.results |= {"recipe": str(self), "baselines": self.baselines}
+        if (found := self.out_of_fold) is not None:
+            record.world.on_first(lambda: found.write(record.run))
+            record.results["out_of_fold"] = self.setup.settings.data.out_of_fold
+            training.evaluator = found.evaluator(training.evaluator, self.setup.scored[0].rows)
+            training.settings = training.settings.but(validate_every=2**62)  # Only at the end.
+
+    def familiar(self, evaluator: Evaluator) -> tuple[Familiar | None, np.ndarray | None]:
+        """Of the trained network, with the familiarity of each row of the selecting split."""
+        network, task = self.setup.network, self.start.frozen.task
+        if (familiar := self.start.familiar(evaluator, network, self.start.frozen.train)) is None:
+            return None, None
+        if self.out_of_fold:
+            held_out = self.out_of_fold.familiarity
+        else:
+            held_out = familiar.familiarity(
+                outputs_and_states(evaluator, network, self.setup.scored[0].rows)[1]
+            )
+        return familiar.answering(task.familiar_share, held_out), held_out
+
+    def conclude(self, scores: Scores, results: dict[str, Any]) -> None:
+        results["learned"] = beats_chance(scores.predictions)
+        if results["learned"] is False:
+            results["warnings"].insert(
+                0,
+                f"This run did not learn, or too few {self.setup.scored[0].name} rows show it: shuffled "
+                "labels fit its predictions as well. Check the text and label columns, and add rows.",
+            )
+        elif not self.start.stand_ins:  # The baselines lack the earlier classes, and have less to confuse.
+            results["warnings"][:0] = below_baselines(results)
+
+
+def _without_fine_tuning(setup: TrainingSetup) -> TrainingSetup:
+    depth = setup.network.model.config.num_hidden_layers
+    return replace(setup, settings=setup.settings.but(freeze_layers=depth, max_steps=1))
