@@ -31,8 +31,8 @@ class Agreement:
     def calibrated(self, calibration: Calibration) -> Self:
         return replace(self, task=self.task.calibrated(calibration))
 
-    def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
-        scores = self.task.score(rows, outputs, split)
+    def scored(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        scores = self.task.scored(rows, outputs, split)
         if (taught := self.taught.get(split)) is None or len(taught) != len(scores.predictions):
             return scores
         own = [line["prediction"] for line in scores.predictions]

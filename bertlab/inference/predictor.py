@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -194,7 +194,7 @@ class Predictor(Pipeline[TextTask]):
         # A cross-encoder's task becomes another one for lists of candidates. Its scores must not change.
         if self.has_sigmoid and type(task) is not type(self.task):
             outputs = list(map(sigmoid, outputs))
-        return task.decode(example, outputs) | {"truncated": example.truncated}
+        return cast(TextTask, task).predicted(example, outputs) | {"truncated": example.truncated}
 
     @cached_property
     def indexer(self) -> Indexer:

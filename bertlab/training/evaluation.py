@@ -90,7 +90,7 @@ class Evaluator:
         return self.score_outputs(rows, self.outputs(network, rows, split), split)
 
     def score_outputs(self, rows: Rows, outputs: list[np.ndarray], split: str) -> Scores:
-        scores = self.task.score(rows, outputs, split) if self.world.is_first else Scores([])
+        scores = self.task.scored(rows, outputs, split) if self.world.is_first else Scores([])
         if isinstance(rows, Features) and len(scores.predictions) == rows.example_count:
             for line, is_cut in zip(scores.predictions, rows.are_truncated.tolist(), strict=True):
                 line["truncated"] = is_cut

@@ -54,5 +54,5 @@ class Trainable(Protocol):
     def per_row(self, logits: Any, batch: Any) -> Sequence[np.ndarray]:
         """Each row's own logits, on the host."""
 
-    def score(self, rows: Any, outputs: Sequence[np.ndarray], split: str) -> Scores:
+    def scored(self, rows: Any, outputs: Sequence[np.ndarray], split: str) -> Scores:
         """Predictions and metrics, from `per_row` of every row of a split, in order."""

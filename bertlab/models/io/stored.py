@@ -126,7 +126,9 @@ class StoredModel:
         """With its outputs in the order of `head`. `labels` names the stored ones, if the user has."""
         from bertlab.models.io.load import build_network, trained_model
 
-        return build_network(trained_model(self, head, labels), tokenizer, head.kind, self.decomposition)
+        network = build_network(trained_model(self, head, labels), tokenizer, head.kind, self.decomposition)
+        network.appends_state = head.kind == "sequence" and "familiar" in self.calibration
+        return network
 
     @property
     def variant(self) -> Variant | None:
