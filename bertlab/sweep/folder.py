@@ -109,7 +109,8 @@ def _flat(job: str) -> str:
 
 def job_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """What tells one job from another, by dotted keys, whichever release wrote `config`."""
-    ignored = (*_OF_THE_FOLDER, "logger", "experiment")  # An experiment's keys stand in the config.
+    # An experiment's keys stand in the config. A folder's path becomes absolute once a job has made it.
+    ignored = (*_OF_THE_FOLDER, "logger", "experiment", "distill.teachers_dir")
     return {
         key: value
         for key, value in flatten(without_secrets(migrate_config(config))).items()
