@@ -14,7 +14,6 @@ import numpy as np
 
 from bertlab.data.features import Row
 
-_MOST_LANES = 2
 _PATIENCE = 0.1  # Of the time that the last pass took.
 _LULL_SECONDS = 1.0  # After so long without work, a batcher needs no cores kept free.
 
@@ -45,11 +44,12 @@ class Batcher:
         cores: int = 1,
         tokens_per_core: float = math.inf,
         use_cores: Callable[[int], None] = lambda count: None,
+        most_lanes: int = 2,
     ) -> None:
         """A pass is full once it has `batch_size` rows, or `tokens_per_core` for each of its cores."""
         self._tokens_per_core, self._use_cores = tokens_per_core, use_cores
         self._compute, self._batch_size, self._cores = compute, batch_size, cores
-        self._lanes = self._free_lanes = min(cores, _MOST_LANES)
+        self._lanes = self._free_lanes = min(cores, most_lanes)
         self._jobs: deque[_Job] = deque()
         self._open_rows = 0  # Waiting, or in a pass.
         self._changed = threading.Condition()

@@ -129,13 +129,13 @@ def test_a_lone_request_has_all_cores_and_several_run_side_by_side(cores, models
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_every_request_gets_its_own_outputs_or_its_own_error(seed, cores):
+def test_every_request_gets_its_own_outputs_or_its_own_error(seed):
     def compute(rows):
         time.sleep(0.0005)
         return [1 / row["input_ids"][0] for row in rows]
 
     rng = Random(seed)
-    batcher = Batcher(compute, rng.randint(1, 8), cores)
+    batcher = Batcher(compute, rng.randint(1, 8), cores=seed + 1, most_lanes=4)
     requests = [[rng.randrange(15) for _ in range(rng.randrange(12))] for _ in range(40)]
 
     def ask(numbers):
@@ -170,14 +170,12 @@ def test_the_metrics_count_what_was_predicted(serve, kind):
 
 def test_an_abstention_is_passed_on_and_counted_for_those_with_the_key(serve, monkeypatch):
     server, key = serve("classes", key="sesame"), {"headers": {"Authorization": "Bearer sesame"}}
-    decode = Classification.decode
-    monkeypatch.setattr(
-        Classification,
-        "decode",
-        lambda task, one, outputs: decode(task, one, outputs) | {"abstain": one.record["id"] == 1},
-    )
-    replies = server.post("/predict", json={"inputs": [["a cat"], ["a dog"]]}, **key).json()
-    assert [best.get("abstain") for best, *_ in replies] == [None, True]
+    texts = ["a cat", "the dog runs under a hill"]
+    unsure, sure = sorted(server.service.model.predict(texts), key=lambda one: one["confidence"])
+    least = (unsure["confidence"] + sure["confidence"]) / 2
+    monkeypatch.setattr(Classification, "least_confidence", lambda task, calibration: least)
+    replies = server.post("/predict", json={"inputs": [[texts[one["id"]]] for one in (sure, unsure)]}, **key)
+    assert [best.get("abstain") for best, *_ in replies.json()] == [None, True]
     assert counts_of(server, "bertlab_abstentions_total", **key) == {None: 1}
     assert "maybe" in server.get("/metrics", **key).text and "maybe" not in server.get("/metrics").text
 

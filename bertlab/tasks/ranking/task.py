@@ -213,6 +213,9 @@ class Rank(TextTask):
         errors, sizes = (logits - teacher)[:, 0], batch.sequences_per_row
         return (list_means(errors.square(), sizes) - list_means(errors, sizes).square()).sum()
 
+    def row_output(self, logits: np.ndarray) -> np.ndarray:
+        return logits[0, :1]  # A regression that abstains follows its score with a state.
+
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         record = example.record
         ids = record["candidates"]
