@@ -15,6 +15,7 @@ from bertlab.config.schema import Settings
 SUMMARIES = {
     "train": "fine-tune or distil a model",
     "eval": "score a model and write its predictions",
+    "audit": "list the rows whose labels look wrong",
     "pretrain": "train a masked language model on shards",
     "prepare": "turn raw text into HDF5 shards",
     "predict": "label new input",
