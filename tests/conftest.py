@@ -15,6 +15,7 @@ os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_VNNI"
 os.environ.update(WANDB_X_DISABLE_STATS="true", WANDB_X_DISABLE_MACHINE_INFO="true")
 # Both runtimes report to their makers by default, and some tests import them without bertlab.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+os.environ["BERTLAB_RUNTIME"] = "onnxruntime"  # Or a timing would choose.
 
 
 def pytest_runtest_setup(item):
