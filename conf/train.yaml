@@ -6,7 +6,7 @@ defaults:
   - optim: adamw
   - distill: none
   - logger: wandb
-  - task: sample
+  - task: mentions
   - callbacks: null
   - experiment: null
   - debug: null
