@@ -20,6 +20,7 @@ nav:
   - Fine-tuning:
       - tasks.md
       - data.md
+      - few-labels.md
       - classification.md
       - multilabel.md
       - tagging.md

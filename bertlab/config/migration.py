@@ -12,6 +12,9 @@ CHANGED_DEFAULTS = {
     "distill.join": "auto",
     "distill.sep_layers": "none",
     "select": "auto",
+    "epochs": "auto",
+    "fit_head": True,
+    "data.out_of_fold": 3,
     "data.overlap": "avoid",
 }
 

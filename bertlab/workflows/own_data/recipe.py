@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from bertlab.errors import UserError, counted
 from bertlab.models.mean_layer import has_mean_layer
 from bertlab.reports.recording import Recording
 from bertlab.runs.folder import RunFolder
+from bertlab.runs.scores import first_few
 from bertlab.tasks.abstention import Familiar
 from bertlab.tasks.base import Task
 from bertlab.tasks.sequence.base import SequenceTask
@@ -117,7 +119,7 @@ class Recipe:
             tuning = "no update of its layers"
         folds = f"; dev is scored in {settings.data.out_of_fold} folds" if self.out_of_fold else ""
         rows = counted(self.setup.train.example_count, "row")
-        return f"{settings.model.label}, {head}, then {tuning}, on {'all ' * bool(folds)}{rows}{folds}"
+        return f"{Path(settings.model.label).name}, {head}, then {tuning}, on {'all ' * bool(folds)}{rows}{folds}"
 
     def begin(self, training: Training, record: Recording) -> None:
         log.info("Recipe: %s.", self)
@@ -149,7 +151,12 @@ class Recipe:
                 f"This run did not learn, or too few {self.setup.scored[0].name} rows show it: shuffled "
                 "labels fit its predictions as well. Check the text and label columns, and add rows.",
             )
-        elif not self.start.stand_ins:  # The baselines lack the earlier classes, and have less to confuse.
+        elif self.start.stand_ins and self.setup.settings.data.dev is None:
+            results["warnings"].append(
+                f"Train has few or no rows of {first_few(list(self.start.stand_ins), 5)}, so a part of it "
+                "cannot show how well these are kept. Score the model on a file with all classes."
+            )
+        elif not self.start.stand_ins:  # Else the baselines have fewer classes to confuse.
             results["warnings"][:0] = below_baselines(results)
 
 
