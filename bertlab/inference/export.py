@@ -1,38 +1,40 @@
-"""What `bertlab export` writes: the graphs, and all else that a server needs to feed and read them."""
+"""What `bertlab export` writes: the graphs, and all else that is needed to feed and read them."""
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from bertlab.data.batch import Batch
+from bertlab.config.schema import validate
+from bertlab.data.batch import Batch, starts_of
 from bertlab.data.features import collate
 from bertlab.data.tokenizer import InputEncoder, Tokens
 from bertlab.errors import UserError
 from bertlab.inference.embedder import Embedder
+from bertlab.inference.gate import Gate
 from bertlab.inference.predictor import Predictor
-from bertlab.inference.writers import checksums_in
-from bertlab.interop.onnx.export import OnnxExport, task_graphs
-from bertlab.interop.onnx.graphs import SentenceGraph, SigmoidGraph, WindowedGraph
-from bertlab.models.architectures.base import OWN_HEAD
+from bertlab.interop.onnx import graphs
+from bertlab.interop.onnx.export import OnnxExport
+from bertlab.interop.onnx.manifest import DECOMPOSED, WHOLE, Manifest
 from bertlab.models.encoder import load_encoder
-from bertlab.models.io.load import trained_model
+from bertlab.models.io.load import longest_input, trained_model
 from bertlab.models.io.stored import StoredModel
+from bertlab.models.kinds import OWN_HEAD
 from bertlab.runs import atomic
 from bertlab.runs.publishing import public_name, without_paths
+from bertlab.tasks import calibration
 from bertlab.tasks.base import TextTask
 from bertlab.tasks.registry import task_of
-from bertlab.tasks.windows import MOST_TOKENS, mean_over_windows, windowed
+from bertlab.tasks.windows import MOST_TOKENS, windowed
 from bertlab.training.runtime.precision import Precision
 
-EXPORT_FORMAT, MATCHING_EXPORT_FORMAT = 1, 2  # In the second, `passage_states` has the token ids too.
 
-
-def export(stored: StoredModel, checkpoint: str, folder: Path, *, int8: bool) -> dict[str, Any]:
-    """Fill the existing `folder`, and return the content of its export.json. `checkpoint` names the model."""
+def export(stored: StoredModel, checkpoint: str, folder: Path, int8: Gate | None = None) -> Manifest:
+    """Fill the existing `folder`. `checkpoint` names the model."""
     if stored.variant == "ngrams":
         raise UserError(
             f"{checkpoint} has an n-gram encoder, whose matching of n-grams ONNX cannot express. "
@@ -42,74 +44,92 @@ def export(stored: StoredModel, checkpoint: str, folder: Path, *, int8: bool) ->
         raise UserError(f"{stored.location} is a speech model, and only text models can be exported.")
     if getattr(stored.config, OWN_HEAD, None):
         raise UserError(f"{checkpoint} has its task's own head, which is not exported. Use bertlab.load.")
-    gives_vectors = task.head_kind == "embedding"
-    onnx, described = (_of_vectors if gives_vectors else _of_logits)(stored, task)
-    is_matching = onnx.layout is not None and onnx.layout.join == "match"
+    onnx, task, described = (_of_vectors if task.head_kind == "embedding" else _of_logits)(stored, task)
+    texts = int8 and int8.read(task, onnx.encoder)  # Before the slow part, as the files may be wrong.
     about = {
-        "format": MATCHING_EXPORT_FORMAT if is_matching else EXPORT_FORMAT,
         "checkpoint": public_name(checkpoint),
-        "graphs": list(onnx.graphs),
-        "weights": "int8" if int8 else "fp32",
-        "largest_difference": onnx.write(folder, int8=int8),
+        "graphs": DECOMPOSED if stored.decomposition else WHOLE,
         "max_length": onnx.encoder.max_length,
+        "input_length": onnx.encoder.max_length,
+        "longest_input": longest_input(stored.config),
+        "hidden_size": stored.config.hidden_size,
+        "pad_id": stored.config.pad_token_id or 0,
         **described,
+        "task": task.as_node() | described["task"],
     }
-    # Some tokenizer files switch on a length of their own, which `tokenizers` alone would apply.
-    onnx.tokenizer.backend_tokenizer.no_truncation()
-    onnx.tokenizer.backend_tokenizer.no_padding()
-    onnx.tokenizer.save_pretrained(folder)
-    settings = folder / "tokenizer_config.json"
-    atomic.write_json(settings, without_paths(json.loads(settings.read_bytes())))
-    atomic.write_json(folder / "export.json", about | {"crc32": checksums_in(folder)})
-    return about
+    manifest = validate(Manifest, about, prefix="export_data: ")
+    manifest = manifest.but(largest_difference=onnx.write(folder, manifest))
+    _write_tokenizer(onnx.tokenizer, folder)
+    if fitted := stored.repository.read_json(calibration.FILE_NAME, {}):
+        atomic.write_json(folder / calibration.FILE_NAME, fitted)
+    del onnx  # It holds two copies of the weights.
+    return (int8.quantise(folder, manifest, texts) if int8 and texts else manifest).write(folder)
 
 
-def _of_logits(stored: StoredModel, task: TextTask) -> tuple[OnnxExport, dict[str, Any]]:
-    """The graphs, and their part of export.json."""
+def _of_logits(stored: StoredModel, task: TextTask) -> tuple[OnnxExport, TextTask, dict[str, Any]]:
+    """The graphs, the task as the model has it, and their part of export.json."""
     predictor = Predictor(stored, task, Precision.choose("32", torch.device("cpu")), 1, max_length=None)
-    task, layout, tokenizer = predictor.task, stored.decomposition, predictor.tokenizer
-    model = trained_model(stored, task.head)  # A second copy: the first has packed layers by now.
-    encoder, reads_types = predictor.encoder, predictor.network.reads_types
-    graphs = task_graphs(model, task.head_kind, reads_types, layout, tokenizer.all_special_ids)
-    has_windows = bool(getattr(task, "windows", None)) and not task.has_pairs
-    if has_windows:
-        width = encoder.room(pair=False)
-        graphs["model.onnx"] = WindowedGraph(model, reads_types, encoder, width - width // 4, MOST_TOKENS)
-        task = task.but(windows=None)  # They are no longer the server's concern.
-    elif predictor.has_sigmoid:
-        graphs["model.onnx"] = SigmoidGraph(model, reads_types)
-
-    def outputs(inputs: Sequence[Tokens]) -> Tensor:
-        if has_windows:
-            lead = encoder.leading_specials
-            texts = [
-                one.input_ids[lead : lead + len(one.input_ids) - encoder.max_length + width] for one in inputs
-            ]
-            batch = _batch_of([windowed(text, None, encoder, task.cached)[0] for text in texts])
-            return mean_over_windows(predictor.runner.logits(batch), batch)
-        logits = predictor.runner.logits(_batch_of(inputs))
-        return logits.sigmoid() if predictor.has_sigmoid else logits
-
-    described = task.export_data(stored) | (
-        {"max_length": MOST_TOKENS + encoder.max_length - width} if has_windows else {}
-    )
+    task, layout, encoder, head = predictor.task, stored.decomposition, predictor.encoder, task.head_kind
+    model = trained_model(stored, task.head)  # A second copy: the first stays as the reference.
+    reads_types, width = predictor.network.reads_types, encoder.room(pair=False)
+    first_state = bool(stored.repository.read_json(calibration.FILE_NAME, {}).get("familiar"))
+    cuts_windows = bool(getattr(task, "windows", None)) and not task.has_pairs and layout is None
+    described = (task.but(windows=None) if cuts_windows else task).export_data(stored) | {
+        "sigmoid": predictor.has_sigmoid,
+        "is_regression": stored.config.problem_type == "regression",
+        "score_name": stored.labels[0],
+        "first_state": first_state,
+    }
+    made: list[graphs.Graph]
     if layout is not None:
+        special_ids = predictor.tokenizer.all_special_ids
+        made = [
+            graphs.PassageGraph(model, head, reads_types, layout),
+            graphs.QuestionGraph(model, head, reads_types, layout, special_ids, first_state=first_state),
+        ]
         described["decomposition"] = layout.model_dump() | _segment_templates(encoder)
         described["cache_model"] = predictor.indexer.fingerprint
-    return OnnxExport(graphs, outputs, tokenizer, encoder, layout), described
+    elif cuts_windows:
+        step = width - width // 4
+        made = [graphs.WindowedGraph(model, reads_types, encoder, step, MOST_TOKENS, first_state=first_state)]
+        described["max_length"] = MOST_TOKENS + encoder.max_length - width
+        described["task"]["windows"] = True  # bertlab cuts them itself, as it does for a run.
+    elif head == "choice":
+        made = [graphs.ChoiceGraph(model, reads_types)]
+    elif predictor.has_sigmoid:
+        made = [graphs.SigmoidGraph(model, reads_types)]
+    else:
+        made = [graphs.WholeGraph(model, head, reads_types, first_state=first_state)]
+
+    @torch.inference_mode()
+    def logits(inputs: Sequence[Tokens]) -> np.ndarray:
+        batch = _batch_of(inputs).inputs
+        output = predictor.network(batch, [stored.config.num_hidden_layers - 1] * first_state)
+        return np.hstack([output.logits, *(states[starts_of(batch.lengths)] for states in output.states)])
+
+    def mean_logits(inputs: Sequence[Tokens]) -> np.ndarray:
+        lead, specials = encoder.leading_specials, encoder.max_length - width
+        texts = [one.input_ids[lead : lead + len(one.input_ids) - specials] for one in inputs]
+        return np.stack([logits([windowed(text, None, encoder, task.cached)[0]]).mean(0) for text in texts])
+
+    return (
+        OnnxExport(made, mean_logits if cuts_windows else logits, predictor.tokenizer, encoder),
+        task,
+        described,
+    )
 
 
-def _of_vectors(stored: StoredModel, task: TextTask) -> tuple[OnnxExport, dict[str, Any]]:
+def _of_vectors(stored: StoredModel, task: TextTask) -> tuple[OnnxExport, TextTask, dict[str, Any]]:
     embedder = Embedder(stored.location, device="cpu")
     pipeline, own = embedder.pipeline, embedder.pipeline.task.recipe
     if own is None:
         raise UserError(f"{stored.location} has lost its modules.json, which says how it makes its vectors.")
     model, _ = load_encoder(stored)
-    graph = SentenceGraph(model, embedder.network.network.reads_types, own.head, not own.pools_prompt)
+    graph = graphs.SentenceGraph(model, embedder.network.network.reads_types, own.head, not own.pools_prompt)
 
-    def vectors(inputs: Sequence[Tokens]) -> Tensor:
+    def vectors(inputs: Sequence[Tokens]) -> np.ndarray:
         batch = _batch_of(inputs)
-        return pipeline.task.vectors(pipeline.runner.logits(batch), batch)
+        return pipeline.task.vectors(pipeline.runner.logits(batch), batch).numpy()
 
     prompts = {
         name: {
@@ -125,8 +145,20 @@ def _of_vectors(stored: StoredModel, task: TextTask) -> tuple[OnnxExport, dict[s
         "lower_case": own.lower_case,
         "prompts": prompts,
         "default_prompt": own.default_prompt,
+        "width": embedder.width,
     }
-    return OnnxExport({"model.onnx": graph}, vectors, pipeline.tokenizer, pipeline.encoder, None), described
+    with suppress(UserError):  # It cannot score with every chain. The gate then compares lone vectors.
+        task = task.for_model(stored)
+    return OnnxExport([graph], vectors, pipeline.tokenizer, pipeline.encoder), task, described
+
+
+def _write_tokenizer(tokenizer: Any, folder: Path) -> None:
+    # Some tokenizer files switch on a length of their own, which `tokenizers` alone would apply.
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    tokenizer.save_pretrained(folder)
+    settings = folder / "tokenizer_config.json"
+    atomic.write_json(settings, without_paths(json.loads(settings.read_bytes())))
 
 
 def _batch_of(inputs: Sequence[Tokens]) -> Batch:

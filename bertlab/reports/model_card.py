@@ -14,6 +14,7 @@ import yaml
 from bertlab.config.roles import NOT_LEARNT, Role, keys_with
 from bertlab.config.schema import as_list, flatten, is_within
 from bertlab.config.settings import TrainSettings
+from bertlab.interop.onnx.manifest import Manifest
 from bertlab.reports.tables import Cell, Table, as_markdown
 from bertlab.resources import VERSION
 from bertlab.runs import atomic
@@ -73,21 +74,23 @@ def write_conversion_card(folder: Path, origin: Mapping[str, Any], config: Mappi
     _write(folder, _front_matter(folder, None), _opening("Converted"), tables)
 
 
-def write_export_card(folder: Path, about: Mapping[str, Any], model_folder: Path) -> None:
+def write_export_card(folder: Path, about: Manifest, model_folder: Path) -> None:
     """The exported model's own card, if bertlab wrote one, and how the graphs were made."""
     own = _OWN_CARD.fullmatch(public_card(model_folder) or "")
     front, opening = (yaml.safe_load(own[1]), own[2].rstrip()) if own else ({}, _opening("Exported"))
     front |= {"library_name": "onnx", "tags": ["bertlab"]}
-    if base := hub_id(about["checkpoint"]):
+    if base := hub_id(about.checkpoint):
         front["base_model"] = base
-    caption = "Export trains and scores nothing. The data, scores and licence are the checkpoint's."
+    caption = "Export trains nothing. The data, scores and licence are the checkpoint's."
     keys = ("checkpoint", "graphs", "weights", "largest_difference", "labels", "max_length")
-    _write(
-        folder,
-        front,
-        opening,
-        [_table("ONNX export", ["key", "value"], [(k, about[k]) for k in keys], caption)],
-    )
+    tables = [_table("ONNX export", ["key", "value"], [(key, getattr(about, key)) for key in keys], caption)]
+    if gate := about.gate:
+        rows = [
+            (key, f"{one:.4f}" if isinstance(one, float) else one) for key, one in gate if one is not None
+        ]
+        caption = "The int8 graph against the float one, on other texts than those that calibrated it."
+        tables.append(_table("int8 gate", ["key", "value"], rows, caption))
+    _write(folder, front, opening, tables)
 
 
 def public_card(folder: Path) -> str | None:

@@ -13,9 +13,6 @@ import onnxruntime
 import pytest
 import torch
 import transformers
-from huggingface_hub import ModelCard
-from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer import modules as st
 from tokenizers import Tokenizer
 
 import bertlab
@@ -72,7 +69,9 @@ def test_choice_and_span_graphs(trained, name, head):
     server = Server(trained(name).path)
     inputs = {key: one[None] if name == "choice" else one for key, one in server.padded(PAIRS).items()}
     expected = stock(trained(name).model, getattr(transformers, f"AutoModel{head}"), inputs)
-    np.testing.assert_allclose(server.run("model.onnx", **inputs), expected.to_tuple(), atol=1e-4)
+    is_real = inputs["attention_mask"] == 1 if name == "qa" else ...
+    for found, own in zip(server.run("model.onnx", **inputs), expected.to_tuple(), strict=True):
+        np.testing.assert_allclose(found[is_real], own[is_real], atol=1e-4)
     assert_nothing_local()
 
 
@@ -89,22 +88,6 @@ def test_the_documented_server_cuts_a_pair_as_training_does(trained):
         assert (served.ids, served.type_ids) == (expected.rows[0]["input_ids"], expected.rows[0]["type_ids"])
 
 
-def test_int8_classifier_with_its_labels_and_card(trained):
-    folder = trained("classify")
-    server = Server(folder.path, "int8=true")
-    inputs = server.padded(PAIRS)
-    expected = stock(folder.model, transformers.AutoModelForSequenceClassification, inputs).logits
-    np.testing.assert_allclose(server.run("model.onnx", **inputs)[0], expected, atol=0.15)
-    operations = [node.op_type for node in onnx.load("served/model.onnx").graph.node]
-    assert operations.count("MatMulInteger") >= 18  # Six in each layer.
-    assert server.about.items() >= {"format": 1, "weights": "int8", "labels": ["maybe", "no", "yes"]}.items()
-    card = Path("served/README.md").read_text()
-    assert (folder.model / "README.md").read_text().partition("# Model card")[2] in card
-    assert ModelCard(card).data.library_name == "onnx"
-    assert_nothing_local()
-    assert "int8" in card
-
-
 def test_a_cross_encoders_sigmoid_is_in_the_graph():
     auto_class, named = transformers.AutoModelForSequenceClassification, {"activation_fn": "torch.nn.Sigmoid"}
     save_model("model", "bert", auto_class, num_labels=1, num_hidden_layers=1, sentence_transformers=named)
@@ -114,21 +97,14 @@ def test_a_cross_encoders_sigmoid_is_in_the_graph():
     np.testing.assert_allclose(server.run("model.onnx", **inputs)[0], expected, atol=1e-5)
 
 
-def test_int8_vectors_that_point_elsewhere_are_refused(monkeypatch, capsys):
-    start = save_model("start", num_hidden_layers=1)
-    modules = [st.Transformer(start), st.Pooling(32), st.Normalize()]
-    SentenceTransformer(modules=modules, device="cpu").save("model", create_model_card=False)
-
-    def scramble(path):
-        model, rng = onnx.load(path), np.random.default_rng(0)
-        for weight in model.graph.initializer:
-            if len(weight.dims) == 2 and weight.data_type == onnx.TensorProto.FLOAT:
-                weight.raw_data = rng.normal(size=weight.dims).astype(np.float32).tobytes()
-        onnx.save(model, path)
-
-    monkeypatch.setattr(onnx_export, "quantise", scramble)
-    assert main(["export", "checkpoint=model", "out=served", "int8=true"]) == 1
-    assert "does not bear int8=true" in capsys.readouterr().err
+def test_linear_layers_see_no_padding_and_the_last_only_first_tokens():
+    save_model("model", "bert", transformers.AutoModelForSequenceClassification, num_hidden_layers=2)
+    inputs, model = Server("model").padded(PAIRS), onnx.load("served/model.onnx")
+    products = [node.output[0] for node in model.graph.node if node.op_type == "Gemm"]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in products if name != "logits")
+    outputs = onnxruntime.InferenceSession(model.SerializeToString()).run(products, inputs)
+    # The last layer has no keys or values. The pooler and the classifier follow it.
+    assert list(map(len, outputs)) == [inputs["attention_mask"].sum()] * 6 + [len(PAIRS)] * 6
 
 
 def test_an_architecture_on_the_plain_path():

@@ -1,75 +1,168 @@
-"""The modules that become ONNX graphs: stock transformers layers on ordinary padded inputs."""
+"""The modules that become ONNX graphs. They take padded inputs, and compute only what their outputs need."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from bertlab.data.tokenizer import InputEncoder, Side
-from bertlab.models.architectures.base import HeadKind
+from bertlab.interop.onnx.manifest import ID_BYTES
+from bertlab.models.architectures.grid import GridAttention
 from bertlab.models.architectures.registry import architecture_of
+from bertlab.models.decomposed.layout import Decomposition
 from bertlab.models.decomposed.matching import NO_WORD, compare, matching_of
-from bertlab.models.decomposed.network import Decomposition
+from bertlab.models.kinds import PER_TOKEN, HeadKind
 from bertlab.models.network import layer_stack
 from bertlab.models.pooling import SentenceHead, mean
 
-# With join=match, each token's id follows its state, a byte to a channel, which even fp16 keeps exactly.
-ID_BYTES = 4
+Inputs = dict[str, Tensor]
+
 _OUTPUTS = {"span": ["start_logits", "end_logits"], "embedding": ["sentence_embedding"]}
 
 
-class Graph(nn.Module):
-    """`forward` takes a dict of the inputs that `axes` lists, each with the names of its dynamic axes."""
+class _Linear(nn.Module):
+    """Always one Gemm, which the quantiser looks for, unless its matrix needs no product at all."""
 
-    axes: dict[str, list[str]]
-    outputs: list[str]
-
-    def __init__(self, model: Any, head: HeadKind, reads_types: bool, axes: list[str]) -> None:
+    def __init__(self, plain: nn.Linear) -> None:
         super().__init__()
-        self.model, self.head = model, head
+        self.weight, weight = plain.weight, plain.weight.detach()
+        self.bias = nn.Parameter(torch.zeros(len(weight))) if plain.bias is None else plain.bias
+        self._used = int(weight.count_nonzero())
+        is_diagonal = weight.shape[0] == weight.shape[1] and self._used == weight.diag().count_nonzero()
+        self._diagonal = weight.diag() if is_diagonal else None
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if not self._used:
+            return self.bias.expand(*rows.shape[:-1], -1)
+        if self._diagonal is not None:
+            return rows * self._diagonal + self.bias
+        flat = functional.linear(rows.flatten(0, -2), self.weight, self.bias)
+        return flat if rows.ndim == 2 else flat.view(*rows.shape[:-1], len(self.bias))
+
+
+class Graph(nn.Module):
+    """`forward` takes a dict of the inputs that `axes` lists, each with the names of its dynamic axes.
+
+    It takes over `model`, which has transformers' own layers. Those of an architecture that bertlab knows
+    become packed ones. Any other keeps its own forward.
+    """
+
+    def __init__(self, model: Any, head: HeadKind, reads_types: bool, *, first_state: bool = False) -> None:
+        super().__init__()
+        self.model, self.head, self._first_state = model.eval(), head, first_state
         names = ["input_ids", "attention_mask", *(["token_type_ids"] if reads_types else [])]
-        self.axes = dict.fromkeys(names, axes)
-        self.outputs = _OUTPUTS.get(head, ["logits"])
+        self.axes = {name: ["batch", "length"] for name in names}
+        self.outputs = _OUTPUTS.get(head, ["logits"]) + ["first_state"] * first_state
+        self.architecture: Any = architecture_of(model.config)
+        model.set_attn_implementation("eager")  # Exported, the fused kernel gains checks for NaN.
+        for module in list(model.modules()):
+            for name, child in module.named_children():
+                if type(child) is nn.Linear:
+                    module.add_module(name, _Linear(child))
+        for number, layer in enumerate(self._layers if self.architecture else ()):
+            if not isinstance(layer, self.architecture.layer):  # A decomposed model's graphs share them.
+                self._layers[number] = packed = self.architecture.layer(layer, model.base_model)
+                packed.freeze()
         self.eval()
+
+    @property
+    def _layers(self) -> nn.ModuleList:
+        return layer_stack(self.model)
+
+    def _embed(self, inputs: Inputs, grid: GridAttention, start: int = 0) -> Tensor:
+        """[tokens, hidden]"""
+        columns = inputs["input_ids"], start + grid.positions, inputs.get("token_type_ids")
+        return self.architecture.embed(
+            self.model, *(one if one is None else grid.pack(one)[None] for one in columns)
+        )[0]
+
+    def _through(self, layers: slice, states: Tensor, grid: GridAttention) -> Tensor:
+        attend = self.architecture.graph_attention(grid)
+        for layer in list(self._layers)[layers]:
+            states = layer(states, attend)
+        return states
+
+    def _top(self, states: Tensor, first_layer: int, grid: GridAttention, *, first_only: bool) -> Tensor:
+        """The last states: [tokens, hidden], or [batch, hidden] with `first_only`."""
+        states = self._through(slice(first_layer, -1), states, grid)
+        states = self._through(slice(-1, None), states, grid.for_first_tokens() if first_only else grid)
+        return self.architecture.final_norm(self.model, states)
+
+    def _finish(self, states: Tensor, first_layer: int, grid: GridAttention) -> tuple[Tensor, ...]:
+        """The layers from `first_layer` up, and the head."""
+        averages, call_head = (
+            self.head in self.architecture.averaging_heads,
+            self.architecture.heads[self.head],
+        )
+        rows = first = self._top(
+            states, first_layer, grid, first_only=not (averages or self.head in PER_TOKEN)
+        )
+        if self.head in PER_TOKEN:
+            logits = grid.spread(call_head(self.model, rows))
+            return logits.unbind(2) if self.head == "span" else (logits,)
+        if averages:
+            padded = grid.spread(rows)
+            rows, first = mean(padded, grid.mask[:, None])[:, 0], padded[:, 0]
+        return (call_head(self.model, rows), first)[: len(self.outputs)]
+
+    def _whole(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        """For [batch, length]. With the `choice` head, each row is one option."""
+        if self.architecture:
+            grid = GridAttention.of(inputs["attention_mask"])
+            return self._finish(self._embed(inputs, grid), 0, grid)
+        if self.head == "choice":
+            inputs = {name: one[:, None] for name, one in inputs.items()}
+        output = self.model(**inputs, output_hidden_states=self._first_state)
+        if self.head == "span":
+            return output.start_logits, output.end_logits
+        return (output.logits, output.hidden_states[-1][:, 0]) if self._first_state else (output.logits,)
 
 
 class WholeGraph(Graph):
-    def __init__(self, model: Any, head: HeadKind, reads_types: bool) -> None:
-        axes = ["batch", "options", "length"] if head == "choice" else ["batch", "length"]
-        super().__init__(model, head, reads_types, axes)
-
-    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        output = self.model(**inputs)
-        return tuple(output[name] for name in self.outputs)
+    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        return self._whole(inputs)
 
 
-class SigmoidGraph(WholeGraph):
+class ChoiceGraph(Graph):
+    def __init__(self, model: Any, reads_types: bool) -> None:
+        super().__init__(model, "choice", reads_types)
+        self.axes = {name: ["batch", "options", "length"] for name in self.axes}
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        (logits,) = self._whole({name: one.flatten(0, 1) for name, one in inputs.items()})
+        return (logits.view(inputs["input_ids"].shape[:2]),)
+
+
+class SigmoidGraph(Graph):
     """A cross-encoder whose files name a sigmoid."""
 
     def __init__(self, model: Any, reads_types: bool) -> None:
         super().__init__(model, "sequence", reads_types)
         self.outputs = ["scores"]
 
-    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        return (self.model(**inputs).logits.sigmoid(),)
+    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        return (self._whole(inputs)[0].sigmoid(),)
 
 
-class WindowedGraph(WholeGraph):
-    """A classifier of lone texts of any length: it cuts the windows itself, and averages their logits."""
+class WindowedGraph(Graph):
+    """A classifier of lone texts of any length: it cuts the windows itself, and averages their outputs."""
 
-    def __init__(self, model: Any, reads_types: bool, encoder: InputEncoder, step: int, most: int) -> None:
+    def __init__(
+        self, model: Any, reads_types: bool, encoder: InputEncoder, step: int, most: int, *, first_state: bool
+    ) -> None:
         """A window starts every `step` tokens, within a text's first `most`."""
-        super().__init__(model, "sequence", reads_types)
+        super().__init__(model, "sequence", reads_types, first_state=first_state)
         self._length, self._width = encoder.max_length, encoder.room(pair=False)
         self._lead, self._step, self._most = encoder.leading_specials, step, most
 
-    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
         length, specials = inputs["input_ids"].shape[1], self._length - self._width
         sizes = inputs["attention_mask"].sum(1)[:, None, None] - specials  # [batch, 1, 1]
         read = sizes.clamp(max=self._most)
-        # An export cannot count windows by the data, so there may be up to two too many, which get no weight.
-        starts = self._step * torch.arange((length + self._step - 1) // self._step)[:, None]  # [windows, 1]
+        count = (torch.sym_max(length - self._length, 0) + self._step - 1) // self._step + 1
+        starts = self._step * torch.arange(count)[:, None]  # [windows, 1]
         is_needed = (starts == 0) | (starts + self._width - self._step < read)  # [batch, windows, 1]
         places = torch.arange(torch.sym_min(length, self._length))
         kept = (read - starts).clamp(0, self._width)
@@ -77,56 +170,61 @@ class WindowedGraph(WholeGraph):
         sources = places + torch.where(
             places < self._lead + kept, starts * (places >= self._lead), sizes - kept
         )
-        mask = (places < kept + specials).long()  # [batch, windows, places]
+        # A window that only a longer text of the batch needs keeps one token, and gets no weight.
+        mask = (places < torch.where(is_needed, kept + specials, 1)).long()  # [batch, windows, places]
         windows = {
             name: one.gather(1, (sources * mask).flatten(1)).view_as(mask) for name, one in inputs.items()
         } | {"attention_mask": mask}
-        logits = self.model(**{name: one.flatten(0, 1) for name, one in windows.items()}).logits
-        logits = logits.view(*mask.shape[:2], -1)
-        return ((logits * is_needed).sum(1) / is_needed.sum(1),)
+        outputs = self._whole({name: one.flatten(0, 1) for name, one in windows.items()})
+        return tuple(
+            (one.unflatten(0, mask.shape[:2]) * is_needed).sum(1) / is_needed.sum(1) for one in outputs
+        )
 
 
-class SentenceGraph(WholeGraph):
+class SentenceGraph(Graph):
     """With `masks_prompt`, a further input says which tokens are pooled."""
 
     def __init__(
         self, model: Any, reads_types: bool, sentence_head: SentenceHead, masks_prompt: bool
     ) -> None:
         super().__init__(model, "embedding", reads_types)
-        self.sentence_head = sentence_head
+        self.sentence_head = sentence_head.eval()
+        self._first_only = sentence_head.modes == ("first",) and not masks_prompt
         self._mask = "pooling_mask" if masks_prompt else "attention_mask"
         self.axes[self._mask] = self.axes["attention_mask"]
 
-    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        ordinary = {name: one for name, one in inputs.items() if name != "pooling_mask"}
-        return (self.sentence_head(self.model.base_model(**ordinary)[0], inputs[self._mask]),)
+    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        if self.architecture:
+            grid = GridAttention.of(inputs["attention_mask"])
+            states = self._top(self._embed(inputs, grid), 0, grid, first_only=self._first_only)
+            if self._first_only:
+                return (self.sentence_head.layers(states),)
+            states = grid.spread(states)
+        else:
+            states = self.model.base_model(
+                **{name: inputs[name] for name in inputs if name != "pooling_mask"}
+            )[0]
+        return (self.sentence_head(states, inputs[self._mask]),)
 
 
 class _DecomposedGraph(Graph):
-    def __init__(self, model: Any, head: HeadKind, reads_types: bool, layout: Decomposition) -> None:
-        super().__init__(model, head, reads_types, ["batch", "length"])
-        architecture = architecture_of(model.config)
-        assert architecture is not None
-        self.layout, self.architecture = layout, architecture
+    def __init__(
+        self,
+        model: Any,
+        head: HeadKind,
+        reads_types: bool,
+        layout: Decomposition,
+        *,
+        first_state: bool = False,
+    ) -> None:
+        super().__init__(model, head, reads_types, first_state=first_state)
+        self.layout = layout
 
-    @property
-    def _layers(self) -> list[nn.Module]:
-        return list(layer_stack(self.model))
-
-    def _lower_states(self, inputs: dict[str, Tensor], side: Side) -> Tensor:
+    def _lower_states(self, inputs: Inputs, side: Side) -> Tensor:
         """[batch, length, hidden]: one segment after the separated layers."""
-        ids, mask = inputs["input_ids"], inputs["attention_mask"]
-        start = self.layout.second_position if side == "second" else 0
-        # Padding stays at the first position, so that no amount of it runs past the table.
-        positions = start + torch.arange(ids.shape[1]) * mask
-        states = self.architecture.embed(self.model, ids, positions, inputs.get("token_type_ids"))
-        return self._through(self._layers[: self.layout.sep_layers], states, mask)
-
-    def _through(self, layers: list[nn.Module], states: Tensor, mask: Tensor) -> Tensor:
-        for layer in layers:
-            output = layer(states, **self.architecture.padded_arguments(self.model, layer, states, mask))
-            states = output[0] if isinstance(output, tuple) else output
-        return states
+        grid = GridAttention.of(inputs["attention_mask"])
+        states = self._embed(inputs, grid, self.layout.second_position if side == "second" else 0)
+        return grid.spread(self._through(slice(self.layout.sep_layers), states, grid))
 
 
 class PassageGraph(_DecomposedGraph):
@@ -136,7 +234,7 @@ class PassageGraph(_DecomposedGraph):
         super().__init__(model, head, reads_types, layout)
         self.outputs = ["passage_states"]
 
-    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
         states = self._lower_states(inputs, self.layout.cached)
         if self.layout.join == "match":
             id_bytes = inputs["input_ids"][..., None] // _byte_values() % 256
@@ -148,13 +246,20 @@ class QuestionGraph(_DecomposedGraph):
     """The other segment's lower layers, then both segments' upper layers, and the head."""
 
     def __init__(
-        self, model: Any, head: HeadKind, reads_types: bool, layout: Decomposition, special_ids: Sequence[int]
+        self,
+        model: Any,
+        head: HeadKind,
+        reads_types: bool,
+        layout: Decomposition,
+        special_ids: Sequence[int],
+        *,
+        first_state: bool,
     ) -> None:
-        super().__init__(model, head, reads_types, layout)
+        super().__init__(model, head, reads_types, layout, first_state=first_state)
         self._special_ids = list(special_ids)
         self.axes |= {name: ["batch", "passage_length"] for name in ("passage_states", "passage_mask")}
 
-    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
         passage_is_first, hidden = self.layout.cached == "first", self.model.config.hidden_size
 
         def in_order(question: Tensor, passage: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,20 +268,12 @@ class QuestionGraph(_DecomposedGraph):
         own = self._lower_states(inputs, "second" if passage_is_first else "first")
         texts = in_order(own, inputs["passage_states"][..., :hidden])
         masks = in_order(inputs["attention_mask"], inputs["passage_mask"])
-        # Positions are already in the states, so the first segment's padding may stay in the middle.
-        states, mask = torch.cat(texts, 1), torch.cat(masks, 1)
+        states, grid = torch.cat(texts, 1), GridAttention.of(torch.cat(masks, 1))
         if self.layout.join == "match":
             passage_ids = (inputs["passage_states"][..., hidden:].long() * _byte_values()).sum(2)
             ids = map(self._words, in_order(inputs["input_ids"], passage_ids), masks)
             states = matching_of(self.model).add(states, compare(*texts, *ids))
-        states = self._through(self._layers[self.layout.sep_layers :], states, mask)
-        states = self.architecture.final_norm(self.model, states)
-        call_head = self.architecture.heads[self.head]
-        if self.head == "span":
-            return call_head(self.model, states).unbind(-1)
-        if self.head in self.architecture.averaging_heads:
-            return (call_head(self.model, mean(states, mask[:, None])[:, 0]),)
-        return (call_head(self.model, states[:, 0]),)
+        return self._finish(grid.pack(states), self.layout.sep_layers, grid)
 
     def _words(self, ids: Tensor, mask: Tensor) -> Tensor:
         is_special = (ids[..., None] == torch.tensor(self._special_ids)).any(2)

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, PositiveInt, model_validator
 
 from bertlab.config.schema import Settings, validate
-from bertlab.errors import UserError
+from bertlab.errors import UserError, counted
 from bertlab.interop.onnx.reading import outputs_of, word_vectors_of
 from bertlab.models.decomposed.layout import Decomposition
 from bertlab.models.kinds import Measure
@@ -63,6 +63,11 @@ class Verdict(Settings):
     calibration_rows: int
     int8_layers: int
     float_layers: list[str]
+
+    @property
+    def summary(self) -> str:
+        score = f"{self.kept:.1%} of the float {self.metric} and " if self.metric else ""
+        return f"{score}{self.agreement:.1%} agreement on {counted(self.examples, 'example')}"
 
 
 class Manifest(Settings):

@@ -16,21 +16,20 @@ Arrays = Mapping[str, np.ndarray]
 Session = Callable[[Arrays], Sequence[np.ndarray]]  # It ignores inputs that its graph does not take.
 
 RUNTIMES = ("onnxruntime", "openvino")
+# OpenVINO's bindings set themselves up on their first use, and deadlock if two threads do that at once.
+_FIRST_CALL = threading.Lock()
+
+# Both would report to their makers from their import on, whoever imports them. These are their own switches.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
 
 def installed_runtimes() -> list[str]:
     return [name for name in RUNTIMES if find_spec(name)]
 
 
-def import_runtime(name: str) -> Any:
-    """Both would report to their makers, from the import on. These switches are their documented ones."""
-    os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
-    return import_module(name)
-
-
 def open_session(graph: Path, runtime: str, threads: int, streams: int = 1) -> Session:
     """It takes `streams` calls at a time, each of which works on `threads` cores."""
-    library = import_runtime(runtime)
+    library = import_module(runtime)
     try:
         return (_openvino if runtime == "openvino" else _onnxruntime)(library, graph, threads, streams)
     except Exception as error:  # ONNX Runtime's have no common base.
@@ -58,9 +57,11 @@ def _openvino(openvino: Any, graph: Path, threads: int, streams: int) -> Session
     inputs = [one.get_node().get_friendly_name() for one in model.inputs]
 
     def run(feed: Arrays) -> Sequence[np.ndarray]:
-        if not hasattr(own, "request"):
+        if hasattr(own, "request"):
+            return own.request.infer([feed[name] for name in inputs]).to_tuple()
+        with _FIRST_CALL:
             own.request = model.create_infer_request()
-        return own.request.infer([feed[name] for name in inputs]).to_tuple()
+            return run(feed)
 
     return run
 

@@ -6,18 +6,17 @@ and the saved file are transformers' own. Only the order of the calls is written
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
+from bertlab.models.architectures.grid import GridAttention
+from bertlab.models.kinds import OWN_HEAD, HeadKind
+from bertlab.models.kinds import PER_TOKEN as PER_TOKEN
 from bertlab.models.packed.attention import Attention, AttentionPlanner, Grouping, ScoreBias
 from bertlab.models.packed.kernels import project
 
-HeadKind = Literal["sequence", "choice", "span", "tokens", "embedding", "masked", "masked_pairs", "frames"]
-PER_TOKEN: tuple[HeadKind, ...] = ("span", "tokens")  # These read every token.
-OWN_HEAD = "own_head"  # A task's own head under the base model, and the config's flag that there is one.
 # From a transformers model and the rows that its head reads, [rows, hidden], to logits.
 HeadCall = Callable[[Any, Tensor], Tensor]
 
@@ -39,6 +38,9 @@ class PackedLayer(nn.Module):
         """[tokens, hidden] to [the rows that `attend` has queries for, hidden]."""
         raise NotImplementedError
 
+    def freeze(self) -> None:
+        """Before an export: work out what depends on the weights alone."""
+
     def context(
         self,
         states: Tensor,
@@ -49,6 +51,8 @@ class PackedLayer(nn.Module):
         bias: ScoreBias | None = None,
     ) -> Tensor:
         """`projections` make the queries, keys and values, for heads of this `size`."""
+        if isinstance(attend, GridAttention):
+            return attend.context(states, projections, size, bias)
         rate = rate if self.training else 0.0
         if attend.rows is None:
             return attend(project(states, *projections).unflatten(1, (3, -1, size)), None, rate, bias)
@@ -102,9 +106,9 @@ class Architecture:
         """For sequences with so many keys and queries each."""
         return usual_layer_flops(self.config, keys, queries)
 
-    def padded_arguments(self, model: Any, layer: Any, states: Tensor, mask: Tensor) -> dict[str, Any]:
-        """For transformers' own layer on [batch, length, hidden]. Padding may stand between two texts."""
-        return {"attention_mask": additive_mask(mask[:, None, None], states.dtype)}
+    def graph_attention(self, grid: GridAttention) -> Attention:
+        """What its layers get in an exported graph."""
+        return grid
 
 
 def usual_layer_flops(config: Any, keys: np.ndarray, queries: np.ndarray) -> float:
@@ -112,16 +116,6 @@ def usual_layer_flops(config: Any, keys: np.ndarray, queries: np.ndarray) -> flo
     inner = getattr(config, "intermediate_size", None) or getattr(config, "hidden_dim", 4 * hidden)
     per_query = 4 * hidden * (hidden + inner + keys.astype(float))
     return float((4 * hidden**2 * keys + per_query * queries).sum())
-
-
-def additive_mask(is_key: Tensor, dtype: torch.dtype) -> Tensor:
-    return (1.0 - is_key.to(dtype)) * torch.finfo(dtype).min
-
-
-def padded_distances(mask: Tensor) -> Tensor:
-    """[batch, queries, keys]: each key's position less each query's. Padding takes no position."""
-    positions = mask.cumsum(1)
-    return positions[:, None] - positions[:, :, None]
 
 
 def encoder_prefix(model: Any) -> str:

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from bertlab.data.batch import to_device
-from bertlab.models.architectures.base import Architecture, HeadCall, HeadKind, PackedLayer, padded_distances
+from bertlab.models.architectures.base import Architecture, HeadCall, HeadKind, PackedLayer
 from bertlab.models.architectures.bert import BERT_HEADS
+from bertlab.models.architectures.grid import GridAttention
 from bertlab.models.packed.attention import Attention, GroupedAttention, ScoreBias
 from bertlab.models.packed.kernels import project
 
@@ -45,10 +46,14 @@ class DebertaLayer(PackedLayer):
         self._distance_vectors = base_model.encoder.get_rel_embedding  # [2 x buckets, hidden], for all layers
 
     def forward(self, states: Tensor, attend: Attention) -> Tensor:
-        assert isinstance(attend, GroupedAttention)
+        assert isinstance(attend, GroupedAttention | GridAttention)
         heads = self.attention.self
         projections = heads.query_proj, heads.key_proj, heads.value_proj
-        bias = self._score_bias(attend.longest)
+        bias = (
+            self._graph_bias(attend)
+            if isinstance(attend, GridAttention)
+            else self._score_bias(attend.longest)
+        )
         context = self.context(states, attend, projections, heads.attention_head_size, heads.dropout.p, bias)
         attended = self.attention.output(context, attend.query_rows(states))
         return self.output(self.intermediate(attended), attended)
@@ -78,6 +83,31 @@ class DebertaLayer(PackedLayer):
             return by_query.gather(3, chosen) + by_key.gather(3, chosen.mT).mT
 
         return ScoreBias(bias, scale)
+
+    def freeze(self) -> None:
+        """The distances' projections become constants."""
+        heads = self.attention.self
+        size, vectors = heads.attention_head_size, self._distance_vectors()
+        projected = project(vectors, heads.query_proj, heads.key_proj).detach() * (3 * size) ** -0.5
+        self.as_queries, self.as_keys = projected.unflatten(1, (2, -1, size)).permute(1, 2, 3, 0).contiguous()
+        # Beyond twice the farthest distance, all share the table's ends.
+        farthest = heads.max_relative_positions
+        self.table_rows = torch.from_numpy(_table_rows(heads.position_buckets, farthest, 2 * farthest + 1))
+
+    def _graph_bias(self, grid: GridAttention) -> ScoreBias:
+        heads = self.attention.self
+        buckets, middle = heads.position_buckets, len(self.table_rows) // 2
+        reach = torch.sym_min(grid.mask.shape[1], buckets)  # No bucket lies farther out than its distances.
+        reached = torch.arange(buckets - reach, buckets + reach)
+
+        def bias(queries: Tensor, keys: Tensor, distances: Tensor) -> Tensor:
+            chosen = self.table_rows[distances.clamp(-middle, middle) + middle] - (buckets - reach)
+            chosen = chosen[:, None].expand(-1, queries.shape[1], -1, -1)  # [batch, heads, queries, keys]
+            by_query = queries @ self.as_keys.index_select(2, reached)
+            by_key = keys @ self.as_queries.index_select(2, reached)
+            return by_query.gather(3, chosen) + by_key.gather(3, chosen.mT).mT
+
+        return ScoreBias(bias, (3 * heads.attention_head_size) ** -0.5)
 
 
 @cache
@@ -118,13 +148,3 @@ class Deberta(Architecture):
         """With two more products for each pair. The distances' projections belong to no single input."""
         pairs = float((keys.astype(float) * queries).sum())
         return super().layer_flops(number, keys, queries) + 4 * self.config.hidden_size * pairs
-
-    def padded_arguments(self, model: Any, layer: Any, states: Tensor, mask: Tensor) -> dict[str, Any]:
-        heads = layer.attention.self
-        behind = _bucketed(-padded_distances(mask), heads.position_buckets, heads.max_relative_positions)
-        return {
-            "attention_mask": mask[:, None, None],
-            # transformers' layer takes each input's own distances only as [1, batch x heads, queries, keys].
-            "relative_pos": behind[:, None].expand(-1, heads.num_attention_heads, -1, -1).flatten(0, 1)[None],
-            "rel_embeddings": model.base_model.encoder.get_rel_embedding(),
-        }

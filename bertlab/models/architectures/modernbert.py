@@ -1,7 +1,7 @@
 """ModernBERT (Warner et al., 2024): rotary positions, and layers that are either global or local."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,9 +15,8 @@ from bertlab.models.architectures.base import (
     HeadCall,
     HeadKind,
     PackedLayer,
-    additive_mask,
-    padded_distances,
 )
+from bertlab.models.architectures.grid import GridAttention
 from bertlab.models.packed.attention import (
     Attention,
     AttentionPlanner,
@@ -146,9 +145,6 @@ class ModernBert(Architecture):
         per_query = hidden + 3 * config.intermediate_size
         return float(2 * hidden * (3 * hidden * keys + per_query * queries + 2 * pairs).sum())
 
-    def padded_arguments(self, model: Any, layer: Any, states: Tensor, mask: Tensor) -> dict[str, Any]:
-        is_key = mask[:, None, None] == 1
-        if layer.attention_type == _LOCAL:
-            is_key = is_key & (padded_distances(mask)[:, None].abs() <= self.config.sliding_window)
-        rotations = model.base_model.rotary_emb(states, mask.cumsum(1) - 1, layer.attention_type)
-        return {"attention_mask": additive_mask(is_key, states.dtype), "position_embeddings": rotations}
+    def graph_attention(self, grid: GridAttention) -> Attention:
+        local = replace(grid, rows=None, window=self.config.sliding_window)
+        return RotaryAttention(grid.rows, None, grid.pack(grid.positions), grid, local)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from bertlab.models.architectures.base import Architecture, PackedLayer, padded_distances
+from bertlab.models.architectures.base import Architecture, PackedLayer
 from bertlab.models.architectures.bert import ROBERTA_HEADS
 from bertlab.models.packed.attention import Attention, ScoreBias
 
@@ -44,7 +44,3 @@ class MPNet(Architecture):
     @property
     def first_position(self) -> int:
         return 2  # transformers fixes its padding position at 1, whatever the config says.
-
-    def padded_arguments(self, model: Any, layer: Any, states: Tensor, mask: Tensor) -> dict[str, Any]:
-        bias = _position_bias(model.base_model.encoder, padded_distances(mask))
-        return super().padded_arguments(model, layer, states, mask) | {"position_bias": bias}
