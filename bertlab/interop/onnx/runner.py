@@ -58,9 +58,9 @@ class GraphRunner:
         ]
         self._graphs[-1].session(self.streams)  # A bad file is refused now, and the first answer is quick.
 
-    def outputs(self, rows: Sequence[Row]) -> list[np.ndarray]:
+    def outputs(self, rows: Sequence[Row], one_core: bool = False) -> list[np.ndarray]:
         """For each row, what a network gives: [its sequences or its tokens, outputs]."""
-        results = iter(self._graphs[-1].run(self.inputs(rows), self._logits))
+        results = iter(self._graphs[-1].run(self.inputs(rows), self._logits, one_core))
         return [np.concatenate(list(islice(results, len(row["segment_lengths"]) // 2))) for row in rows]
 
     def inputs(self, rows: Sequence[Row]) -> list[Arrays]:

@@ -32,13 +32,20 @@ class Streams:
         self._opening, self._counting, self._jobs = threading.Lock(), threading.Lock(), 0
 
     def run(
-        self, inputs: Sequence[Arrays], compute: Callable[[Session, Arrays], Iterable[np.ndarray]]
+        self,
+        inputs: Sequence[Arrays],
+        compute: Callable[[Session, Arrays], Iterable[np.ndarray]],
+        one_core: bool = False,
     ) -> list[np.ndarray]:
-        """Each input's result, in order. `compute` gives those of one padded batch."""
+        """Each input's result, in order. `compute` gives those of one padded batch.
+
+        With `one_core`, the calling thread is the only stream.
+        """
         if not inputs:
             return []
         lengths = np.array([len(one["input_ids"]) + len(one.get("passage_mask", ())) for one in inputs])
-        with self._job() as is_alone:
+        with self._job() as is_only_job:
+            is_alone = is_only_job and not one_core
             is_small = len(inputs) < self._cores or lengths.sum() < self._cores * _FEWEST_TOKENS
             is_shared = self._cores == 1 or (is_alone and is_small)
             session = self.session(self._cores if is_shared else 1)
@@ -48,7 +55,8 @@ class Streams:
                 feed = padded([inputs[index] for index in batch], self._pad_id)
                 return zip(batch, compute(session, feed), strict=True)
 
-            results = dict(chain.from_iterable((map if is_shared else self._pool.map)(run_batch, batches)))
+            each = map if is_shared or one_core else self._pool.map
+            results = dict(chain.from_iterable(each(run_batch, batches)))
         return [results[index] for index in range(len(inputs))]
 
     def session(self, threads: int) -> Session:
