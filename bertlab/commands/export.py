@@ -76,6 +76,8 @@ def _gate(settings: ExportSettings, given: dict[str, Any]) -> "Gate":
         history, data = History.read(run) or history, data | stored_config(run).get("data", {})
         if data["dir"] and not Path(data["dir"]).exists():  # The run was moved here from another machine.
             data["dir"] = None
+    if data["out_of_fold"]:  # The run's dev split is its train split.
+        data |= {"out_of_fold": None, "dev_share": 0.5}
     if "dev" in given:
         data |= dict.fromkeys(["folds", "fold", "dev_share"])
     return Gate(validate(DataSettings, data | given), settings.keep, history.inherited, "train" in given)

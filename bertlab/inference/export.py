@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from bertlab.config.schema import validate
-from bertlab.data.batch import Batch, starts_of
+from bertlab.data.batch import Batch
 from bertlab.data.features import collate
 from bertlab.data.tokenizer import InputEncoder, Tokens
 from bertlab.errors import UserError
@@ -60,7 +60,7 @@ def export(stored: StoredModel, checkpoint: str, folder: Path, int8: Gate | None
     manifest = validate(Manifest, about, prefix="export_data: ")
     manifest = manifest.but(largest_difference=onnx.write(folder, manifest))
     _write_tokenizer(onnx.tokenizer, folder)
-    if fitted := stored.repository.read_json(calibration.FILE_NAME, {}):
+    if fitted := stored.calibration:
         atomic.write_json(folder / calibration.FILE_NAME, fitted)
     del onnx  # It holds two copies of the weights.
     return (int8.quantise(folder, manifest, texts) if int8 and texts else manifest).write(folder)
@@ -72,7 +72,7 @@ def _of_logits(stored: StoredModel, task: TextTask) -> tuple[OnnxExport, TextTas
     task, layout, encoder, head = predictor.task, stored.decomposition, predictor.encoder, task.head_kind
     model = trained_model(stored, task.head)  # A second copy: the first stays as the reference.
     reads_types, width = predictor.network.reads_types, encoder.room(pair=False)
-    first_state = bool(stored.repository.read_json(calibration.FILE_NAME, {}).get("familiar"))
+    first_state = predictor.network.appends_state
     cuts_windows = bool(getattr(task, "windows", None)) and not task.has_pairs and layout is None
     described = (task.but(windows=None) if cuts_windows else task).export_data(stored) | {
         "sigmoid": predictor.has_sigmoid,
@@ -101,11 +101,8 @@ def _of_logits(stored: StoredModel, task: TextTask) -> tuple[OnnxExport, TextTas
     else:
         made = [graphs.WholeGraph(model, head, reads_types, first_state=first_state)]
 
-    @torch.inference_mode()
     def logits(inputs: Sequence[Tokens]) -> np.ndarray:
-        batch = _batch_of(inputs).inputs
-        output = predictor.network(batch, [stored.config.num_hidden_layers - 1] * first_state)
-        return np.hstack([output.logits, *(states[starts_of(batch.lengths)] for states in output.states)])
+        return predictor.runner.logits(_batch_of(inputs)).numpy()
 
     def mean_logits(inputs: Sequence[Tokens]) -> np.ndarray:
         lead, specials = encoder.leading_specials, encoder.max_length - width

@@ -171,10 +171,10 @@ class _Judge:
         (task, _, dev), logits = self._texts, runner.outputs(self._rows)
         if not self._gives_vectors:
             outputs = task.per_row(torch.from_numpy(np.concatenate(logits)), collate(self._rows))
-            answers = [task.decode(*pair)["prediction"] for pair in with_outputs(dev, outputs)]
+            answers = [task.predicted(*pair)["prediction"] for pair in with_outputs(dev, outputs)]
         else:
             outputs, answers = list(map(task.row_output, logits)), np.concatenate(logits)
-        return answers, task.score(dev, outputs, "dev").metrics.get(task.objective.name)
+        return answers, task.scored(dev, outputs, "dev").metrics.get(task.objective.name)
 
 
 def _vector_agreement(own: np.ndarray, exact: np.ndarray) -> float:

@@ -96,16 +96,13 @@ class Graph(nn.Module):
             self.head in self.architecture.averaging_heads,
             self.architecture.heads[self.head],
         )
-        rows = first = self._top(
-            states, first_layer, grid, first_only=not (averages or self.head in PER_TOKEN)
-        )
+        rows = self._top(states, first_layer, grid, first_only=not (averages or self.head in PER_TOKEN))
         if self.head in PER_TOKEN:
             logits = grid.spread(call_head(self.model, rows))
             return logits.unbind(2) if self.head == "span" else (logits,)
         if averages:
-            padded = grid.spread(rows)
-            rows, first = mean(padded, grid.mask[:, None])[:, 0], padded[:, 0]
-        return (call_head(self.model, rows), first)[: len(self.outputs)]
+            rows = mean(grid.spread(rows), grid.mask[:, None])[:, 0]
+        return (call_head(self.model, rows), rows)[: len(self.outputs)]
 
     def _whole(self, inputs: Inputs) -> tuple[Tensor, ...]:
         """For [batch, length]. With the `choice` head, each row is one option."""
