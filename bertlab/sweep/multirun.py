@@ -154,7 +154,9 @@ def _running_once(job: Request, recipes: Sequence[Override]) -> Request:
 def _folder(request: Request, config: Mapping[str, Any], swept: Sequence[Override]) -> str | None:
     """`out`, or else `hydra.sweep.dir`, with `config` for what they refer to."""
     typed = request.given.get("out")
-    text = typed.parsed.value() if typed else escaped(config["out"]) or request.hydra_setting("sweep.dir")
+    text: Any = (
+        typed.parsed.value() if typed else escaped(config["out"]) or request.hydra_setting("sweep.dir")
+    )
     for key in re.findall(r"(?<!\\)\$\{([\w.]+)", text or ""):
         if is_within(key, [one.key for one in swept]):
             raise UserError(f"A sweep has one folder, and {key} varies. Name it in hydra.sweep.subdir.")

@@ -123,6 +123,7 @@ def test_hydras_flags(capsys, monkeypatch, command):
     assert "experiment/short" in printed(capsys, f"{command} --info defaults +experiment=short")
 
 
+@pytest.mark.slow
 def test_the_tab_key_in_bash():
     Path("bin").mkdir()
     Path("bin/bertlab").write_text(f"#!{sys.executable}\nfrom bertlab.entry import run\nrun()\n")

@@ -28,6 +28,7 @@ def _own_configs(sweeps):
     write_configs({"experiment/grid": GRID, "experiment/search": SEARCH})
 
 
+@pytest.mark.slow
 def test_a_config_sweeps_without_a_flag_into_the_folders_that_it_names(capsys):
     command = ["train", "-cd", "mine", "+experiment=grid", "task=mrpc", "seed=3"]
     assert main(command) == 0
@@ -44,6 +45,7 @@ def test_a_config_sweeps_without_a_flag_into_the_folders_that_it_names(capsys):
     assert len(ranking["rows"]) == 3
 
 
+@pytest.mark.slow
 def test_a_config_brings_a_search_and_its_launcher(sweeps):
     assert "Trials: 1 finished" in sweeps.run("-cd", "mine", "experiment=search")
 
