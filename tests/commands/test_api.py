@@ -24,7 +24,14 @@ ROWS, OTHERS = examples("classify", 11), examples("classify", 7, seed=1)
 
 @pytest.fixture
 def keys(tiny_bert):
-    return {"task": "classify", "model": {"pretrained": tiny_bert}, "batch_size": 5, "epochs": 1, "lr": 1e-3}
+    return {
+        "task": "classify",
+        "model": {"pretrained": tiny_bert},
+        "batch_size": 5,
+        "epochs": 1,
+        "lr": 1e-3,
+        "fit_head": False,
+    }
 
 
 def with_named_classes(rows):
