@@ -19,6 +19,7 @@ from bertlab.training.evaluation import Runner
 @dataclass(frozen=True)
 class NetworkRunner(Runner):
     module: Any = field(kw_only=True)  # The `Network` that `network` calls.
+    most_lanes = 2
 
     def row_outputs(self, rows: Sequence[Row], task: Any) -> list[Any]:
         lengths = np.array([self._sort_key(row) for row in rows])

@@ -1,5 +1,6 @@
 """What turns rows of tokens into outputs: a network in PyTorch, or an export in its runtime."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
@@ -33,6 +34,10 @@ class RowRunner(Protocol):
     def cores(self) -> int | None:
         """How many a server may divide among its passes. None on a GPU."""
 
+    @property
+    def most_lanes(self) -> int:
+        """How many passes are worth running side by side."""
+
     def use_cores(self, count: int) -> None:
         """For the passes of the calling thread."""
 
@@ -57,9 +62,10 @@ class RowRunner(Protocol):
 class ExportRunner:
     def __init__(self, stored: ExportedModel, batch_size: int) -> None:
         self.batch_size, self._about, self._graphs = batch_size, stored.manifest, stored.graphs(batch_size)
+        self._thread = threading.local()
 
     def row_outputs(self, rows: Sequence[Row], task: Any) -> list[Any]:
-        outputs = self._graphs.outputs(rows)
+        outputs = self._graphs.outputs(rows, one_core=getattr(self._thread, "cores", None) == 1)
         if isinstance(task, TextTask) and not task.per_row.__module__.startswith("bertlab."):
             import torch  # A user's own `per_row` is written for tensors.
 
@@ -74,8 +80,12 @@ class ExportRunner:
     def cores(self) -> int:
         return self._graphs.streams
 
+    @property
+    def most_lanes(self) -> int:
+        return self.cores
+
     def use_cores(self, count: int) -> None:
-        """The runtime gives each call its streams."""
+        self._thread.cores = count
 
     def serving(self) -> AbstractContextManager[Any]:
         return nullcontext()

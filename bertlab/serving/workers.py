@@ -33,8 +33,11 @@ _LONGEST_PAUSE = 0.02  # Seconds, so that long requests advance under a steady s
 
 class Workers:
     def __init__(self, compute: Callable[[Sequence[Row]], Sequence[np.ndarray]], runner: RowRunner) -> None:
-        share = runner.cores or 1, _TOKENS_PER_CORE if runner.cores else math.inf, runner.use_cores
-        self.short, self.long = (Batcher(compute, runner.batch_size, *share) for _ in range(2))
+        cores, tokens = (runner.cores, _TOKENS_PER_CORE) if runner.cores else (1, math.inf)
+        self.short, self.long = (
+            Batcher(compute, runner.batch_size, cores, tokens, runner.use_cores, runner.most_lanes)
+            for _ in range(2)
+        )
         self.short.rival, self.long.rival = self.long, self.short
         self._thread = ThreadPoolExecutor(1, "bertlab-text")
         self._room = asyncio.Semaphore(_MOST_PIECES)
