@@ -119,7 +119,8 @@ class Recipe:
             tuning = "no update of its layers"
         folds = f"; dev is scored in {settings.data.out_of_fold} folds" if self.out_of_fold else ""
         rows = counted(self.setup.train.example_count, "row")
-        return f"{Path(settings.model.label).name}, {head}, then {tuning}, on {'all ' * bool(folds)}{rows}{folds}"
+        name = Path(settings.model.label).name
+        return f"{name}, {head}, then {tuning}, on {'all ' * bool(folds)}{rows}{folds}"
 
     def begin(self, training: Training, record: Recording) -> None:
         log.info("Recipe: %s.", self)
