@@ -63,6 +63,8 @@ class Gate:
                 "data.train=FILE. They need no labels."
             )
         task, rng = task.but(source=None) if self.own_data else task, np.random.default_rng(0)
+        if isinstance(task, Regression) and task.pairs is None and self._has_queries(task):
+            task = Rank(name="rank", columns=task.columns)  # A cross-encoder from elsewhere.
         (_, train), (task, dev) = (self._split(task, name, encoder) for name in ("train", "dev"))
 
         # By length, since short texts are often fragments, and have fewer tokens to show.
@@ -81,15 +83,16 @@ class Gate:
             dev.select(np.sort(order[: _JUDGED.of(_example_lengths(dev)[order])])),
         )
 
+    def _has_queries(self, task: TextTask) -> bool:
+        if self.data.corpus or Path(f"{self.data.train}/qrels").is_dir():
+            return True
+        splits = Splits(task, self.data)
+        splits.has_labels = False  # As for `predict`, where such a task looks for lists of candidates.
+        return isinstance(splits.fit_task("train"), Rank)
+
     def _split(self, task: TextTask, name: str, encoder: InputEncoder) -> tuple[TextTask, Features]:
         """With its labels, if it has such as the task can read."""
         data = self.data
-        if (
-            isinstance(task, Regression)
-            and task.pairs is None
-            and (data.corpus or Path(f"{data.train}/qrels").is_dir())
-        ):
-            task = Rank(name="rank", columns=task.columns)  # A cross-encoder from elsewhere.
         try:
             splits = Splits(task, data, seen=self.seen)
             return splits.fit_task(name), splits.load(name, encoder, quietly=True).rows

@@ -41,7 +41,8 @@ def _onnxruntime(onnxruntime: Any, graph: Path, threads: int, _streams: int) -> 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     options.add_session_config_entry("session.force_spinning_stop", "1")  # Or idle threads keep their cores.
-    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    slow = ["SkipLayerNormFusion"]  # It takes several times as long as the two operators that it joins.
+    session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], disabled_optimizers=slow)
     inputs = [one.name for one in session.get_inputs()]
     return lambda feed: session.run(None, {name: feed[name] for name in inputs})
 
