@@ -144,8 +144,8 @@ class InputEncoder:
     def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         distinct = [encodable(text) for text in dict.fromkeys(texts) if text]
         encodings = self._tokenizer.encode_batch_fast(distinct, add_special_tokens=False) if distinct else []
-        ids = {"": []} | {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
-        return [ids[text] for text in texts]
+        ids = {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
+        return [ids[text] if text else [] for text in texts]
 
     def tokenize_starts(self, texts: Sequence[str], most: int | None = None) -> list[list[int]]:
         """As `tokenize`, but only up to one token more than `most` or an input's length, and at that cost."""

@@ -71,7 +71,7 @@ def build_app(service: Service, limits: Limits) -> ASGIApp:
     gate = Gate(Routes(service), limits, service.metrics, _refuse)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        await gate(scope | {SERVICE: service}, receive, send)
+        await gate({**scope, SERVICE: service}, receive, send)
 
     return app
 
