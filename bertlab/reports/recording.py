@@ -66,6 +66,7 @@ class Recording:
     own_loggers: Sequence[Any] = ()
     loggers: Loggers = field(default_factory=Loggers)
     has_begun: bool = False
+    is_branch: bool = False  # Until it has begun, its folder may lack the checkpoint to go on from.
     steps: Callable[[], int] = lambda: 0
 
     def begin(self, settings: RunSettings, precision: Precision) -> None:
@@ -209,7 +210,7 @@ def recording(
 
 def _close_early(record: Recording, error: BaseException, is_new: bool, stack: ExitStack) -> None:
     run, command = record.run, record.results["command"]
-    if isinstance(error, UserError) and not record.has_begun:
+    if (isinstance(error, UserError) or record.is_branch) and not record.has_begun:
         if is_new:  # A mistyped path should leave no folder behind.
             run.clear()
             stack.close()

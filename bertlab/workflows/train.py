@@ -49,6 +49,7 @@ def train(settings: TrainSettings, world: World, command: str = "train") -> RunF
     if command != task.command:
         raise UserError(f"task={task.name} is trained by `bertlab {task.command}`.")
     with recording(settings, world, command, task.name, settings.model.label) as record:
+        record.is_branch = bool(extension and extension.is_branch)
         precision = Precision.choose(_requested_precision(settings, record.run, world), world.device)
         is_own_family = settings.fit_head and task.foreign_source()  # Its head or its targets may be others.
         if settings.distill.requested or is_own_family:
