@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from bertlab.interop.onnx.export import OnnxExport
 from bertlab.interop.onnx.manifest import DECOMPOSED, WHOLE, Manifest
 from bertlab.models.encoder import load_encoder
 from bertlab.models.io.load import longest_input, trained_model
+from bertlab.models.io.sentence_transformers import SentenceRecipe
 from bertlab.models.io.stored import StoredModel
 from bertlab.models.kinds import OWN_HEAD
 from bertlab.runs import atomic
@@ -30,6 +31,7 @@ from bertlab.tasks import calibration
 from bertlab.tasks.base import TextTask
 from bertlab.tasks.registry import task_of
 from bertlab.tasks.windows import MOST_TOKENS, windowed
+from bertlab.training.evaluation import Runner
 from bertlab.training.runtime.precision import Precision
 
 
@@ -74,7 +76,7 @@ def _of_logits(stored: StoredModel, task: TextTask) -> tuple[OnnxExport, TextTas
     reads_types, width = predictor.network.reads_types, encoder.room(pair=False)
     first_state = predictor.network.appends_state
     cuts_windows = bool(getattr(task, "windows", None)) and not task.has_pairs and layout is None
-    described = (task.but(windows=None) if cuts_windows else task).export_data(stored) | {
+    described: dict[str, Any] = (task.but(windows=None) if cuts_windows else task).export_data(stored) | {
         "sigmoid": predictor.has_sigmoid,
         "is_regression": stored.config.problem_type == "regression",
         "score_name": stored.labels[0],
@@ -102,7 +104,7 @@ def _of_logits(stored: StoredModel, task: TextTask) -> tuple[OnnxExport, TextTas
         made = [graphs.WholeGraph(model, head, reads_types, first_state=first_state)]
 
     def logits(inputs: Sequence[Tokens]) -> np.ndarray:
-        return predictor.runner.logits(_batch_of(inputs)).numpy()
+        return cast(Runner, predictor.runner).logits(_batch_of(inputs)).numpy()
 
     def mean_logits(inputs: Sequence[Tokens]) -> np.ndarray:
         lead, specials = encoder.leading_specials, encoder.max_length - width
@@ -119,14 +121,14 @@ def _of_logits(stored: StoredModel, task: TextTask) -> tuple[OnnxExport, TextTas
 def _of_vectors(stored: StoredModel, task: TextTask) -> tuple[OnnxExport, TextTask, dict[str, Any]]:
     embedder = Embedder(stored.location, device="cpu")
     pipeline, own = embedder.pipeline, embedder.pipeline.task.recipe
-    if own is None:
+    if not isinstance(own, SentenceRecipe):
         raise UserError(f"{stored.location} has lost its modules.json, which says how it makes its vectors.")
     model, _ = load_encoder(stored)
     graph = graphs.SentenceGraph(model, embedder.network.network.reads_types, own.head, not own.pools_prompt)
 
     def vectors(inputs: Sequence[Tokens]) -> np.ndarray:
         batch = _batch_of(inputs)
-        return pipeline.task.vectors(pipeline.runner.logits(batch), batch).numpy()
+        return pipeline.task.vectors(cast(Runner, pipeline.runner).logits(batch), batch).numpy()
 
     prompts = {
         name: {

@@ -65,7 +65,14 @@ class Gate:
         task, rng = task.but(source=None) if self.own_data else task, np.random.default_rng(0)
         if isinstance(task, Regression) and task.pairs is None and self._has_queries(task):
             task = Rank(name="rank", columns=task.columns)  # A cross-encoder from elsewhere.
-        (_, train), (task, dev) = (self._split(task, name, encoder) for name in ("train", "dev"))
+        try:
+            (_, train), (task, dev) = (self._split(task, name, encoder) for name in ("train", "dev"))
+        except UserError as error:
+            if self.own_data:
+                raise
+            raise UserError(
+                f"{error}\nint8=true reads the run's own data, unless you give data.train=FILE."
+            ) from None
 
         # By length, since short texts are often fragments, and have fewer tokens to show.
         lengths = _example_lengths(train)
@@ -172,11 +179,13 @@ class _Judge:
     def _result(self, runner: GraphRunner) -> tuple[Any, float | None]:
         """The predictions or the vectors, and the task's score if there are labels."""
         (task, _, dev), logits = self._texts, runner.outputs(self._rows)
-        if not self._gives_vectors:
-            outputs = task.per_row(torch.from_numpy(np.concatenate(logits)), collate(self._rows))
-            answers = [task.predicted(*pair)["prediction"] for pair in with_outputs(dev, outputs)]
+        answers: Any = np.concatenate(logits)
+        outputs: Sequence[np.ndarray]
+        if self._gives_vectors:
+            outputs = list(map(task.row_output, logits))
         else:
-            outputs, answers = list(map(task.row_output, logits)), np.concatenate(logits)
+            outputs = task.per_row(torch.from_numpy(answers), collate(self._rows))
+            answers = [task.predicted(*pair)["prediction"] for pair in with_outputs(dev, outputs)]
         return answers, task.scored(dev, outputs, "dev").metrics.get(task.objective.name)
 
 

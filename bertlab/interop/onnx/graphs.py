@@ -1,7 +1,7 @@
 """The modules that become ONNX graphs. They take padded inputs, and compute only what their outputs need."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -55,15 +55,16 @@ class Graph(nn.Module):
         names = ["input_ids", "attention_mask", *(["token_type_ids"] if reads_types else [])]
         self.axes = {name: ["batch", "length"] for name in names}
         self.outputs = _OUTPUTS.get(head, ["logits"]) + ["first_state"] * first_state
-        self.architecture: Any = architecture_of(model.config)
+        architecture = cast(Any, architecture_of(model.config))
+        self.architecture = architecture
         model.set_attn_implementation("eager")  # Exported, the fused kernel gains checks for NaN.
         for module in list(model.modules()):
             for name, child in module.named_children():
                 if type(child) is nn.Linear:
                     module.add_module(name, _Linear(child))
-        for number, layer in enumerate(self._layers if self.architecture else ()):
-            if not isinstance(layer, self.architecture.layer):  # A decomposed model's graphs share them.
-                self._layers[number] = packed = self.architecture.layer(layer, model.base_model)
+        for number, layer in enumerate(self._layers if architecture else ()):
+            if not isinstance(layer, architecture.layer):  # A decomposed model's graphs share them.
+                self._layers[number] = packed = architecture.layer(layer, model.base_model)
                 packed.freeze()
         self.eval()
 

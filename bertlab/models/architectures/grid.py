@@ -50,8 +50,8 @@ class GridAttention(Attention):
     def __call__(
         self, query: Tensor, key_value: Tensor | None, rate: float, bias: ScoreBias | None = None
     ) -> Tensor:
-        parts = query.unbind(1) if key_value is None else (query, *key_value.unbind(1))
-        return self._attend(*parts, bias)
+        queries, keys, values = query.unbind(1) if key_value is None else (query, *key_value.unbind(1))
+        return self._attend(queries, keys, values, bias)
 
     def context(
         self, states: Tensor, projections: Sequence[Any], size: int, bias: ScoreBias | None
