@@ -14,7 +14,7 @@ from bertlab.config.settings import TrainSettings
 from bertlab.errors import UserError, counted, did_you_mean
 from bertlab.reports.leaderboard import format_setting, format_settings, score_cell
 from bertlab.reports.ranking import GLUE_TASKS, Entry, Spread, comparable_sets, pool_seeds
-from bertlab.reports.records import RankingMetric, RunRecord, Setting, differing_settings, with_test_scores
+from bertlab.reports.records import RankingMetric, RunRecord, Setting, differing_settings, with_evaluations
 from bertlab.reports.tables import Cell, Table
 from bertlab.runs.parameters import count_parameters
 from bertlab.runs.scores import first_few, is_percentage
@@ -87,14 +87,14 @@ class PaperTable:
     def of(
         cls, runs: Sequence[RunRecord], by: Sequence[str], labels: Mapping[str, str], split: str | None = None
     ) -> Self:
-        runs = [run for run in with_test_scores(runs) if not run.is_benchmark]
+        runs = [run for run in with_evaluations(runs) if not run.is_benchmark]
         _check_keys(runs, by)
         scored, label = [run for run in runs if run.score is not None], _Labels(labels)
         if not scored:
             raise UserError("No run has a final score, so there is no table to make. Leave out by=.")
         cells: dict[Values, dict[Column, Entry]] = defaultdict(dict)
-        notes = []
-        for values, column, entry in _cells(scored, by, split):
+        notes: list[str] = []
+        for values, column, entry in _cells(scored, by, split, notes):
             if all(column.metric.key in run.measures for run in entry.runs):
                 if other := cells[values].get(column):
                     notes.append(f"{other.name}: left out for {entry.name}, which had another dev set.")
@@ -270,7 +270,7 @@ def _sort_key(value: Setting) -> tuple[int, float, str]:
 
 
 def _cells(
-    runs: Sequence[RunRecord], by: Sequence[str], split: str | None
+    runs: Sequence[RunRecord], by: Sequence[str], split: str | None, notes: list[str]
 ) -> Iterator[tuple[Values, Column, Entry]]:
     """Where a row has several dev sets for one column, the largest comes last, and so counts."""
     by_task: dict[str, list[tuple[Values, Entry]]] = defaultdict(list)
@@ -278,7 +278,7 @@ def _cells(
         by_values = defaultdict(list)
         for run in comparable:
             by_values[tuple(_value(run, key) for key in by)].append(run)
-        by_task[comparable[0].task] += [(values, _best(own)) for values, own in by_values.items()]
+        by_task[comparable[0].task] += [(values, _best(own, notes)) for values, own in by_values.items()]
     for task, chosen in by_task.items():
         shown = split or _usual_split([run for _, entry in chosen for run in entry.runs])
         for values, entry in chosen:
@@ -300,12 +300,13 @@ def _usual_split(runs: Sequence[RunRecord]) -> str | None:
     return None
 
 
-def _best(runs: Sequence[RunRecord]) -> Entry:
+def _best(runs: Sequence[RunRecord], notes: list[str]) -> Entry:
     """The seeds of the settings with the best mean. No other split than the objective's has a say."""
     tried = {label: key for label, key in differing_settings(runs).items() if _can_be_tuned(key)}
     entries: dict[Hashable, Entry] = {}
     for entry in pool_seeds(runs, tried):  # A repeated seed starts a second entry, which is no rival.
-        entries.setdefault(tuple(entry.settings.values()), entry)
+        if (first := entries.setdefault(tuple(entry.settings.values()), entry)) is not entry:
+            notes.append(f"{entry.name}: left out for {first.name}, which had the same settings.")
     objective = runs[0].objective
     assert objective
     if len(entries) > 1 and objective.split == "test":
@@ -314,9 +315,20 @@ def _best(runs: Sequence[RunRecord]) -> Entry:
             f"by. Add what tells them apart to by=: {', '.join(tried)}."
         )
     sign = 1 if objective.maximize else -1
-    return max(
-        entries.values(), key=lambda one: (-len(one.missing_folds), sign * one.measures[objective.key].mean)
-    )
+
+    def scores(entry: Entry) -> dict[Hashable, float]:
+        return {run.draw: sign * run.measures[objective.key] for run in entry.runs}
+
+    # Seeds differ in luck, so each entry meets the best of the most complete ones on the seeds of both.
+    fullest = max(entries.values(), key=lambda one: (len(one.runs), fmean(scores(one).values())))
+
+    def merit(entry: Entry) -> tuple[int, float, int]:
+        own, other = scores(entry), scores(fullest)
+        shared = own.keys() & other.keys()
+        lead = fmean(own[one] for one in shared or own) - fmean(other[one] for one in shared or other)
+        return -len(entry.missing_folds), lead, len(own)
+
+    return max(entries.values(), key=merit)
 
 
 def _can_be_tuned(key: str) -> bool:
@@ -362,6 +374,8 @@ def _headed(rows: Sequence[Row], label: _Labels) -> dict[Column, str]:
     headings: dict[Column, str] = {}
     for column in sorted(runs, key=lambda one: (places.get(one.task, len(places)), one.task)):
         details = [label(column.metric.name)]
+        if len({one.metric.split for one in runs}) > 1:
+            details.append(column.metric.split)
         if len({one.scored_on for one in runs if one.task == column.task}) > 1:
             details.append(
                 runs[column].file_name(column.metric.split) or counted(column.scored_on[0], "example")

@@ -160,21 +160,37 @@ def find_runs(folders: Sequence[Path]) -> tuple[list[RunRecord], dict[str, str]]
     return runs, skipped
 
 
-def with_test_scores(runs: Sequence[RunRecord]) -> list[RunRecord]:
-    """Each evaluation of a run gives way to that run, which has the settings, and adds its test scores."""
+def with_evaluations(runs: Sequence[RunRecord]) -> list[RunRecord]:
+    """Each evaluation of a run gives way to that run, which has the settings, and adds its test scores.
+
+    On another dev set than the run's own, it stands beside the run, with those settings.
+    """
     merged = {run.folder.path.resolve(): run for run in runs}
+    tests: dict[Path, RunRecord] = {}
     for evaluation in runs:
-        if trained := evaluated_run(evaluation):
-            del merged[evaluation.folder.path.resolve()]
-            trained = merged.setdefault(path := trained.folder.path.resolve(), trained)
-            if evaluation.score is not None and "test" in evaluation.examples:
-                merged[path] = replace(
-                    trained,
-                    measures=trained.measures | {k: v for k, v in evaluation.measures.items() if "/" in k},
-                    examples=trained.examples | evaluation.examples,
-                    data_hashes=trained.data_hashes | evaluation.data_hashes,
-                    settings=trained.settings | {"data.test": evaluation.settings.get("data.test")},
+        if not (trained := evaluated_run(evaluation)):
+            continue
+        own, path = evaluation.folder.path.resolve(), trained.folder.path.resolve()
+        del merged[own]
+        split = evaluation.objective.split if evaluation.objective and evaluation.score is not None else None
+        if split == "dev" and evaluation.scored_on(split) != trained.scored_on(split) and not trained.fold:
+            settings = trained.settings | {"data.dev": evaluation.settings.get("data.dev")}
+            merged[own] = replace(evaluation, folder=trained.folder, settings=settings)
+            continue
+        trained = merged.setdefault(path, trained)
+        if split == "test":
+            if (other := tests.setdefault(path, evaluation)).scored_on(split) != evaluation.scored_on(split):
+                raise UserError(
+                    f"{other.name} and {evaluation.name} scored {trained.name} on different test data. List "
+                    "only the evaluations on one of them."
                 )
+            merged[path] = replace(
+                trained,
+                measures=trained.measures | {k: v for k, v in evaluation.measures.items() if "/" in k},
+                examples=trained.examples | evaluation.examples,
+                data_hashes=trained.data_hashes | evaluation.data_hashes,
+                settings=trained.settings | {"data.test": evaluation.settings.get("data.test")},
+            )
     return list(merged.values())
 
 

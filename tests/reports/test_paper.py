@@ -26,11 +26,11 @@ def scores(dev, test=None, task="rte"):
     }
 
 
-def write_evaluation(path, checkpoint, test, **settings):
-    results = scores(None, test) | {"objective": test, "examples": {"test": 100}}
+def write_evaluation(path, checkpoint, test, examples=100):
+    results = scores(None, test) | {"objective": test, "examples": {"test": examples}}
     results["environment"]["data"].pop("dev")
     results["objective_metric"] = {"split": "test", "name": "accuracy", "maximize": True}
-    write_run(path, results=results, command="eval", checkpoint=str(Path(checkpoint).absolute()), **settings)
+    write_run(path, results=results, command="eval", checkpoint=str(Path(checkpoint).absolute()))
 
 
 def lines(*by, **options):
@@ -86,6 +86,7 @@ def test_a_repeated_seed_or_a_small_dev_set_cannot_win_and_a_missing_task_leaves
         "bert_tiny 80.00 60.00 ± 14.14 70.00 1 to 2",
     ]
     assert lines("model")[6] == "minilm 65.00 1"
+    assert "repeat: left out for a0 and 1 more, which had the same settings." in lines("model")
     write_run(Path("runs/trial"), lr=1, results=scores(1.0) | {"examples": {"dev": 4}})
     assert "bert_tiny 80.00 100.00 60.00 ± 14.14" in lines("model")[5]
 
@@ -97,6 +98,26 @@ def test_an_evaluation_adds_its_test_score_to_the_run_that_dev_chose(capsys):
     assert "bertlab eval" in refusal(capsys, "compare", "runs=runs", "by=model", "split=test")
     write_evaluation(Path("runs/test2"), "runs/2/model", 0.5)
     assert lines("model")[5] == "bert_tiny 50.00 1"
+    write_run(Path("runs/qnli"), task="qnli")
+    assert lines("model")[3] == "model QNLI (accuracy, dev) RTE (accuracy, test) average seeds"
+    write_evaluation(Path("runs/trial"), "runs/2", 1.0, examples=4)
+    assert "different test data" in refusal(capsys, "compare", "runs=runs", "by=model")
+
+
+def test_an_evaluation_on_another_dev_set_shows_its_own_score():
+    for seed, score in enumerate([0.2, 0.4]):
+        run = write_run(Path(f"trained/{seed}"), seed=seed, results=scores(0.9))
+        results, checkpoint = scores(score, task="shifted"), str(run.path.absolute())
+        write_run(Path(f"runs/{seed}"), results=results, command="eval", checkpoint=checkpoint)
+    assert lines("model")[5:] == ["bert_tiny 30.00 ± 14.14 2"]
+
+
+@pytest.mark.parametrize(("rival", "row"), [(0.8, "bert_tiny 70.00 ± 20.00 3"), (0.95, "bert_tiny 95.00 1")])
+def test_settings_with_fewer_seeds_are_compared_on_those_seeds(rival, row):
+    for seed, dev in enumerate([0.9, 0.7, 0.5]):
+        write_run(Path(f"runs/{seed}"), lr=1, seed=seed, results=scores(dev))
+    write_run(Path("runs/rival"), lr=2, seed=0, results=scores(rival))
+    assert lines("model")[5] == row
 
 
 def test_samples_of_the_training_data_are_averaged_and_not_chosen_among():
