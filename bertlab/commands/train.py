@@ -1,7 +1,20 @@
+from typing import Any
+
 from bertlab.commands import Command
+from bertlab.compose.request import Request
 from bertlab.compose.training import training_config
+from bertlab.config.schema import flatten, is_within
 from bertlab.config.settings import TrainSettings
+from bertlab.errors import UserError
 from bertlab.workflows.preview import preview
+
+
+def configure(request: Request) -> dict[str, Any]:
+    config = training_config(request)
+    for key, value in flatten(config).items():
+        if value and is_within(key, ("probes", "probing", "data.mix")):
+            raise UserError(f"{key} is a key of `bertlab pretrain`.")
+    return config
 
 
 def run(settings: TrainSettings) -> None:
@@ -23,6 +36,6 @@ COMMAND = Command(
         "resume=outputs/RUN",
         "task=mnli out=outputs/mnli resume=auto",
     ],
-    configure=training_config,
+    configure=configure,
     preview=preview,
 )

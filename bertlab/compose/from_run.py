@@ -10,7 +10,7 @@ from typing import Any
 
 from bertlab.compose.hydra_settings import with_run_dir
 from bertlab.compose.overrides import Override
-from bertlab.compose.request import Request, own_part_of
+from bertlab.compose.request import Request, own_part_of, run_at
 from bertlab.config.migration import CHANGED_DEFAULTS, migrate_config
 from bertlab.config.roles import NOT_LEARNT, Role, keys_with
 from bertlab.config.schema import as_list, differences, flatten, is_within, merge, put, validate
@@ -70,6 +70,8 @@ def resumed_config(request: Request, location: str) -> dict[str, Any]:
     run = _run_to_resume(request, location)
     base, stored = request.compose([]), stored_config(run)
     config = inherited(request, run, base, stored, request.overrides)
+    if "hydra.run.dir" in request.given:  # A config's is for the runs that it starts.
+        config = with_run_dir(request, config | {"resume": None})
     if config["out"] and folder_at(str(config["out"])).resolve() == run.path.resolve():
         config["out"] = None
     if _is_open_ended(stored):
@@ -187,10 +189,7 @@ def _with_keys_of_recipes(request: Request) -> Request:
 
 
 def _run_to_resume(request: Request, location: str) -> RunFolder:
-    run = RunFolder(folder_at(location))
-    if run.path.match("last.ckpt") or run.path.match("stable-*.ckpt"):
-        run = RunFolder(run.path.parent.parent)
-    if not run.exists():
+    if not (run := run_at(location)).exists():
         raise UserError(f"resume={location} is not a run folder: it has no config.yaml.")
     if (maker := run.command()) in (None, "eval"):
         raise UserError(f"{run.path} is not a training run, so there is nothing to resume.")

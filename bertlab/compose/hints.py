@@ -64,7 +64,7 @@ def check_own_keys(
     config: Mapping[str, Any], schema: type[Settings], added: Collection[str], in_files: Collection[str]
 ) -> None:
     """A file cannot mark a key as new with a +, so one that is nearly bertlab's counts as mistyped."""
-    known = {key: value for key, value in config.items() if key in schema.model_fields}
+    known = {key: config.get(key) for key in schema.model_fields}
     for key in (key for key in config if key not in known and (key in added or key in in_files)):
         if key in _OF_OTHER_RUNS:
             raise UserError(f"{key} is a key of another command, so yours needs another name.")

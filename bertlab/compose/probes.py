@@ -23,6 +23,8 @@ def with_probes(request: Request, config: dict[str, Any]) -> dict[str, Any]:
         raise UserError(f"A probe has the {key} that `probes` and the run give it. Leave out probing.{key}.")
     configs = {}
     for name in map(str, names):
+        if "/" in name:  # It could lead Hydra to any file, and the probe to any folder.
+            raise UserError(f"probes takes the names of tasks, and {name} is a path.")
         try:
             settings = _probe(request, name, config["model"], keys)
         except UserError as error:

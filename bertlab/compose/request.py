@@ -19,16 +19,23 @@ from bertlab.config.secrets import masked
 from bertlab.config.settings import TrainSettings
 from bertlab.errors import UserError
 from bertlab.resources import CONF
-from bertlab.runs.folder import RunFolder
+from bertlab.runs.folder import RunFolder, folder_at
 from bertlab.runs.trust import OBJECT, TARGET
 
 _ADDITIVE = (*RECIPES, "callbacks")  # `+GROUP=OPTION` keeps their earlier options.
+_MIX = "data.mix"  # It is one value. Hydra would merge it with a recipe's, whose corpora would stay in it.
 
 
 def own_part_of(override: Override) -> str | None:
     """The group, optim or logger, that this override replaces with a user's own part."""
     group, _, key = override.key.partition(".")
     return group if group in ("optim", "logger") and key in (TARGET, OBJECT) else None
+
+
+def run_at(resume: str) -> RunFolder:
+    """`resume` names a run or one of its checkpoints."""
+    path = folder_at(resume)
+    return RunFolder(path.parent.parent if path.match("last.ckpt") or path.match("stable-*.ckpt") else path)
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,9 @@ class Request:
         typed = read()
         if any("${" in argument for argument in self.arguments):  # It may refer to a key of the user's own.
             added = [one.key for one in typed if one.prefix.startswith("+")]
-            typed = read({key.partition(".")[0] for key in (*added, *self._keys_of_files(typed))})
+            resumed = [run_at(str(one.value)) for one in typed if one.key == "resume"]
+            stored = [str(key) for run in resumed if run.exists() for key in run.read_config()]
+            typed = read({key.partition(".")[0] for key in (*added, *stored, *self._keys_of_files(typed))})
         typed += [Assignment.of(key, value, self.schema) for key, value in self.keywords.items()]
         # The keys of a user's own part are its arguments, which no config of bertlab's can list.
         opened = tuple(f"{group}." for one in typed if (group := own_part_of(one)))
@@ -141,6 +150,11 @@ class Request:
         has_recipes = self.config_path or self.config_name or any(one.key in RECIPES for one in overrides)
         choices = self.application.choices(self._typed(self._outlining(overrides))) if has_recipes else {}
         for group in filter(choices.get, RECIPES):
+            if isinstance(keys := values.get(group), dict) and keys:
+                raise UserError(
+                    f"{min(keys)} would have no effect in {group}={','.join(choices[group])}. Begin that "
+                    "file with the line `# @package _global_`."
+                )
             values[group] = names if len(names := choices[group]) > 1 else names[0]
         # A task also brings training settings, which other commands have no use for.
         return {key: value for key, value in values.items() if key not in self._foreign_keys}
@@ -152,7 +166,7 @@ class Request:
             key for key, file in self._keys_of_files(overrides).items() if file.split("/")[0] not in usual
         ]
         config = self.compose(overrides) if keys else {}
-        values = config | flatten(config) | {"data.mix": config.get("data", {}).get("mix")}
+        values = config | flatten(config) | {_MIX: config.get("data", {}).get("mix")}
         return {key: values[key] for key in keys if key in values}
 
     @cached_property
@@ -228,7 +242,8 @@ class Request:
             text = quoted(options[0]) if len(options) == 1 else f"[{','.join(map(quoted, options))}]"
             typed = [*(one for one in typed if one.key != group), Override("", group, text)]
         is_own_logger = "logger" in map(own_part_of, overrides) and "logger" not in self.given
-        return ["~logger"] * is_own_logger + [str(one) for one in typed]
+        has_mix = any(str(one).startswith(f"{_MIX}=") for one in typed)
+        return ["~logger"] * is_own_logger + [f"{_MIX}=null"] * has_mix + [str(one) for one in typed]
 
     def _outlining(self, overrides: Iterable[Override]) -> list[Override]:
         return [

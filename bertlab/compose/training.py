@@ -22,6 +22,8 @@ def training_config(request: Request) -> dict[str, Any]:
         config = _without_overruled(request, from_run.repeated_config(request, earlier))
     else:
         config = _new_config(_with_preset_of_start(request))
+    if (resume := config.get("resume")) not in (None, "auto"):  # Nothing would compare it with the run.
+        raise UserError(f"A config sets resume. Give resume={resume} in the command, or set it to auto.")
     return from_run.started_or_resumed(request, config) if config.get("resume") == "auto" else config
 
 

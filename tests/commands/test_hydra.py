@@ -27,10 +27,13 @@ def _own_configs():
             "experiment/large": "defaults: [override /model: bert_large]\nseed: 2\nbatch_size: 32",
             "experiment/typo": "epoch: 1",
             "experiment/few": "data.limit: 3\nsplit: train",
+            "experiment/again": "resume: runs/earlier",
+            "experiment/mix": "data.mix: {wiki: 7, news: 3}",
             "cluster/north": "site: {name: north, cores: 4}\ndata.workers: 0",
             "study": "defaults: [train, _self_, override experiment: large]\nlr: 0.5",
         }
     )
+    Path("mine/experiment/headless.yaml").write_text("lr: 0.5")
 
 
 def printed(capsys, arguments):
@@ -74,6 +77,11 @@ def test_overrides_mean_what_they_do_in_hydra(capsys, arguments, expected):
         ("train experiment=[short,lrage]", "Did you mean large"),
         ("train cluster=north", "+cluster=north"),
         ("train experiment=typo", "Did you mean epochs"),
+        ("train experiment=[short,headless]", "# @package _global_"),
+        ("train experiment=again", "resume=runs/earlier in the command"),
+        ("train probing.lr=1", "bertlab pretrain"),
+        ("train experiment=mix", "bertlab pretrain"),
+        ("pretrain probes=[../task/mrpc]", "is a path"),
         ("train +data.note=x", "data.note=x: no such key"),
         ("train +checkpoint=x", "another name"),
         ("train hydra.run.dir=${tsak.name}", "tsak.name"),
@@ -92,11 +100,17 @@ def test_a_mistake_is_refused_before_anything_is_written(capsys, arguments, mess
     assert os.listdir() == ["mine"]  # noqa: PTH208
 
 
-def test_an_own_key_that_resembles_one_of_bertlabs_gets_a_warning(capsys):
-    assert main(["train", "--cfg", "job", "+learning_rate=1", "+note=x"]) == 0
+@pytest.mark.parametrize(("key", "meant"), [("learning_rate", "lr"), ("experimnt", "experiment")])
+def test_an_own_key_that_resembles_one_of_bertlabs_gets_a_warning(capsys, key, meant):
+    assert main(["train", "--cfg", "job", f"+{key}=1", "+note=x"]) == 0
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "learning_rate is your own key" in warning
-    assert warning.endswith(" lr.")
+    assert f"{key} is your own key" in warning
+    assert warning.endswith(f" {meant}.")
+
+
+def test_a_mix_replaces_a_recipes_whole(capsys):
+    config = printed(capsys, "pretrain -c job -p data.mix experiment=mix data.mix={wiki:1,web:2}")
+    assert yaml.safe_load(config) == {"wiki": 1, "web": 2}
 
 
 def test_a_key_counts_as_chosen_even_where_a_file_repeats_its_default():
@@ -160,6 +174,7 @@ def test_own_keys_are_stored_and_survive_a_resume_and_a_repeat(own_task, capsys)
 
     assert shown(capsys, f"train -c job resume={folder.path}").items() > own.items()
     assert shown(capsys, f"train -c job resume={folder.path} note=second +cluster=north")["note"] == "second"
+    assert shown(capsys, f"train -c job resume={folder.path} +label=${{study}}-2")["label"] == "ablation-2"
     assert main(keys) == 0
     assert "already finished" in capsys.readouterr().err
     again = shown(

@@ -158,3 +158,22 @@ def test_what_would_be_another_run_is_refused_and_changes_nothing(pretrain, own_
     pretrain("linear", "max_steps=2")
     assert "schedule=wsd" in refusal(capsys, "pretrain", "resume=linear", "max_steps=4")
     assert "stable rate" in refusal(capsys, "pretrain", *own_task("mlm"), "checkpoints.keep_every=2")
+
+
+def test_a_branch_is_resumed_only_once_it_has_its_checkpoint(pretrain, monkeypatch):
+    """Before that, a resume would train it from the first step."""
+
+    def signalled(*_):
+        signal.raise_signal(signal.SIGTERM)
+
+    pretrain("source", *WSD, "max_steps=6")
+    command = ["pretrain", "resume=source", "max_steps=8", "hydra.run.dir=branch"]
+    with monkeypatch.context() as patch:
+        patch.setattr("bertlab.workflows.extension.duplicate", signalled)
+        assert main(command) == 128 + signal.SIGTERM
+    assert not Path("branch").exists()
+    with monkeypatch.context() as patch:
+        patch.setattr("bertlab.training.callbacks.Snapshots.on_train_batch_end", signalled)
+        assert main(command) == 128 + signal.SIGTERM
+    resume("resume=branch")
+    assert_same_run(RunFolder(Path("branch")), pretrain("straight", *WSD, "max_steps=8"))
