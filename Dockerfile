@@ -10,7 +10,6 @@ COPY pyproject.toml setup.cfg README.md LICENSE ./
 COPY bertlab bertlab
 COPY conf conf
 COPY data/samples data/samples
-COPY hydra_plugins hydra_plugins
 RUN pip install --no-cache-dir --no-deps .
 
 USER 65534

@@ -70,7 +70,7 @@ def set_up_student(
     encoder = input_encoder(task, start.tokenizer, start.config, length)
     settings = settings.but(task=task.as_node(), data=settings.data.but(max_length=encoder.max_length))
     student = Student.plan(settings, task, start, encoder)
-    setup = training_setup(settings, splits, start, student.layout)
+    setup = training_setup(settings, splits, start, student.layout, teacher)
 
     further = []
     if settings.distill.unlabelled and splits.has_labels:

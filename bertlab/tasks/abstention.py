@@ -26,7 +26,9 @@ class Familiar(Settings):
     sizes: dict[str, PositiveInt]  # Each group's name, and its number of rows.
     width: PositiveInt
     vectors: str  # [groups, mean and axes, width] in 16 bits and base64. An axis is one deviation long.
-    threshold: float = 0.0  # A lower familiarity is unlike the training data.
+    thresholds: list[
+        float
+    ] = []  # For 0, 1, ... 99 percent of real texts: the familiarity that they fall below.
 
     @classmethod
     def of(cls, groups: Mapping[str, np.ndarray]) -> Self | None:
@@ -49,10 +51,20 @@ class Familiar(Settings):
         along = (states @ self._bases.T).reshape(len(states), len(self.sizes), -1)
         return np.sqrt(np.square(along).sum(2).max(1) / np.square(states).sum(1))
 
-    def answering(self, share: float, held_out: np.ndarray) -> Self:
-        """With the threshold that this share of new texts reaches, given the familiarity of held-out ones."""
-        rank = int((1 - share) * (len(held_out) + 1))  # As in conformal prediction.
-        return self.but(threshold=float(np.sort(held_out)[rank - 1]) if rank else 0.0)
+    def calibrated(self, held_out: np.ndarray, earlier: "Familiar | None") -> Self:
+        """By the familiarity of held-out rows, and by the starting model's thresholds for its own rows."""
+        ranks = np.arange(100) * (len(held_out) + 1) // 100  # As in conformal prediction.
+        thresholds = np.append(0, np.sort(held_out))[ranks]
+        if earlier and earlier.thresholds:
+            weights = [len(held_out) * (ranks > 0), np.full(100, sum(earlier.sizes.values()))]
+            thresholds = np.average([thresholds, earlier.thresholds], 0, weights)
+        return self.but(thresholds=thresholds.round(5).tolist())
+
+    def threshold(self, coverage: float) -> float:
+        """The familiarity that this share of real texts reaches."""
+        return (
+            self.thresholds[min(99, int(100 * (1 - coverage) + 1e-9))] if len(self.thresholds) == 100 else 0.0
+        )
 
     def draw(self, name: str, count: int, rng: np.random.Generator) -> np.ndarray:
         """[count, width]: made-up states of a group."""

@@ -45,13 +45,17 @@ class Evaluation(NamedTuple):
 
 
 def training_setup(
-    settings: TrainSettings, splits: Splits, start: StartingPoint, layout: Decomposition | None = None
+    settings: TrainSettings,
+    splits: Splits,
+    start: StartingPoint,
+    layout: Decomposition | None = None,
+    teacher: StoredModel | None = None,
 ) -> TrainingSetup:
     """For `splits.task`, which is fitted to its data by now."""
     import torch
 
     from bertlab.models.io.load import build_network
-    from bertlab.models.mean_layer import add_mean_layer
+    from bertlab.models.mean_layer import add_mean_layer, has_mean_layer
     from bertlab.training.criterion import Criterion
     from bertlab.training.setup import TrainingSetup
 
@@ -70,7 +74,9 @@ def training_setup(
     data = splits.anchored().but(max_length=encoder.max_length, train=settings.data.train)
     torch.manual_seed(settings.seed)
     model = start.model(task.head)
-    if settings.fit_head and start.averages_tokens and not settings.lora.rank:  # peft could not add a layer.
+    # A student needs its teacher's mean layer for their layers to correspond, and peft could not add one.
+    wants_mean = has_mean_layer(teacher.config) if teacher else settings.fit_head and not settings.lora.rank
+    if wants_mean and start.averages_tokens:
         add_mean_layer(model)
     network = build_network(model, tokenizer, task.head_kind, layout, settings.model.packed)
     settings, inputs = settings.but(task=task.as_node(), data=data), {"tokenizer": encoder.fingerprint}

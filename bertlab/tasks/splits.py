@@ -168,14 +168,13 @@ class Splits(SplitLoader):
     def texts(self, split: Split) -> list[list[str]]:
         """Each example's, read again from the files."""
         reader = self._text_reader("train" if self._is_held_out(split.name) else split.name).aside()
-        wanted, every = set(split.texts.tolist()), map(self.task.texts_of, self.task.read(reader))
-        found: dict[int, list[str]] = {}
-        for texts in every:  # It stops early, as `data.limit` has.
-            if (key := text_hash(*texts)) in wanted:
-                found.setdefault(key, texts)
-            if len(found) == len(wanted):
+        found: list[list[str]] = []
+        for texts in map(self.task.texts_of, self.task.read(reader)):  # A split keeps the order of its files.
+            if text_hash(*texts) == split.texts[len(found)]:
+                found.append(texts)
+            if len(found) == split.example_count:
                 break
-        return [found[key] for key in split.texts.tolist()]
+        return found
 
     def whole(self, names: list[str], encoder: InputEncoder) -> list[Features]:
         """All rows of the files that these splits come from."""

@@ -75,7 +75,8 @@ def _set_up(
     evaluation = draw(seen)
     if not isinstance(first := evaluation.splits[0], Split) or first.name == "train":
         return evaluation, History(seen), None
-    if origin and data.out_of_fold and (replayed := OutOfFold.read(origin.run, first.digest)):
+    is_as_trained = origin and _is_as_trained(origin.run, stored, evaluation)
+    if origin and is_as_trained and (replayed := OutOfFold.read(origin.run, first.digest)):
         log.info("These rows all trained the model, so each has the answer of a model of the other folds.")
         return evaluation, History(seen), replayed
     if first.held_out_as and np.isin(first.texts, history.texts).any():
@@ -87,3 +88,12 @@ def _set_up(
         with_overlap(split, history.seen, groups) for split in evaluation.splits if isinstance(split, Split)
     ]
     return evaluation._replace(splits=splits), History(seen), None
+
+
+def _is_as_trained(run: RunFolder, stored: StoredModel, evaluation: Evaluation) -> bool:
+    """Whether this is the run's last model, on inputs like those of its folds."""
+    if not evaluation.data.out_of_fold or Path(stored.location).resolve() != run.model.resolve():
+        return False
+    config, task = run.read_config(), evaluation.task.as_node()
+    has_its_inputs = all(task.get(key) == config["task"].get(key) for key in ("columns", "windows"))
+    return has_its_inputs and evaluation.data.max_length == config["data"]["max_length"]

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 import yaml
+from safetensors.torch import load_file
 from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
 
@@ -253,3 +254,44 @@ def test_audit_puts_flipped_labels_first_and_names_conflicting_copies(encoder, t
     assert [name for name, row in found.items() if row["conflicts_with"]] == ["'=copy", "r0"]
     assert "=copy (place) against r0" in capsys.readouterr().out
     assert "may hold your corrections" in refusal(capsys, *command)
+
+
+def test_a_few_new_rows_leave_abstention_on_and_own_epochs_forget_no_class(trained, tmp_path):
+    file = tiny.write_table(tmp_path / "new.csv", rows(["deed"], 8))
+    keys = "task=classify", f"data.train={file}", f"model.pretrained={trained.path}", "epochs=3", "lr=2e-3"
+    later = run("train", "later", *keys)
+    assert accuracy(later.path, rows(OLD, 20, seed=1)) >= 0.9
+    assert all(one["abstain"] for one in bertlab.load(later.path).predict(STRANGERS))
+
+
+def test_a_run_names_the_classes_that_it_cannot_keep(trained, tmp_path):
+    file = tiny.write_table(tmp_path / "new.csv", rows(["deed", "colour"], 6, seed=4))
+    keys = f"data.train={file}", f"model.pretrained={trained.path}", "model.num_hidden_layers=2", "epochs=1"
+    shorter = run("train", "shorter", "task=classify", *keys, "data.dev_share=0.25")
+    assert any("starting model's animal, place" in one for one in shorter.read_results()["warnings"])
+    assert accuracy(shorter.path, rows(["deed", "colour"], 10, seed=1)) >= 0.9
+
+
+def test_a_student_gets_its_teachers_mean_layer_and_a_tagger_loses_it(trained, keys, own_task, tmp_path):
+    dev = tiny.write_table(tmp_path / "dev.csv", rows(OLD, 5, seed=5))
+    student = run("train", "student", *keys[:2], f"data.dev={dev}", f"distill.teacher={trained.path}", "lr=0")
+    own, taught = (load_file(one.model / "model.safetensors") for one in (student, trained))
+    torch.testing.assert_close(own, taught)
+    tagger = run("train", "tagger", *own_task("tag"), f"model.pretrained={trained.path}")
+    assert (
+        transformers.AutoConfig.from_pretrained(tagger.model).num_hidden_layers
+        == tiny.SIZES["num_hidden_layers"]
+    )
+
+
+def test_out_of_fold_answers_stand_only_for_the_inputs_that_they_came_from(trained, capsys):
+    assert "trained on all" in refusal(capsys, "eval", f"checkpoint={trained.path}", "data.max_length=5")
+
+
+def test_a_text_that_all_groups_share_does_not_score_itself(keys, tmp_path):
+    examples = [row | {"who": n % 6} for n, row in enumerate(rows(OLD, 6))]
+    examples += [{"text": "runs sings sleeps", "label": "deed", "who": n} for n in range(6)]
+    file = tiny.write_table(tmp_path / "groups.csv", examples)
+    folder = run("train", "run", keys[0], keys[3], f"data.train={file}", "data.group=who", "epochs=1")
+    assert folder.read_results()["classes"]["dev"]["deed"]["recall"] == 0
+    assert "deed" not in json.loads((folder.model / "calibration.json").read_text())["familiar"]["sizes"]

@@ -79,7 +79,7 @@ class StartingPoint:
             "modules.json", []
         )
         is_plain = not getattr(self.config, "ngrams", None)
-        return mean_layer.has_mean_layer(self.config) or bool(
+        return mean_layer.has_mean_layer(self.stored.config) or bool(
             is_sentence_encoder and is_plain and released_pooling(self.stored) == "mean"
         )
 
@@ -105,6 +105,8 @@ class StartingPoint:
     def model(self, head: Head) -> Any:
         """The transformers model to train. Its new weights come from PyTorch's generator."""
         config = for_head(self.config, head, self.stored)
+        if head.kind != "sequence" and mean_layer.has_mean_layer(config):  # It makes all tokens alike.
+            config.num_hidden_layers -= 1
         if self.settings.ngram_layers not in (1, getattr(config, "ngram_layers", 1)):
             raise UserError("model.ngram_layers sizes a new n-gram encoder, and this run adds none.")
         if self.stored is None:
@@ -123,7 +125,10 @@ class StartingPoint:
     def _pretrained(self, stored: StoredModel, config: Any, head: Head) -> Any:
         name = self.settings.pretrained
         model, new_weights = load_weights(
-            stored, config, head, shortened=bool(self.settings.num_hidden_layers)
+            stored,
+            config,
+            head,
+            shortened=bool(self.settings.num_hidden_layers) or mean_layer.has_mean_layer(stored.config),
         )
         if head.module is not None:
             reason = why_head_differs(stored, head)

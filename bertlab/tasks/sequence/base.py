@@ -107,9 +107,12 @@ class SequenceTask(TextTask):
         quarters = 4 * targets.argsort(kind="stable").argsort() // len(targets)
         return {f"quarter {number + 1}": quarters == number for number in range(4)}
 
-    @property
-    def familiar_share(self) -> float:
-        return self.coverage or _USUAL_COVERAGE
+    def _are_unlike(
+        self, familiar: Familiar | None, familiarity: np.ndarray | None, count: int
+    ) -> np.ndarray:
+        if familiar is None or familiarity is None:
+            return np.zeros(count, bool)
+        return familiarity < familiar.threshold(self.coverage or _USUAL_COVERAGE)
 
     def predicted(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         logits, familiarity = self._without_states(outputs)
@@ -126,7 +129,7 @@ class SequenceTask(TextTask):
     def calibrate_abstention(self, scores: Scores, familiar: Familiar | None, familiarity: Any) -> None:
         """From the lines of the selecting split. What a teacher's calibration said of it does not hold."""
         lines = scores.predictions
-        is_unlike = familiarity < familiar.threshold if familiar else np.zeros(len(lines), bool)
+        is_unlike = self._are_unlike(familiar, familiarity, len(lines))
         judged = [line for line in compress(lines, ~is_unlike) if is_judged(line)]
         steps = precision_steps(
             np.array([line["confidence"] for line in judged]), np.array([*map(is_correct, judged)], bool)
@@ -146,10 +149,7 @@ class SequenceTask(TextTask):
         self, lines: Sequence[dict[str, Any]], calibration: Calibration | None, familiarity: np.ndarray | None
     ) -> None:
         least, familiar = self.least_confidence(calibration), calibration.familiar if calibration else None
-        for number, line in enumerate(lines):
-            is_unlike = (
-                familiar is not None and familiarity is not None and familiarity[number] < familiar.threshold
-            )
+        for line, is_unlike in zip(lines, self._are_unlike(familiar, familiarity, len(lines)), strict=True):
             line["abstain"] = bool(is_unlike or (least > 0 and not line["confidence"] >= least))
 
     def least_confidence(self, calibration: Calibration | None) -> float:

@@ -57,6 +57,7 @@ def find_suspects(frozen: Frozen) -> list[Suspect]:
     problem, data = frozen.problem(train), frozen.setup.settings.data
     # Equal texts share a fold, or a wrong label would vouch for its own copy.
     folds = min(_FOLDS if train.example_count < 5000 else 3, max(2, len(set(train.texts)) // 2))
+    folds = min(folds, max(2, len(set(train.rows.groups)))) if data.group else folds
     fold_of = Partition(data, False, NO_HASHES).folds(train, folds)
     outputs = problem.held_out(frozen.sentence_features(train), fold_of, _STRENGTH)
     records = [example.record for example in train.rows.examples()]

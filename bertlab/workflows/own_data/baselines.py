@@ -9,16 +9,17 @@ from bertlab.data.holdout import Split
 from bertlab.runs.metrics import Line, answers_in
 from bertlab.runs.scores import BASELINES, format_score
 from bertlab.tasks.sequence.linear import Problem
+from bertlab.workflows.own_data.folds import Folds
 from bertlab.workflows.own_data.frozen import Frozen
 
 _SHUFFLES, _LUCK = 200, 0.05
 _MOST_LINES = 2000
 
 
-def score_baselines(frozen: Frozen, fold_of: np.ndarray | None) -> dict[str, Any]:
-    """By name, split and metric. With each train row's fold, the first split is scored out of fold."""
+def score_baselines(frozen: Frozen, folds: Folds | None) -> dict[str, Any]:
+    """By name, split and metric. With `folds`, the first split is scored out of fold."""
     train, task, scored = frozen.train, frozen.task, cast(Sequence[Split], frozen.setup.scored)
-    problem, others = frozen.problem(train), scored if fold_of is None else scored[1:]
+    problem, others = frozen.problem(train), scored if folds is None else scored[1:]
     methods: dict[str, tuple[Callable[[Split], Any], Callable[..., list[np.ndarray]]]] = {
         "tfidf": (lambda split: np.array(frozen.texts(split), object), Problem.by_tfidf),
         "probe": (frozen.sentence_features, Problem.by_probe),
@@ -27,11 +28,11 @@ def score_baselines(frozen: Frozen, fold_of: np.ndarray | None) -> dict[str, Any
     for name, (features_of, answer) in methods.items():
         features = features_of(train)
         outputs = answer(problem, features, list(map(features_of, others))) if others else []
-        if fold_of is not None:
-            pooled = np.zeros((len(fold_of), problem.outputs), np.float32)
-            for is_own in (fold_of == fold for fold in range(fold_of.max() + 1)):
-                (pooled[is_own],) = answer(problem[~is_own], features[~is_own], [features[is_own]])
-            outputs.insert(0, pooled[fold_of >= 0])
+        if folds is not None:
+            pooled = np.zeros((len(features), problem.outputs), np.float32)
+            for trains, is_own in folds:
+                (pooled[is_own],) = answer(problem[trains], features[trains], [features[is_own]])
+            outputs.insert(0, pooled[folds.is_scored])
         found[name], own = {}, task.but(calibration=None)
         for split, logits in zip(scored, outputs, strict=True):
             scores = own.score(split.rows, list(logits), split.name)

@@ -1,6 +1,7 @@
 """With few rows none is set aside: each is scored by a model of the other folds, and the last fit has all."""
 
 import logging
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -72,35 +73,60 @@ class _Remembering(Evaluator):
         )
 
 
-def folds_of(train: Split, setup: TrainingSetup) -> np.ndarray | None:
-    """Each row's fold, if dev is scored so. A row that trained the starting model has -1, and only trains."""
-    data, dev = setup.settings.data, setup.scored[0]
-    if not (data.out_of_fold and isinstance(dev, Split)):
-        return None
-    fold_of = np.full(train.example_count, -1)
-    fold_of[np.isin(train.texts, dev.texts)] = Partition(data, False, NO_HASHES).folds(dev, data.out_of_fold)
-    return fold_of
+@dataclass(frozen=True)
+class Folds:
+    """Of the rows of train. Iterating gives two masks for each fold: the rows that train, and its own."""
+
+    fold_of: np.ndarray  # -1 for a row that trained the starting model, and so only trains.
+    texts: np.ndarray | None  # Each row's hash, unless equal texts may stand on both sides.
+
+    @classmethod
+    def of(cls, train: Split, setup: TrainingSetup) -> Self | None:
+        """None unless dev is scored out of fold."""
+        data, dev = setup.settings.data, setup.scored[0]
+        if not (data.out_of_fold and isinstance(dev, Split)):
+            return None
+        fold_of = np.full(train.example_count, -1)
+        fold_of[np.isin(train.texts, dev.texts)] = Partition(data, False, NO_HASHES).folds(
+            dev, data.out_of_fold
+        )
+        return cls(fold_of, train.texts if data.overlap == "avoid" else None)
+
+    @property
+    def is_scored(self) -> np.ndarray:
+        return self.fold_of >= 0
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for is_own in (self.fold_of == fold for fold in range(self.fold_of.max() + 1)):
+            # A text that many groups share is in several folds.
+            trains = ~is_own if self.texts is None else ~np.isin(self.texts, self.texts[is_own])
+            if not trains.any():
+                raise UserError(
+                    "Every text stands in several groups, so no fold has new ones. To score on repeated "
+                    "texts, add data.overlap=allow."
+                )
+            yield trains, is_own
 
 
 def cross_validate(
     start: Start,
     setup: TrainingSetup,
-    fold_of: np.ndarray,
+    folds: Folds,
     run: RunFolder,
     world: World,
     precision: Precision,
 ) -> tuple[OutOfFold, np.ndarray]:
     """Also the outputs of the fitted heads alone, before any update. `setup.network` stays as it is."""
     train, task, settings = start.frozen.train, start.frozen.task, setup.settings
-    tuned, untuned = np.zeros((2, len(fold_of), task.output_count), np.float32)
-    familiarity = np.zeros(len(fold_of), np.float32)
+    tuned, untuned = np.zeros((2, train.example_count, task.output_count), np.float32)
+    familiarity = np.zeros(train.example_count, np.float32)
     plain = settings.but(resume=None, trainer={}, progress_bar=False, cuda_graphs=False, compile=False)
-    for fold in range(fold_of.max() + 1):
-        log.info("Fold %d of %d", fold + 1, fold_of.max() + 1)
-        is_own, network = fold_of == fold, deepcopy(setup.network)
-        head, untuned[is_own] = world.on_first(partial(_head_without, start, is_own))
+    for number, (trains, is_own) in enumerate(folds, 1):
+        log.info("Fold %d of %d", number, settings.data.out_of_fold)
+        network = deepcopy(setup.network)
+        head, untuned[is_own] = world.on_first(partial(_head_and_outputs, start, trains, is_own))
         set_head(network, head)
-        rest, own = train.subset(~is_own, "train"), train.subset(is_own, "dev")
+        rest, own = train.subset(trains, "train"), train.subset(is_own, "dev")
         part = replace(setup, settings=plain, network=network, train=rest, scored=[own], training_rows=None)
         training = Training(part.with_weights_to_train(), run, world, precision)
         with world.signals.deferred():
@@ -109,15 +135,15 @@ def cross_validate(
         if familiar := start.familiar(training.evaluator, network, rest):
             familiarity[is_own] = familiar.familiarity(states)
     found = OutOfFold(
-        setup.scored[0].digest, tuned[fold_of >= 0], familiarity[fold_of >= 0], length_of(settings)
+        setup.scored[0].digest, tuned[folds.is_scored], familiarity[folds.is_scored], length_of(settings)
     )
-    return found, untuned[fold_of >= 0]
+    return found, untuned[folds.is_scored]
 
 
 def length_of(settings: TrainSettings) -> str:
     return settings.model_dump_json(include=set(LENGTH_KEYS))
 
 
-def _head_without(start: Start, is_left_out: np.ndarray) -> tuple[Linear, np.ndarray]:
-    head = start.head(~is_left_out)
-    return head, head(start.inputs[is_left_out])
+def _head_and_outputs(start: Start, trains: np.ndarray, is_own: np.ndarray) -> tuple[Linear, np.ndarray]:
+    head = start.head(trains)
+    return head, head(start.inputs[is_own])

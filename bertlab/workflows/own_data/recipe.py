@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bertlab.config.settings import TrainSettings
+from bertlab.config.settings import LoraSettings, TrainSettings
 from bertlab.data.holdout import FEW_ROWS
 from bertlab.errors import UserError, counted
 from bertlab.models.mean_layer import has_mean_layer
@@ -26,14 +26,14 @@ from bertlab.training.runtime.precision import Precision
 from bertlab.training.runtime.world import World
 from bertlab.training.setup import TrainingSetup
 from bertlab.workflows.own_data.baselines import beats_chance, below_baselines, score_baselines
-from bertlab.workflows.own_data.folds import OutOfFold, cross_validate, folds_of, length_of
+from bertlab.workflows.own_data.earlier import Earlier
+from bertlab.workflows.own_data.folds import Folds, OutOfFold, cross_validate, length_of
 from bertlab.workflows.own_data.frozen import MOST_ROWS
 from bertlab.workflows.own_data.start import (
     Start,
     frozen_encoders,
     outputs_and_states,
     set_head,
-    with_earlier_classes,
 )
 
 log = logging.getLogger(__name__)
@@ -87,33 +87,45 @@ class Recipe:
     ) -> Self:
         if not isinstance(task, SequenceTask):
             raise UserError(f"fit_head=true is for classes, labels or scores, and task={task.name} has none.")
+        earlier = Earlier.of(task, settings)
         frozen, baseline = frozen_encoders(
-            with_earlier_classes(task, settings), settings, seen, world, precision
+            earlier.passed_on(task) if earlier else task, settings, seen, world, precision
         )
-        start, setup = Start.of(frozen), with_length(frozen.setup)
+        start, setup = Start.of(frozen, earlier), with_length(frozen.setup)
         may_choose = settings.epochs == "auto" and not (settings.max_steps or settings.time_budget)
-        if start.stand_ins and may_choose and settings.freeze_layers is None:
-            setup = _without_fine_tuning(setup)  # The stand-ins hold for these very layers.
-        fold_of = folds_of(frozen.train, setup)
-        baselines = world.on_first(lambda: score_baselines(baseline, fold_of))
+        if start.lacks_classes and settings.freeze_layers is None:
+            log.info(
+                "Made-up vectors stand in for the earlier rows of %s.", first_few(list(start.stand_ins), 5)
+            )
+            setup = _without_fine_tuning(setup, may_choose)  # They hold for these very layers.
+        folds = Folds.of(frozen.train, setup)
+        # A resumed run's config names the chosen encoder, which for pairs is not that of the baseline.
+        known = world.on_first(
+            lambda: settings.resume and run.status() and run.read_results().get("baselines")
+        )
+        baselines = known or world.on_first(lambda: score_baselines(baseline, folds))
         found = None
-        if fold_of is not None:
+        if folds is not None:
             setup = replace(setup, settings=setup.settings.but(select="last"))
             found = OutOfFold.read(run, setup.scored[0].digest) if settings.resume else None
-        if fold_of is not None and (found is None or found.length != length_of(setup.settings)):
-            found, untuned = cross_validate(start, setup, fold_of, run, world, precision)
-            errors = start.problem[fold_of >= 0].errors
+        if folds is not None and (found is None or found.length != length_of(setup.settings)):
+            found, untuned = cross_validate(start, setup, folds, run, world, precision)
+            errors = start.problem[folds.is_scored].errors
             if may_choose and is_clearly_lower(errors(untuned), errors(found.outputs)):
                 log.info("Fine-tuning made the folds worse, so the layers stay as they are.")
-                setup = _without_fine_tuning(setup)
-                found, _ = cross_validate(start, setup, fold_of, run, world, precision)
+                setup = _without_fine_tuning(setup, may_choose)
+                found, _ = cross_validate(start, setup, folds, run, world, precision)
         set_head(setup.network, world.on_first(start.head))
         return cls(setup.with_weights_to_train(), start, baselines, found)
 
     def __str__(self) -> str:
         settings, model = self.setup.settings, self.setup.network.model
         head = "its own head" if self.start.keeps_head else "a head fitted on its frozen vectors"
-        length = f"{settings.max_steps:,} updates" if settings.max_steps else f"{settings.epochs:g} epochs"
+        length = (
+            f"{settings.max_steps:,} updates"
+            if settings.max_steps
+            else f"{settings.epochs:g} epoch{'s' * (settings.epochs != 1)}"
+        )
         tuning = f"{settings.time_budget or length} at lr={settings.lr:g}"
         if settings.freeze_layers == model.config.num_hidden_layers:
             tuning = "no update of its layers"
@@ -133,7 +145,7 @@ class Recipe:
 
     def familiar(self, evaluator: Evaluator) -> tuple[Familiar | None, np.ndarray | None]:
         """Of the trained network, with the familiarity of each row of the selecting split."""
-        network, task = self.setup.network, self.start.frozen.task
+        network = self.setup.network
         if (familiar := self.start.familiar(evaluator, network, self.start.frozen.train)) is None:
             return None, None
         if self.out_of_fold:
@@ -142,9 +154,11 @@ class Recipe:
             held_out = familiar.familiarity(
                 outputs_and_states(evaluator, network, self.setup.scored[0].rows)[1]
             )
-        return familiar.answering(task.familiar_share, held_out), held_out
+        return familiar.calibrated(held_out, self.start.earlier and self.start.earlier.familiar), held_out
 
     def conclude(self, scores: Scores, results: dict[str, Any]) -> None:
+        if self.start.earlier:
+            results["warnings"] += self.start.earlier.warnings(self.start.frozen.task)
         results["learned"] = beats_chance(scores.predictions)
         if results["learned"] is False:
             results["warnings"].insert(
@@ -152,15 +166,17 @@ class Recipe:
                 f"This run did not learn, or too few {self.setup.scored[0].name} rows show it: shuffled "
                 "labels fit its predictions as well. Check the text and label columns, and add rows.",
             )
-        elif self.start.stand_ins and self.setup.settings.data.dev is None:
+        elif self.start.lacks_classes and self.setup.settings.data.dev is None:
             results["warnings"].append(
                 f"Train has few or no rows of {first_few(list(self.start.stand_ins), 5)}, so a part of it "
                 "cannot show how well these are kept. Score the model on a file with all classes."
             )
-        elif not self.start.stand_ins:  # Else the baselines have fewer classes to confuse.
+        elif not self.start.lacks_classes:  # Else the baselines have fewer classes to confuse.
             results["warnings"][:0] = below_baselines(results)
 
 
-def _without_fine_tuning(setup: TrainingSetup) -> TrainingSetup:
-    depth = setup.network.model.config.num_hidden_layers
-    return replace(setup, settings=setup.settings.but(freeze_layers=depth, max_steps=1))
+def _without_fine_tuning(setup: TrainingSetup, may_shorten: bool) -> TrainingSetup:
+    settings = setup.settings.but(
+        freeze_layers=setup.network.model.config.num_hidden_layers, lora=LoraSettings()
+    )
+    return replace(setup, settings=settings.but(max_steps=1) if may_shorten else settings)

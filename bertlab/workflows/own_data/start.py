@@ -7,7 +7,7 @@ A random head spends a small run's few updates undoing itself, and damages the e
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,21 +18,16 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from bertlab.config.settings import TrainSettings
 from bertlab.data.features import Features
 from bertlab.data.holdout import Split
-from bertlab.interop.load import with_converted_weights
-from bertlab.models.architectures.registry import architecture_of
 from bertlab.models.heads import output_layer, why_head_differs
-from bertlab.models.io.stored import StoredModel
 from bertlab.models.network import Network
 from bertlab.runs import logs
-from bertlab.runs.scores import first_few
 from bertlab.tasks.abstention import Familiar
 from bertlab.tasks.base import TextTask
-from bertlab.tasks.calibration import Calibration
-from bertlab.tasks.sequence.base import LabelledTask
 from bertlab.tasks.sequence.linear import Linear, Problem, Texts, is_clearly_lower
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.runtime.precision import Precision
 from bertlab.training.runtime.world import World
+from bertlab.workflows.own_data.earlier import Earlier, starting_model
 from bertlab.workflows.own_data.frozen import Frozen
 
 log = logging.getLogger(__name__)
@@ -47,7 +42,6 @@ _TOKENS_TO_COMPARE_ON, _FEWEST_TO_COMPARE_ON = 12_000, 12
 
 # A probe that is sure of its own rows would leave the layers no gradient to learn from.
 _SOFTENING = 0.5
-_MOST_STAND_INS = 200  # For one class.
 
 
 def frozen_encoders(
@@ -85,46 +79,31 @@ def _is_english(texts: Texts) -> bool:
     return sum(word in ENGLISH_STOP_WORDS for word in words) >= _LEAST_STOP_WORD_SHARE * len(words)
 
 
-def earlier_classes(task: TextTask, settings: TrainSettings) -> Familiar | None:
-    """What the starting model keeps of the rows that taught it its classes, if it is of this family."""
-    if not (
-        isinstance(task, LabelledTask) and settings.model.packed and (stored := _starting_model(settings))
-    ):
-        return None
-    is_same_family = stored.recipe and stored.recipe.task["_target_"] == task.as_node()["_target_"]
-    if not is_same_family or architecture_of(stored.config) is None or settings.model.sizes:
-        return None
-    return Calibration.of(stored).familiar
-
-
-def with_earlier_classes(task: TextTask, settings: TrainSettings) -> TextTask:
-    """The starting model's classes stay, beside those of train."""
-    stored = _starting_model(settings) if earlier_classes(task, settings) else None
-    return task.but(earlier_labels=stored.labels) if stored else task
-
-
-def _starting_model(settings: TrainSettings) -> StoredModel | None:
-    location = with_converted_weights(settings.model).pretrained
-    return StoredModel.open(location) if location else None
-
-
 @dataclass(frozen=True)
 class Start:
     frozen: Frozen
-    # For each class that the starting model knew from many more rows than train has: made-up states.
-    stand_ins: Mapping[str, np.ndarray] = field(default_factory=dict)
-    keeps_head: bool = False
+    earlier: Earlier | None
+    stand_ins: Mapping[str, np.ndarray]  # By group: made-up states, for the earlier rows that train lacks.
+    keeps_head: bool
 
     @classmethod
-    def of(cls, frozen: Frozen) -> Self:
+    def of(cls, frozen: Frozen, earlier: Earlier | None) -> Self:
         task, settings = frozen.task, frozen.setup.settings
-        if stand_ins := _stand_ins(frozen):
-            log.info("Made-up vectors stand in for the earlier rows of %s.", first_few(list(stand_ins), 5))
-            return cls(frozen, stand_ins)
-        stored = _starting_model(settings)
-        if stored is None or not (task.head.labels or stored.recipe):  # Another's score has another scale.
-            return cls(frozen)
-        return cls(frozen, keeps_head=why_head_differs(stored, task.head) is None)
+        stand_ins = earlier.stand_ins(task, frozen.problem(frozen.train).targets) if earlier else {}
+        start, stored = cls(frozen, earlier, stand_ins, keeps_head=False), starting_model(settings)
+        # Another's score has another scale, and a head does not fit fewer layers than it was trained on.
+        if (
+            start.lacks_classes
+            or settings.model.sizes
+            or not (stored and (task.head.labels or stored.recipe))
+        ):
+            return start
+        return replace(start, keeps_head=why_head_differs(stored, task.head) is None)
+
+    @property
+    def lacks_classes(self) -> bool:
+        """Whether training on these rows alone would make the model forget some."""
+        return bool(self.stand_ins and self.frozen.task.head.labels)
 
     @cached_property
     def problem(self) -> Problem:
@@ -138,7 +117,7 @@ class Start:
         rows = np.arange(len(self.problem.targets)) if is_taken is None else np.flatnonzero(is_taken)
         inputs = [self.inputs[rows]]
         targets: list[Any] = [self.problem.targets[rows]]
-        for name, states in self.stand_ins.items():
+        for name, states in self.stand_ins.items() if self.lacks_classes else ():
             inputs.append(self.frozen.head_inputs_of(states))
             targets.append(
                 self.frozen.task.targets_of([name if self.problem.has_classes else [name]] * len(states))
@@ -156,8 +135,13 @@ class Start:
         """Where these rows lie in the states of a trained network."""
         _, states = outputs_and_states(evaluator, network, train.rows)
         groups = self.frozen.task.groups(self.frozen.problem(train).targets)
+        # Copies of one text would have its vector as their mean.
+        is_first = np.isin(np.arange(len(states)), np.unique(train.texts, return_index=True)[1])
         return Familiar.of(
-            {name: np.vstack([states[rows], *self.stand_ins.get(name, ())]) for name, rows in groups.items()}
+            {
+                name: np.vstack([states[rows & is_first], *self.stand_ins.get(name, ())])
+                for name, rows in groups.items()
+            }
         )
 
 
@@ -174,19 +158,3 @@ def set_head(network: Network, head: Linear) -> None:
     layer = output_layer(network.model)
     layer.weight.copy_(torch.from_numpy(head.weight))
     layer.bias.copy_(torch.from_numpy(head.bias))
-
-
-def _stand_ins(frozen: Frozen) -> dict[str, np.ndarray]:
-    task: Any = frozen.task
-    if (earlier := earlier_classes(task, frozen.setup.settings)) is None:
-        return {}
-    present = task.groups(frozen.problem(frozen.train).targets)
-    missing = {
-        old: (name, min(size, _MOST_STAND_INS) - int(present[name].sum()))
-        for old, size in earlier.sizes.items()
-        if (name := task.head.find_label(old))
-    }
-    if all(count <= present[name].sum() for name, count in missing.values()):  # Half of each will do.
-        return {}
-    rng = np.random.default_rng(0)
-    return {name: earlier.draw(old, count, rng) for old, (name, count) in missing.items() if count > 0}
