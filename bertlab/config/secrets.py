@@ -24,15 +24,20 @@ _ASSIGNED = re.compile(
 
 
 def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value if key.partition(".")[0] in _PLAIN else _withheld(key, value)
-        for key, value in config.items()
-    }
+    return {key: _without_secrets(key, value) for key, value in config.items()}
 
 
 def masked(text: str) -> str:
     """For an argument, an address or a message."""
     return _ASSIGNED.sub(rf"\1{WITHHELD}", _IN_URL.sub(WITHHELD, text))
+
+
+def _without_secrets(key: str, value: Any) -> Any:
+    if key in ("distill", "probing") and isinstance(value, Mapping):  # They hold open groups.
+        return {name: _without_secrets(f"{key}.{name}", one) for name, one in value.items()}
+    key = key.removeprefix("probing.")
+    is_plain = key.partition(".")[0] in _PLAIN and not key.startswith("distill.losses")
+    return value if is_plain else _withheld(key, value)
 
 
 def _withheld(name: str, value: Any) -> Any:

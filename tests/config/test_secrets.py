@@ -33,3 +33,12 @@ def test_ordinary_arguments_stay():
 def test_command_lines_and_job_names():
     assert "sesame" not in masked("++logger.auth=[me,sesame] ++logger.password='open sesame'")
     assert "sesame" not in label((Override("++", "logger.uri", "'postgresql://me:sesame@127.0.0.1/runs'"),))
+
+
+def test_an_own_loss_and_a_probe_keep_no_secret_either():
+    part = {"_target_": "mine.Part", "api_key": "hunter2", "size": 3}
+    data = {"train": "token=1.csv"}
+    config = {"distill": {"losses": {"own": part}}, "probing": {"callbacks": {"own": part}, "data": data}}
+    kept = without_secrets(config)
+    assert "hunter2" not in str(kept)
+    assert kept["distill"]["losses"]["own"]["size"] == 3 and kept["probing"]["data"] == data
