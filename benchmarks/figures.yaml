@@ -187,12 +187,44 @@ embed_speed:
   find: ['ratio: (?P<lead>[\d.]+) (?P<range>.*)', 'difference: (?P<gap>.*)']
   rows:
     Embedding SST-2's 872 dev sentences: "{lead}x sentence-transformers {range}, with its vectors to {gap}"
-int8_export:
-  table: speed
-  run: ["export.py {DATA}/glue/SST-2/dev.tsv"]
-  find:
-    - '^fp32: accuracy (?P<plain>[\d.]+) \S+ (?P<plain_mb>\d+)'
-    - '^int8: accuracy (?P<small>[\d.]+) \S+ (?P<small_mb>\d+)'
-    - 'speed ratio (?P<lead>[\d.]+),'
+int8_classify:
+  table: int8
+  run: ["export.py classify {DATA}"]
+  find: &contest
+    - '^bertlab: (?P<rate>\S+) inputs/s, (?P<ms>\S+) ms for one, score (?P<score>[\d.]+)'
+    - '^ONNX Runtime: .*, (?P<ort_ms>\S+) ms for one, score (?P<ort_score>[\d.]+), .* lead (?P<ort>.*)'
+    - '^OpenVINO: .*, (?P<ov_ms>\S+) ms for one, score (?P<ov_score>[\d.]+), .* lead (?P<ov>.*)'
+    - '^32 bits: .*, score (?P<exact>[\d.]+), .* lead (?P<usual>.*)'
   rows:
-    DistilBERT on SST-2 as an int8 ONNX graph, one sentence at a time: "{lead}x fp32; accuracy {small}% against {plain}%; {small_mb} MB against {plain_mb}"
+    DistilBERT on SST-2's dev set: "{rate} texts/s: {ort} ONNX Runtime, {ov} OpenVINO, {usual} the pipeline"
+    Its accuracy: &scores "{score}, against {exact} in 32 bits. The peers have {ort_score} and {ov_score}"
+    One of those texts at a time: &alone "{ms} ms, against {ort_ms} and {ov_ms}"
+int8_served:
+  needs: [int8_classify]
+  table: int8
+  run: ["serving.py int8/classify/export {DATA}/glue/SST-2/dev.tsv --rounds 7"]
+  find: ['(?P<rate>[\d.]+) texts/s, .*?; (?P<latency>p50.*)', '^Median: (?P<share>.*)']
+  rows:
+    That model served to 16 clients on the same cores: "{share} of offline `predict`. The last round: {rate} texts/s; {latency}"
+int8_rerank:
+  table: int8
+  run: ["export.py rerank {DATA}"]
+  find: *contest
+  rows:
+    Reranking 100 SciFact abstracts with `ms-marco-MiniLM-L6-v2`: "{rate} pairs/s: {ort} ONNX Runtime, {ov} OpenVINO, {usual} `CrossEncoder`"
+int8_embed:
+  table: int8
+  run: ["export.py embed {DATA}"]
+  find: *contest
+  rows:
+    Embedding STS-B's dev set with `all-MiniLM-L6-v2`: "{rate} texts/s: {ort} ONNX Runtime, {ov} OpenVINO, {usual} sentence-transformers"
+    Its Spearman correlation: *scores
+    One of those texts at a time: *alone
+int8_tag:
+  table: int8
+  run: ["export.py tag {DATA}"]
+  find: *contest
+  rows:
+    Tagging WNUT-17's dev set with `dslim/bert-base-NER`: "{rate} texts/s: {ort} ONNX Runtime, {ov} OpenVINO, {usual} the pipeline"
+    Its F1 on where persons and places begin: *scores
+    One of those texts at a time: *alone

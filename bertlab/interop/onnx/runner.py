@@ -134,7 +134,7 @@ class GraphRunner:
             if (noted := note.read_text(encoding="ascii").strip()) in RUNTIMES:
                 return noted
         chosen, other = RUNTIMES
-        with suppress(UserError):  # It may lack an operator.
+        with suppress(UserError, RuntimeError):  # It may lack an operator.
             if self._seconds(other) * _CLEAR_LEAD < self._seconds(chosen):
                 chosen = other
         log.info("%s runs this export fastest here. BERTLAB_RUNTIME=%s skips the trial.", chosen, chosen)
