@@ -26,6 +26,8 @@ from bertlab.workflows.own_data.start import Start, outputs_and_states, set_head
 
 log = logging.getLogger(__name__)
 
+_PARTS = 5  # Of a fold, each left out in turn.
+
 
 @dataclass(frozen=True)
 class OutOfFold:
@@ -131,9 +133,14 @@ def cross_validate(
         training = Training(part.with_weights_to_train(), run, world, precision)
         with world.signals.deferred():
             training.make_updates(Loggers())
-        tuned[is_own], states = outputs_and_states(training.evaluator, network, own.rows)
-        if familiar := start.familiar(training.evaluator, network, rest):
-            familiarity[is_own] = familiar.familiarity(states)
+        outputs, states = outputs_and_states(training.evaluator, network, train.rows)
+        tuned[is_own] = outputs[is_own]
+        # The last model's groups have all rows. With only two thirds, the thresholds would come out too low.
+        for is_left_out in (is_own & (train.texts % _PARTS == n) for n in range(_PARTS)):
+            if is_left_out.any() and (
+                familiar := start.familiar(states, ~np.isin(train.texts, train.texts[is_left_out]))
+            ):
+                familiarity[is_left_out] = familiar.familiarity(states[is_left_out])
     found = OutOfFold(
         setup.scored[0].digest, tuned[folds.is_scored], familiarity[folds.is_scored], length_of(settings)
     )

@@ -146,7 +146,8 @@ class Recipe:
     def familiar(self, evaluator: Evaluator) -> tuple[Familiar | None, np.ndarray | None]:
         """Of the trained network, with the familiarity of each row of the selecting split."""
         network = self.setup.network
-        if (familiar := self.start.familiar(evaluator, network, self.start.frozen.train)) is None:
+        _, states = outputs_and_states(evaluator, network, self.start.frozen.train.rows)
+        if (familiar := self.start.familiar(states)) is None:
             return None, None
         if self.out_of_fold:
             held_out = self.out_of_fold.familiarity

@@ -17,7 +17,6 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from bertlab.config.settings import TrainSettings
 from bertlab.data.features import Features
-from bertlab.data.holdout import Split
 from bertlab.models.heads import output_layer, why_head_differs
 from bertlab.models.network import Network
 from bertlab.runs import logs
@@ -131,15 +130,14 @@ class Start:
     def inputs(self) -> np.ndarray:
         return self.frozen.vectors(self.frozen.train).head_inputs
 
-    def familiar(self, evaluator: Evaluator, network: Network, train: Split) -> Familiar | None:
-        """Where these rows lie in the states of a trained network."""
-        _, states = outputs_and_states(evaluator, network, train.rows)
-        groups = self.frozen.task.groups(self.frozen.problem(train).targets)
+    def familiar(self, states: np.ndarray, is_taken: np.ndarray | bool = True) -> Familiar | None:
+        """From a trained network's states for train, or for these of its rows."""
+        train, groups = self.frozen.train, self.frozen.task.groups(self.problem.targets)
         # Copies of one text would have its vector as their mean.
-        is_first = np.isin(np.arange(len(states)), np.unique(train.texts, return_index=True)[1])
+        is_taken = is_taken & np.isin(np.arange(len(states)), np.unique(train.texts, return_index=True)[1])
         return Familiar.of(
             {
-                name: np.vstack([states[rows & is_first], *self.stand_ins.get(name, ())])
+                name: np.vstack([states[rows & is_taken], *self.stand_ins.get(name, ())])
                 for name, rows in groups.items()
             }
         )
