@@ -59,6 +59,12 @@ def rows_of(name: str, data: Path) -> tuple[Rows, Rows]:
         ),
     }[name]
     train, dev = ([*map(row_of, table(f"{folder}/{split}.tsv", header))] for split in ("train", "dev"))
+    if (
+        name == "sst2"
+    ):  # The recipe has seen its dev set. Most training rows are fragments, and these are not.
+        test = shuffled([row for row in train if len(row["text"]) > 60 and row["text"].endswith(". ")])[:600]
+        scored = "\n".join(row["text"] for row in test)
+        return [row for row in train if len(row["text"]) < 20 or row["text"] not in scored], test
     return train, shuffled(dev)[:TEST_ROWS]
 
 

@@ -120,7 +120,7 @@ def test_the_demo_answers_from_its_cache(capsys):
 def test_the_notebook_runs():
     notebook = nbformat.read(ROOT / "docs/tutorials/tickets.ipynb", 4)
     for cell in notebook.cells:
-        cell.source = cell.source.replace("epochs=6", "max_steps=2")
+        cell.source = cell.source.replace('logger="csv"', 'logger="csv", model="bert_tiny", max_steps=2')
     NotebookClient(notebook, timeout=300).execute()
     (printed,) = notebook.cells[-1].outputs
     assert RunFolder(Path(printed.text.strip().partition("=")[2])).read_results()["status"] == "finished"

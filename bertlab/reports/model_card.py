@@ -19,7 +19,7 @@ from bertlab.reports.tables import Cell, Table, as_markdown
 from bertlab.resources import VERSION
 from bertlab.runs import atomic
 from bertlab.runs.publishing import hub_id, public_name, without_paths
-from bertlab.runs.scores import format_score
+from bertlab.runs.scores import BASELINES, format_score
 
 _FILE_NAME = "README.md"
 _LONGEST_CELL = 300  # A list of n-grams or labels can have thousands of entries.
@@ -50,11 +50,18 @@ def write_training_card(
     environment = results["environment"]
     about = {"task": results["task"], "model": public_name(results["model"]), "updates": step}
     about |= {key: environment[key] for key in ("device", "precision", "commit") if environment.get(key)}
+    about |= {"recipe": results["recipe"]} if "recipe" in results else {}
     data = [(split, f"{n:,}", environment["data"][split]) for split, n in results["examples"].items()]
     scored = [
         (split, name, format_score(name, value))
         for split, metrics in scores.items()
         for name, value in metrics.items()
+    ]
+    scored += [
+        (split, f"{name} of the {BASELINES[baseline]} baseline", format_score(name, value))
+        for baseline, splits in results.get("baselines", {}).items()
+        for split in scores
+        for name, value in splits.get(split, {}).items()
     ]
     tables = [
         _table("Model", ["key", "value"], about.items()),

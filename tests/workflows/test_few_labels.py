@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-import yaml
 from safetensors.torch import load_file
 from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
@@ -103,7 +102,7 @@ def test_no_row_is_wasted_and_the_model_is_as_good_as_a_probe_made_with_other_li
     assert results["metrics"]["test"]["accuracy"] >= probe - 0.02 > 0.9
     assert results["baselines"]["tfidf"]["dev"]["accuracy"] > 0.9
     assert results["learned"] and not results["warnings"]
-    assert yaml.safe_load(trained.config_file.read_text())["epochs"] == 10
+    assert "no update of its layers" in results["recipe"]  # The head alone gets every fold right.
 
 
 def test_transformers_pipeline_gives_the_same_answers(trained):
@@ -144,6 +143,20 @@ def test_a_resumed_run_keeps_its_folds_and_ends_the_same(trained, tmp_path, capl
     assert_same_weights(copy, trained)
     assert copy.read_results()["metrics"] == trained.read_results()["metrics"]
     assert (copy.model / "calibration.json").read_bytes() == (trained.model / "calibration.json").read_bytes()
+
+
+def test_the_layers_are_trained_where_that_helps_the_folds(keys, tmp_path):
+    rng = random.Random(0)  # The mean of the words' vectors does not tell which of two came first.
+    orders = [rng.sample(["cat", "dog"], 2) for _ in range(60)]
+    examples = [
+        {"text": " ".join([*own, *rng.choices(tiny.WORDS[6:], k=3)]), "label": own[0]} for own in orders
+    ]
+    file = tiny.write_table(tmp_path / "orders.csv", examples)
+    results = run(
+        "train", "run", keys[0], keys[3], f"data.train={file}", "lr=3e-3", "batch_size=16"
+    ).read_results()
+    assert results["steps"] == 40
+    assert results["objective"] > results["baselines"]["probe"]["dev"]["macro_f1"] + 0.1
 
 
 def test_a_key_that_the_user_sets_wins(keys):

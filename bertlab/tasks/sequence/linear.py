@@ -60,10 +60,6 @@ class Problem:
             return -log_softmax(outputs, 1)[np.arange(len(outputs)), self.targets]
         return np.logaddexp(0, np.where(self.targets, -outputs, outputs)).mean(1)
 
-    def errors(self, outputs: np.ndarray) -> np.ndarray:
-        """[rows]: as `losses`, but for classes only whether the answer is wrong."""
-        return (outputs.argmax(1) != self.targets).astype(float) if self.has_classes else self.losses(outputs)
-
     def folds(self, count: int, seed: int = 0) -> np.ndarray:
         classes = self.targets if self.has_classes else np.zeros(len(self.targets))
         return stratified_folds(classes, count, np.random.default_rng(seed))

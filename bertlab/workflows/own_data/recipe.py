@@ -18,7 +18,6 @@ from bertlab.runs.scores import first_few
 from bertlab.tasks.abstention import Familiar
 from bertlab.tasks.base import Task
 from bertlab.tasks.sequence.base import SequenceTask
-from bertlab.tasks.sequence.linear import is_clearly_lower
 from bertlab.training.criterion import Scores
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.loop import Training
@@ -110,9 +109,8 @@ class Recipe:
             found = OutOfFold.read(run, setup.scored[0].digest) if settings.resume else None
         if folds is not None and (found is None or found.length != length_of(setup.settings)):
             found, untuned = cross_validate(start, setup, folds, run, world, precision)
-            errors = start.problem[folds.is_scored].errors
-            if may_choose and is_clearly_lower(errors(untuned), errors(found.outputs)):
-                log.info("Fine-tuning made the folds worse, so the layers stay as they are.")
+            if may_choose and not start.lacks_classes and not _is_better(found.outputs, untuned, setup):
+                log.info("Fine-tuning made the folds no better, so the layers stay as they are.")
                 setup = _without_fine_tuning(setup, may_choose)
                 found, _ = cross_validate(start, setup, folds, run, world, precision)
         set_head(setup.network, world.on_first(start.head))
@@ -155,7 +153,9 @@ class Recipe:
             held_out = familiar.familiarity(
                 outputs_and_states(evaluator, network, self.setup.scored[0].rows)[1]
             )
-        return familiar.calibrated(held_out, self.start.earlier and self.start.earlier.familiar), held_out
+        return familiar.calibrated(
+            held_out, self.start.earlier.familiar if self.start.earlier else None
+        ), held_out
 
     def conclude(self, scores: Scores, results: dict[str, Any]) -> None:
         if self.start.earlier:
@@ -174,6 +174,16 @@ class Recipe:
             )
         elif not self.start.lacks_classes:  # Else the baselines have fewer classes to confuse.
             results["warnings"][:0] = below_baselines(results)
+
+
+def _is_better(outputs: np.ndarray, others: np.ndarray, setup: TrainingSetup) -> bool:
+    task, dev = setup.criterion.task, setup.scored[0]
+    own, theirs = (
+        task.scored(dev.rows, list(one), dev.name).metrics[task.objective.name] for one in (outputs, others)
+    )
+    if own is None or theirs is None:
+        return theirs is None
+    return own > theirs if task.objective.maximize else own < theirs
 
 
 def _without_fine_tuning(setup: TrainingSetup, may_shorten: bool) -> TrainingSetup:

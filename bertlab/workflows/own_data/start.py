@@ -57,7 +57,7 @@ def frozen_encoders(
         return problem, problem.held_out(frozen.vectors(sample).head_inputs, problem.folds(5))
 
     problem, own = world.on_first(lambda: held_out(usual))
-    if problem.has_classes and problem.errors(own).mean() < _ERRORS_WORTH_A_RIVAL:
+    if problem.has_classes and np.mean(own.argmax(1) != problem.targets) < _ERRORS_WORTH_A_RIVAL:
         return usual, usual
     name, base = _PAIR_RIVAL if usual.task.has_pairs else _ENGLISH_RIVAL
     if not _is_english(usual.texts(usual.train.thinned(count))):
