@@ -12,12 +12,13 @@ import numpy as np
 import onnx
 import pytest
 
+import bertlab
 from bertlab.errors import UserError
 from bertlab.interop.onnx import streams
 from bertlab.interop.onnx.manifest import Manifest, migrate_export
 from bertlab.interop.onnx.reading import outputs_of, word_vectors_of
 from bertlab.interop.onnx.runner import GraphRunner
-from bertlab.interop.onnx.runtimes import RUNTIMES
+from bertlab.interop.onnx.runtimes import RUNTIMES, open_session
 from bertlab.tasks import Choice, Classification, MultiLabel, Rank, Regression, Span, Tag
 from bertlab.tasks.registry import create_task
 from tests.running import ROOT
@@ -52,6 +53,7 @@ def test_stored_exports_give_a_row_the_same_however_it_is_run(release, name, fam
     expected = np.concatenate([alone.outputs([row])[0] for row in ROWS] * 4)
     for runtime in RUNTIMES:
         runner = GraphRunner(name, about, batch_size=4, runtime=runtime, threads=2)
+        np.testing.assert_allclose(runner.outputs(ROWS[:1])[0], alone.outputs(ROWS)[0], atol=1e-5)
         with ThreadPoolExecutor(3) as callers:
             for found in callers.map(runner.outputs, [ROWS * 4] * 3):
                 np.testing.assert_allclose(np.concatenate(found), expected, atol=1e-5)
@@ -62,6 +64,35 @@ def test_an_earlier_format_is_known_by_its_keys(family):
     task = family(name="any").model_dump(mode="json")
     values = {"format": 1, "head": family.head_kind, "task": task, "max_length": 32}
     assert type(create_task(migrate_export(values, stored("export"))["task"])) is family
+
+
+def test_an_earlier_export_of_an_embedding_model_gives_its_vectors():
+    """Its export.json said nothing of them. A classifier's graph stands in for its own."""
+    folder = stored("export")
+    model = onnx.load(folder / "model.onnx")
+    model.graph.node.append(onnx.helper.make_node("LpNormalization", ["logits"], ["sentence_embedding"]))
+    model.graph.output[0].name = "sentence_embedding"
+    onnx.save(model, folder / "model.onnx")
+    change(folder, head="embedding", labels=[], task={"name": "embedding", "loss": "listwise"})
+    vectors = bertlab.embed(folder, ["gull barn", "oak"])
+    assert vectors.shape == (2, 3)
+    assert bertlab.load(folder).predict([("gull barn", "oak")])[0]["prediction"] == pytest.approx(
+        vectors[0] @ vectors[1]
+    )
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_graph_reads_no_weights_from_outside_its_folder(runtime):
+    graph = stored("export") / "model.onnx"
+    onnx.save(onnx.load(graph), graph, save_as_external_data=True, location="weights")
+    open_session(graph, runtime, 1)
+    model = onnx.load(graph, load_external_data=False)
+    for entry in (entry for one in model.graph.initializer for entry in one.external_data):
+        entry.value = entry.value.replace("weights", "../weights")
+    graph.write_bytes(model.SerializeToString())
+    graph.with_name("weights").rename("weights")
+    with pytest.raises(UserError, match="cannot open"):
+        open_session(graph, runtime, 1)
 
 
 @pytest.mark.parametrize("is_external", [False, True])

@@ -21,6 +21,13 @@ WHOLE, DECOMPOSED = ["model.onnx"], ["passage.onnx", "question.onnx"]
 ID_BYTES = 4
 
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
+_EARLIER_VECTORS = {
+    "normalize": True,
+    "similarity": "cosine",
+    "lower_case": False,
+    "prompts": {},
+    "default_prompt": None,
+}
 
 
 class Template(Settings):
@@ -188,10 +195,9 @@ def migrate_export(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     }
     if family in ("Regression", "Rank") and (folder / WHOLE[0]).is_file():
         added["sigmoid"] = "scores" in outputs_of(folder / WHOLE[0])
-    if "embedding" in values:
-        added["embedding"] = values["embedding"] | {
-            "width": outputs_of(folder / WHOLE[0])["sentence_embedding"]
-        }
+    if family == "Embedding":
+        width = outputs_of(folder / WHOLE[0])["sentence_embedding"]
+        added["embedding"] = values.get("embedding", _EARLIER_VECTORS) | {"width": width}
     if "decomposition" in values:
         added |= {"graphs": DECOMPOSED, "hidden_size": word_vectors_of(folder / DECOMPOSED[0]).shape[1]}
     return values | added
