@@ -27,6 +27,7 @@ from bertlab.models.io.stored import StoredModel
 from bertlab.models.kinds import OWN_HEAD
 from bertlab.runs import atomic
 from bertlab.runs.publishing import public_name, without_paths
+from bertlab.runs.trust import TARGET
 from bertlab.tasks import calibration
 from bertlab.tasks.base import TextTask
 from bertlab.tasks.registry import task_of
@@ -57,7 +58,7 @@ def export(stored: StoredModel, checkpoint: str, folder: Path, int8: Gate | None
         "hidden_size": stored.config.hidden_size,
         "pad_id": stored.config.pad_token_id or 0,
         **described,
-        "task": task.as_node() | described["task"],
+        "task": {TARGET: task.as_node()[TARGET]} | described["task"],  # Nothing of where its data lies.
     }
     manifest = validate(Manifest, about, prefix="export_data: ")
     manifest = manifest.but(largest_difference=onnx.write(folder, manifest))

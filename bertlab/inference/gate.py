@@ -40,7 +40,8 @@ class _Size(NamedTuple):
 
 _CALIBRATION, _JUDGED = _Size(48, 256, 12_000), _Size(20, 2_000, 300_000)
 _FEW_EXAMPLES = 100
-_LEAST_AGREEMENT = 0.8  # A score near chance would be kept by any weights.
+# Any weights may keep a score near chance, or the predictions for texts that all have one class.
+_LEAST_LIKENESS = 0.8
 
 
 class Texts(NamedTuple):
@@ -132,15 +133,19 @@ class Gate:
             layers, best = quantiser.worst_first, 0.0
             for count in _growing(len(layers)):
                 quantiser.write(graph, layers[:count])
-                verdict = judge.verdict(GraphRunner(folder, manifest, runtime="onnxruntime"), layers, count)
-                log.info("int8 with %d of %d layers in float: %s.", count, len(layers), verdict.summary)
-                if verdict.kept >= self.keep and verdict.agreement >= min(self.keep, _LEAST_AGREEMENT):
+                verdict, likeness = judge.verdict(
+                    GraphRunner(folder, manifest, runtime="onnxruntime"), layers, count
+                )
+                is_alike = likeness >= min(self.keep, _LEAST_LIKENESS)
+                summary = verdict.summary + ("" if is_alike else ", but outputs far from the float ones")
+                log.info("int8 with %d of %d layers in float: %s.", count, len(layers), summary)
+                if verdict.kept >= self.keep and is_alike:
                     if verdict.examples < _FEW_EXAMPLES:
                         log.warning(
                             "That rests on %s. Give more as data.dev.", counted(verdict.examples, "example")
                         )
                     return manifest.but(weights="int8", gate=verdict)
-                best = max(best, min(verdict.kept, verdict.agreement / _LEAST_AGREEMENT))
+                best = max(best, min(verdict.kept, likeness / _LEAST_LIKENESS))
         raise RunError(
             f"This model does not bear int8=true: even with most layers in float it keeps {best:.1%} at "
             f"best, so nothing was written. Leave out int8, lower keep={self.keep}, or calibrate on other "
@@ -154,16 +159,18 @@ class _Judge:
     def __init__(self, texts: Texts, runner: GraphRunner, keep: float) -> None:
         self._texts, self._keep, self._gives_vectors = texts, keep, runner.manifest.head == "embedding"
         self._rows = [row for example in texts.dev.examples() for row in example.rows]
-        self._answers, self._score = self._result(runner)
+        self._outputs, self._answers, self._score = self._result(runner)
 
-    def verdict(self, runner: GraphRunner, layers: list[str], in_float: int) -> Verdict:
-        task, (answers, score) = self._texts.task, self._result(runner)
+    def verdict(self, runner: GraphRunner, layers: list[str], in_float: int) -> tuple[Verdict, float]:
+        """And the likeness: the agreement or, if lower, 1 less the outputs' relative squared error."""
+        task, (outputs, answers, score) = self._texts.task, self._result(runner)
+        error = np.square(outputs - self._outputs).sum() / np.square(self._outputs).sum()
         agree = _vector_agreement if self._gives_vectors else task.agreement
         # It is undefined for answers that are all the same.
         kept = agreement = float(np.nan_to_num(agree(answers, self._answers) or 0))
         if has_metric := self._score is not None and self._score > 0:
             kept = 0 if not score else score / self._score if task.objective.maximize else self._score / score
-        return Verdict(
+        verdict = Verdict(
             keep=self._keep,
             kept=kept,
             metric=task.objective.name if has_metric else None,
@@ -175,18 +182,20 @@ class _Judge:
             int8_layers=len(layers) - in_float,
             float_layers=layers[:in_float],
         )
+        return verdict, min(agreement, float(np.nan_to_num(1 - error)))
 
-    def _result(self, runner: GraphRunner) -> tuple[Any, float | None]:
-        """The predictions or the vectors, and the task's score if there are labels."""
+    def _result(self, runner: GraphRunner) -> tuple[np.ndarray, Any, float | None]:
+        """The graph's outputs, the predictions or the vectors, and the task's score if there are labels."""
         (task, _, dev), logits = self._texts, runner.outputs(self._rows)
-        answers: Any = np.concatenate(logits)
+        joined = np.concatenate(logits)
+        answers: Any = joined
         outputs: Sequence[np.ndarray]
         if self._gives_vectors:
             outputs = list(map(task.row_output, logits))
         else:
-            outputs = task.per_row(torch.from_numpy(answers), collate(self._rows))
+            outputs = task.per_row(torch.tensor(joined), collate(self._rows))
             answers = [task.predicted(*pair)["prediction"] for pair in with_outputs(dev, outputs)]
-        return answers, task.scored(dev, outputs, "dev").metrics.get(task.objective.name)
+        return joined, answers, task.scored(dev, outputs, "dev").metrics.get(task.objective.name)
 
 
 def _vector_agreement(own: np.ndarray, exact: np.ndarray) -> float:

@@ -4,6 +4,7 @@ import json
 import random
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -17,11 +18,14 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules as st
 
 from bertlab.cli import main
-from bertlab.inference.gate import _vector_agreement
+from bertlab.config.settings import DataSettings
+from bertlab.data.tokenizer import InputEncoder
+from bertlab.inference.gate import Gate, _Judge, _vector_agreement
 from bertlab.interop.onnx import quantise
 from bertlab.interop.onnx.manifest import Manifest
 from bertlab.interop.onnx.runner import GraphRunner
 from bertlab.interop.onnx.runtimes import RUNTIMES, open_session
+from bertlab.tasks import Classification
 from tests.interop.test_export import assert_nothing_local
 from tests.running import refusal
 from tests.tiny import read_lines, save_model, sentence
@@ -129,6 +133,7 @@ def test_a_run_is_gated_by_its_own_metric_on_its_own_dev(trained):
     assert ModelCard(card).data.library_name == "onnx"
     assert f"{gate.kept:.4f}" in card.partition("int8 gate")[2]
     assert_nothing_local()
+    assert not {"source", "companions", "submission"} & about.task.keys()
 
     ids = np.random.default_rng(0).integers(5, 20, (30, 30))
     rows = [
@@ -162,6 +167,23 @@ def test_a_bad_layer_goes_back_to_float_and_a_pooling_layer_costs_no_product(mon
     assert gate["float_layers"] == ["bert.encoder.layer.0.attention.output.dense"]
     assert (gate["int8_layers"], gate["metric"], gate["examples"]) == (3, None, 40)
     assert gate["kept"] == gate["agreement"] >= 0.99
+
+
+def test_a_broken_graph_does_not_pass_because_all_texts_have_one_class():
+    task = Classification(name="classify", pairs=False, labels=["usual", "rare"])
+    encoder = InputEncoder(transformers.AutoTokenizer.from_pretrained(save_model("model")), 32)
+    write_texts()
+    given = {"train": "texts.txt", "dev_share": 0.5, "skip_broken": False, "overlap": "avoid", "seed": 0}
+    data = DataSettings(**dict.fromkeys(DataSettings.model_fields) | given | {"workers": 0})
+
+    def graph(*logits):
+        return SimpleNamespace(
+            manifest=SimpleNamespace(head="sequence"), outputs=lambda rows: [np.array([logits]) for _ in rows]
+        )
+
+    judge = _Judge(Gate(data, own_data=True).read(task, encoder), graph(4.0, -4.0), 0.99)
+    (_, close), (verdict, far) = (judge.verdict(graph(size, -size), [], 0) for size in (3.8, 0.1))
+    assert verdict.kept == 1 and far < 0.1 and close > 0.99
 
 
 @pytest.mark.slow
