@@ -154,7 +154,7 @@ class Embedder:
         vectors = [embedding.vector for embedding in self.stream(inputs, prompt_name=prompt_name)]
         if is_first_cut and (count := self.pipeline.truncated):  # An array has no place to say so.
             log.warning("Cut %s to the limit of %d tokens.", counted(count, "input"), self.max_length)
-        return np.stack(vectors) if vectors else np.empty((0, self.width), np.float32)
+        return np.array(vectors) if vectors else np.empty((0, self.width), np.float32)
 
     def stream(
         self, inputs: Iterable[Input], *, tokens: bool = False, prompt_name: str | None = None
@@ -279,7 +279,7 @@ class VectorTask:
 
     def row_output(self, logits: np.ndarray) -> tuple[np.ndarray, None]:
         (vector,) = logits
-        return vector / max(float(np.linalg.norm(vector)), 1e-12) if self.is_unit else vector, None
+        return vector / max(float(vector.dot(vector)) ** 0.5, 1e-12) if self.is_unit else vector, None
 
     def decode(self, example: Encoded, outputs: Sequence[Any]) -> EmbeddedText:
         ((vector, tokens),) = outputs

@@ -61,7 +61,8 @@ class Pipeline(Generic[TaskT]):
         return task.decode(example, outputs)
 
     def _warn_of_unknown_tokens(self, rows: Sequence[Row]) -> None:
-        if not self._has_warned:
+        unknown = self.encoder.token_kinds.unknown
+        if not self._has_warned and any(unknown in row["input_ids"] for row in rows):
             ids = np.fromiter(chain.from_iterable(row["input_ids"] for row in rows), np.int64)
             counts = self.encoder.token_kinds.tally(np.bincount(ids))
             for warning in unknown_token_warnings(counts, "these inputs"):

@@ -110,8 +110,9 @@ class GraphRunner:
             masks = [feed["attention_mask"]]
             if self.layout is not None:
                 masks.insert(self.layout.cached == "second", feed["passage_mask"])
-            return _unpadded(np.stack(outputs, 2) if head == "span" else outputs[0], np.hstack(masks))
-        values = np.hstack(outputs)[:, None]
+            logits = np.stack(outputs, 2) if head == "span" else outputs[0]
+            return _unpadded(logits, np.concatenate(masks, 1))
+        values = np.concatenate(outputs, 1)[:, None]
         if self.manifest.sigmoid and self.layout is None:  # The task applies it, as it does for a run.
             values = values.clip(np.finfo(np.float32).tiny, 1 - 2**-24)
             return np.log(values) - np.log1p(-values)
@@ -175,4 +176,6 @@ def _inputs(tokens: np.ndarray, unpooled: int = 0) -> dict[str, np.ndarray]:
 
 
 def _unpadded(values: np.ndarray, mask: np.ndarray) -> list[np.ndarray]:
+    if len(values) == 1:  # A lone input has no padding.
+        return [values[0]]
     return [row[is_token] for row, is_token in zip(values, mask == 1, strict=True)]

@@ -43,10 +43,10 @@ class Streams:
         """
         if not inputs:
             return []
-        lengths = np.array([len(one["input_ids"]) + len(one.get("passage_mask", ())) for one in inputs])
+        lengths = [len(one["input_ids"]) + len(one.get("passage_mask", ())) for one in inputs]
         with self._job() as is_only_job:
             is_alone = is_only_job and not one_core
-            is_small = len(inputs) < self._cores or lengths.sum() < self._cores * _FEWEST_TOKENS
+            is_small = len(inputs) < self._cores or sum(lengths) < self._cores * _FEWEST_TOKENS
             is_shared = self._cores == 1 or (is_alone and is_small)
             session = self.session(self._cores if is_shared else 1)
             batches = self._batches(lengths, self._cores if is_alone and not is_shared else 1)
@@ -68,14 +68,15 @@ class Streams:
                     )
         return self._sessions[threads]
 
-    def _batches(self, lengths: np.ndarray, streams: int) -> list[list[int]]:
+    def _batches(self, lengths: Sequence[int], streams: int) -> list[list[int]]:
         """Longest first, of about equal numbers of tokens, and as many for each stream."""
-        order, total = np.argsort(-lengths, kind="stable"), int(lengths.sum())
+        total, tokens, share = sum(lengths), 0, -1
         count = streams * ceil(total / (streams * _BATCH_TOKENS))
-        shares = (np.cumsum(lengths[order]) - lengths[order] // 2 - 1) * count // total
         batches: list[list[int]] = []
-        for index, begins in zip(order.tolist(), np.diff(shares, prepend=-1), strict=True):
-            is_full = begins or len(batches[-1]) == self._batch_size
+        for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+            tokens += lengths[index]
+            before, share = share, (tokens - lengths[index] // 2 - 1) * count // total  # Of its middle token.
+            is_full = share != before or len(batches[-1]) == self._batch_size
             if is_full or lengths[batches[-1][0]] - lengths[index] > _MOST_PADDING:
                 batches.append([])
             batches[-1].append(index)
@@ -96,6 +97,8 @@ class Streams:
 
 def padded(inputs: Sequence[Arrays], pad_id: int) -> dict[str, np.ndarray]:
     """Each input's arrays, [length, ...], as [batch, the longest, ...]."""
+    if len(inputs) == 1:
+        return {name: one[None] for name, one in inputs[0].items()}
     feed = {}
     for name, first in inputs[0].items():
         shape = len(inputs), max(len(one[name]) for one in inputs), *first.shape[1:]
