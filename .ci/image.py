@@ -12,6 +12,7 @@ import subprocess
 import tarfile
 import time
 import venv
+from fnmatch import fnmatchcase
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.request import ProxyHandler, Request, build_opener
@@ -20,18 +21,44 @@ ROOT = Path(__file__).resolve().parents[1]
 MOST_MEGABYTES = 400
 
 
-def build(source: Path, environment: dict[str, str]) -> list[str]:
+def lines_of(file: Path) -> list[str]:
+    return [line for line in file.read_text().splitlines() if line.strip() and not line.startswith("#")]
+
+
+def copied_files(root: Path, name: str) -> list[Path]:
+    """What a COPY of `name` takes. A deleted folder may linger with only its __pycache__, and has none."""
+    rules = lines_of(root / ".dockerignore")
+
+    def is_sent(file: Path) -> bool:  # The last rule that matches it or a folder above it decides.
+        places = [file.as_posix(), *(one.as_posix() for one in file.parents[:-1])]
+        matching = [rule for rule in rules if any(fnmatchcase(one, rule.lstrip("!")) for one in places)]
+        return not matching or matching[-1].startswith("!")
+
+    found = (one.relative_to(root) for one in (root / name, *(root / name).rglob("*")) if one.is_file())
+    if not (files := list(filter(is_sent, found))):
+        raise SystemExit(f"The Dockerfile copies {name}, which is missing or left out by .dockerignore.")
+    return files
+
+
+def build(root: Path, source: Path, environment: dict[str, str]) -> list[str]:
     """Returns the command that the image would start."""
     command = []
-    for instruction, rest in re.findall(r"^([A-Z]+) (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE):
+    building = environment | {"PIP_QUIET": "1", "CC": "false", "CXX": "false"}  # The image has no compiler.
+    for line in lines_of(root / "Dockerfile"):
+        instruction, _, rest = line.partition(" ")
         if instruction == "COPY":
             *names, target = rest.split()
             for name in names:
-                (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / target)
+                for file in copied_files(root, name):
+                    copy = source / target / (file.name if file == Path(name) else file.relative_to(name))
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(root / file, copy)
         elif instruction == "RUN":
-            subprocess.run(rest, shell=True, check=True, cwd=source, env=environment | {"PIP_QUIET": "1"})
+            subprocess.run(rest, shell=True, check=True, cwd=source, env=building)
         elif instruction in ("ENTRYPOINT", "CMD"):
             command += json.loads(rest)
+        elif instruction not in ("FROM", "WORKDIR", "USER", "ENV", "EXPOSE", "HEALTHCHECK"):
+            raise SystemExit(f"This check cannot follow the Dockerfile's line: {line}")
     return command
 
 
@@ -84,7 +111,7 @@ def main(folder: Path) -> None:
     source.mkdir()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     environment["PATH"] = f"{packages / 'bin'}{os.pathsep}{environment['PATH']}"
-    command = build(source, environment)
+    command = build(ROOT, source, environment)
     megabytes = sum(file.lstat().st_size for file in packages.glob("lib/**/*")) / 1e6
     print(f"The packages take {megabytes:.0f} MB.")
     assert megabytes <= MOST_MEGABYTES
