@@ -148,6 +148,10 @@ def sections_of_training() -> Iterator[str]:
     types = types_of(train.schema)
     title = f"## train and pretrain\n\nThe defaults are those of `task=classify`.{also_taken('train')}"
     yield table(title, comments_in(CONF / "train.yaml"), types, flatten(train.compose()))
+    pretrain = request_for("pretrain")
+    yield table(
+        "### Only in pretrain", comments_in(CONF / "pretrain.yaml"), types, flatten(pretrain.compose())
+    )
     for group, options in GROUPS.items():
         node = ChainMap(*(request_for("train", f"{group}={one}").compose()[group] for one in options))
         title = f"### {group}\n\nOptions: {names(train.groups[group])}."

@@ -37,7 +37,7 @@ def test_every_cell_stays_in_the_row_of_its_prediction(model):
     table.to_csv("new.csv", index=False)
     predict(model, "input=new.csv", "out=deep/labelled.csv", "keep=all", "batch_size=1")  # In three chunks.
     written = read_csv("deep/labelled.csv")
-    own = ["prediction", "confidence", "truncated", "probability", "scores"]
+    own = ["prediction", "confidence", "abstain", "truncated", "probability", "scores"]
     renamed = {"input_input_prediction": "prediction", "input_probability": "probability"}
     kept = written.drop(columns=own).rename(columns=renamed)
     pd.testing.assert_frame_equal(kept, read_csv("new.csv"), check_like=True)
@@ -49,7 +49,7 @@ def test_chosen_columns_are_kept_and_formulas_stay_text(model):
     rows = [{"key": "k", "id": "7", "text": "=cmd() cat", "@team": "+a", "other": 1}]
     tiny.write_table(Path("new.csv"), rows)
     predict(model, "input=new.csv", "out=labelled.csv", "keep=[ID,text,@team]", "data.id=key")
-    (row,) = read_csv("labelled.csv").iloc[:, :-5].to_dict("records")
+    (row,) = read_csv("labelled.csv").iloc[:, :-6].to_dict("records")
     assert row == {"id": "k", "input_id": "7", "text": "'=cmd() cat", "'@team": "'+a"}
 
 

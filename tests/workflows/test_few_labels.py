@@ -77,15 +77,17 @@ def trained(keys, tmp_path_factory):
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_the_first_token_of_the_added_layer_is_the_mean_in_transformers_own_forward(model_type):
     config, tokenizer = tiny.config_and_tokenizer(model_type)
+    torch.manual_seed(0)
     model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
     if model_type == "mpnet":  # Its bias by distance would weigh the tokens.
         torch.nn.init.zeros_(model.base_model.encoder.relative_attention_bias.weight)
     batch = tokenizer(["the cat", "a red dog runs near the hill"], padding=True, return_tensors="pt")
     mask = batch["attention_mask"][..., None]
-    mean = (model.base_model(**batch)[0] * mask).sum(1) / mask.sum(1)
+    states = model.base_model(**batch)[0]
+    mean = (states * mask).sum(1) / mask.sum(1) + states[:, 0] / 100  # The residual keeps a trace of its own.
     add_mean_layer(model)
     first = model.base_model(**batch)[0][:, 0]
-    torch.testing.assert_close(first, torch.layer_norm(mean, mean.shape[1:]), atol=0.03, rtol=0)
+    torch.testing.assert_close(first, torch.layer_norm(mean, mean.shape[1:]), atol=1e-3, rtol=0)
 
 
 def test_no_row_is_wasted_and_the_model_is_as_good_as_a_probe_made_with_other_libraries(trained, encoder):
