@@ -141,6 +141,7 @@ def migrate_sweep(
     stored = {name: flatten(run.read_config()) for name, run in begun.items()}
     if found == 1:
         defaults = {"select": "best", "data.overlap": "allow", "distill.sep_layers": "null"}
+        defaults |= {"epochs": "3", "fit_head": "false", "data.out_of_fold": "null"}
         if any(one.get("precision") == "32" for one in (state.get("settings", {}), *stored.values())):
             defaults["precision"] = "32"
         if any("distill.alpha" in one and "distill.join" not in one for one in stored.values()):

@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+# Its import closes all logging handlers, and under capsys TensorBoard's would close pytest's own stream.
+import submitit  # noqa: F401
+
 from tests.running import finish, wait_for
 from tests.sweep.stand_in import REFUSED, WAITS
 from tests.sweep.sweeping import TIMEOUT, statuses
