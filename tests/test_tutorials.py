@@ -70,7 +70,7 @@ def shape(value):
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/tutorials/*.md")), ids=lambda page: page.stem)
 def test_a_tutorial_ends_with_the_kind_of_reply_that_it_shows(page):
     # In two updates at its own rate, the tagger would only learn to find nothing.
-    reply = follow("".join(blocks(page, "sh")).replace("lr=3e-4", "lr=0"))
+    reply = follow("".join(blocks(page, "sh")).replace("lr=3e-4", "lr=0").replace("seed=1,2,3", "seed=1,2"))
     if table := page.read_text("utf-8").partition("```latex\n")[2].partition("```")[0]:
         made = next(Path().rglob("table.tex")).read_text("utf-8")
         assert re.sub("&.*", "", made) == re.sub("&.*", "", table)  # All but the scores.

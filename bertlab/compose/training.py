@@ -12,6 +12,7 @@ from bertlab.errors import UserError
 # An optimizer's usual rate, as a multiple of AdamW's. The other two size a step by the whole tensor.
 _LR_SCALES = {"adamw": 1, "lamb": 25, "novograd": 50}
 _LORA_LR_SCALE = 10
+_OWN_DATA_TASKS = ("classify", "multilabel", "regress", "tag")  # Their model is `auto`.
 
 
 def training_config(request: Request) -> dict[str, Any]:
@@ -75,11 +76,16 @@ def _asks_only_for_fewer_layers(request: Request, config: Mapping[str, Any]) -> 
 
 def _with_preset_of_start(request: Request) -> Request:
     """`model.pretrained=RUN` means that run's kind of model, and so its name and its default lr."""
-    if "model.pretrained" in request.given and not request.given.keys() & {"model", "experiment"}:
-        run = from_run.run_of(str(request.value("model.pretrained")))
-        if run and (name := run.read_config()["model"]["name"]) in request.groups["model"]:
-            return replace(request, arguments=(f"model={name}", *request.arguments))
-    return request
+    if "model.pretrained" not in request.given or request.given.keys() & {"model", "experiment"}:
+        return request
+    run = from_run.run_of(str(request.value("model.pretrained")))
+    if run and (name := run.read_config()["model"]["name"]) in request.groups["model"]:
+        return replace(request, arguments=(f"model={name}", *request.arguments))
+    # `_has_another_start` would find the same, after composing the config once in vain.
+    is_own_data = request.value("task") in _OWN_DATA_TASKS and not (
+        request.config_dirs or request.config_path
+    )
+    return replace(request, arguments=("model=bert_base", *request.arguments)) if is_own_data else request
 
 
 def _without_overruled(request: Request, config: dict[str, Any]) -> dict[str, Any]:

@@ -75,8 +75,9 @@ def _set_up(
     evaluation = draw(seen)
     if not isinstance(first := evaluation.splits[0], Split) or first.name == "train":
         return evaluation, History(seen), None
-    is_as_trained = origin and _is_as_trained(origin.run, stored, evaluation)
-    if origin and is_as_trained and (replayed := OutOfFold.read(origin.run, first.digest)):
+    is_as_trained = origin and first.held_out_as and _is_as_trained(origin.run, stored, evaluation)
+    folds = OutOfFold.read(origin.run) if origin and is_as_trained else None
+    if folds and (replayed := folds.of_rows(first)):
         log.info("These rows all trained the model, so each has the answer of a model of the other folds.")
         return evaluation, History(seen), replayed
     if first.held_out_as and np.isin(first.texts, history.texts).any():

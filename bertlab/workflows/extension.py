@@ -153,7 +153,11 @@ def _withdraw_end(run: RunFolder, step: int) -> None:
     if run.status() == "finished":
         earlier = run.earlier(run.read_results()["steps"])
         with atomic.atomic_path(earlier.path) as folder:
-            _copy(run, [run.config_file, run.metrics_file, run.history_file, *outcome], folder)
+            _copy(
+                run,
+                [run.config_file, run.metrics_file, run.history_file, run.out_of_fold_file, *outcome],
+                folder,
+            )
         log.info("The run as it had finished is now in %s", earlier.path)
     for path in outcome:
         atomic.remove(path)

@@ -10,7 +10,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from bertlab.config.settings import LENGTH_KEYS, TrainSettings
+from bertlab.config.settings import LENGTH_KEYS
 from bertlab.data.holdout import NO_HASHES, Partition, Split
 from bertlab.errors import UserError
 from bertlab.runs import atomic
@@ -33,26 +33,34 @@ _PARTS = 5  # Of a fold, each left out in turn.
 class OutOfFold:
     """For each row of dev, what came from the model that had not seen it."""
 
-    digest: str  # Of dev.
+    texts: np.ndarray  # [rows]: hashes.
     outputs: np.ndarray  # [rows, outputs]
     familiarity: np.ndarray  # [rows]
-    length: str = ""  # Of those models' training, which a resume may extend.
+    origin: str  # The data and the length of those models' training, which a resume may extend.
 
     @classmethod
-    def read(cls, run: RunFolder, digest: str) -> Self | None:
-        """None if the run has none for these rows."""
+    def read(cls, run: RunFolder) -> Self | None:
         try:
             with np.load(run.out_of_fold_file) as arrays:
-                found = cls(
-                    str(arrays["digest"]), arrays["outputs"], arrays["familiarity"], str(arrays["length"])
-                )
+                return cls(arrays["texts"], arrays["outputs"], arrays["familiarity"], str(arrays["origin"]))
         except FileNotFoundError:
             return None
         except (BadZipFile, EOFError, KeyError, ValueError) as error:
             raise UserError(
                 f"{run.out_of_fold_file} is damaged ({error}). Restore it, or delete it."
             ) from error
-        return found if found.digest == digest else None
+
+    def of_rows(self, split: Split) -> Self | None:
+        """None if the split has a text that was in no fold."""
+        if np.array_equal(split.texts, self.texts):
+            return self
+        places = {text: place for place, text in enumerate(self.texts)}
+        if not all(text in places for text in split.texts):
+            return None
+        rows = [places[text] for text in split.texts]
+        return replace(
+            self, texts=split.texts, outputs=self.outputs[rows], familiarity=self.familiarity[rows]
+        )
 
     def write(self, run: RunFolder) -> None:
         with atomic.atomic_path(run.out_of_fold_file) as aside, aside.open("wb") as file:
@@ -141,14 +149,13 @@ def cross_validate(
                 familiar := start.familiar(states, ~np.isin(train.texts, train.texts[is_left_out]))
             ):
                 familiarity[is_left_out] = familiar.familiarity(states[is_left_out])
-    found = OutOfFold(
-        setup.scored[0].digest, tuned[folds.is_scored], familiarity[folds.is_scored], length_of(settings)
-    )
-    return found, untuned[folds.is_scored]
+    scored = folds.is_scored
+    found = OutOfFold(train.texts[scored], tuned[scored], familiarity[scored], origin_of(setup))
+    return found, untuned[scored]
 
 
-def length_of(settings: TrainSettings) -> str:
-    return settings.model_dump_json(include=set(LENGTH_KEYS))
+def origin_of(setup: TrainingSetup) -> str:
+    return setup.scored[0].digest + setup.settings.model_dump_json(include=set(LENGTH_KEYS))
 
 
 def _head_and_outputs(start: Start, trains: np.ndarray, is_own: np.ndarray) -> tuple[Linear, np.ndarray]:

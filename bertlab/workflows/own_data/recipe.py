@@ -26,7 +26,7 @@ from bertlab.training.runtime.world import World
 from bertlab.training.setup import TrainingSetup
 from bertlab.workflows.own_data.baselines import beats_chance, below_baselines, score_baselines
 from bertlab.workflows.own_data.earlier import Earlier
-from bertlab.workflows.own_data.folds import Folds, OutOfFold, cross_validate, length_of
+from bertlab.workflows.own_data.folds import Folds, OutOfFold, cross_validate, origin_of
 from bertlab.workflows.own_data.frozen import MOST_ROWS
 from bertlab.workflows.own_data.start import (
     Start,
@@ -106,8 +106,8 @@ class Recipe:
         found = None
         if folds is not None:
             setup = replace(setup, settings=setup.settings.but(select="last"))
-            found = OutOfFold.read(run, setup.scored[0].digest) if settings.resume else None
-        if folds is not None and (found is None or found.length != length_of(setup.settings)):
+            found = OutOfFold.read(run) if settings.resume else None
+        if folds is not None and (found is None or found.origin != origin_of(setup)):
             found, untuned = cross_validate(start, setup, folds, run, world, precision)
             if may_choose and not start.lacks_classes and not _is_better(found.outputs, untuned, setup):
                 log.info("Fine-tuning made the folds no better, so the layers stay as they are.")
