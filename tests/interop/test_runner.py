@@ -181,3 +181,21 @@ def test_the_runtimes_start_without_telemetry(tmp_path):
     kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "SYSTEMROOT") if name in os.environ}
     subprocess.run([sys.executable, "-c", WATCHED % ROWS], env=kept | {"HOME": str(home)}, check=True)
     assert not list(home.iterdir())
+
+
+SIGNALLED = """
+import gc, signal
+from bertlab.interop.onnx.runtimes import open_session
+sessions = [open_session("export/model.onnx", "openvino", threads=1) for _ in range(2)]
+while sessions:
+    del sessions[0]
+    gc.collect()
+signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def test_a_program_that_has_let_go_of_its_openvino_models_can_still_be_signalled():
+    stored("export")
+    ended = subprocess.run([sys.executable, "-c", SIGNALLED], capture_output=True, text=True, check=False)
+    assert (ended.returncode, ended.stdout) == (0, "handled\n")

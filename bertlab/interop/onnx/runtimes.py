@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -47,6 +48,14 @@ def _onnxruntime(onnxruntime: Any, graph: Path, threads: int, _streams: int) -> 
     return lambda feed: session.run(None, {name: feed[name] for name in inputs})
 
 
+@cache
+def _core(openvino: Any) -> Any:
+    """One for the whole process. Each sets up a stack for signal handlers, and freeing two of them in the
+    wrong order leaves one that is gone, so that the next signal is a segmentation fault.
+    """
+    return openvino.Core()
+
+
 def _openvino(openvino: Any, graph: Path, threads: int, streams: int) -> Session:
     settings = {
         "INFERENCE_NUM_THREADS": threads * streams,
@@ -54,7 +63,7 @@ def _openvino(openvino: Any, graph: Path, threads: int, streams: int) -> Session
         "INFERENCE_PRECISION_HINT": "f32",  # It would choose bf16 where the CPU has that, past any gate.
         "ENABLE_CPU_PINNING": False,
     }
-    model, own = openvino.Core().compile_model(graph, "CPU", settings), threading.local()
+    model, own = _core(openvino).compile_model(graph, "CPU", settings), threading.local()
     inputs = [one.get_node().get_friendly_name() for one in model.inputs]
 
     def run(feed: Arrays) -> Sequence[np.ndarray]:
