@@ -228,3 +228,92 @@ int8_tag:
     Tagging WNUT-17's dev set with `dslim/bert-base-NER`: "{rate} texts/s: {ort} ONNX Runtime, {ov} OpenVINO, {usual} the pipeline"
     Its F1 on where persons and places begin: *scores
     One of those texts at a time: *alone
+
+# The recipe for few labels.
+few_banking77_8:
+  table: few
+  run: ["few_labels.py scores {DATA} banking77 8 --samples 1"]
+  find: &few ['model (?P<own>\S+), tfidf (?P<tfidf>\S+), probe (?P<probe>\S+); leads (?P<leads>.*)']
+  rows:
+    Banking77, 8 rows a class: &leads "{own}, against {tfidf} and {probe}. Leads: {leads}"
+few_banking77_32:
+  table: few
+  run: ["few_labels.py scores {DATA} banking77 32 --samples 3"]
+  find: *few
+  rows:
+    Banking77, 32 rows a class: *leads
+few_banking77_128:
+  table: few
+  run: ["few_labels.py scores {DATA} banking77 128 --samples 3"]
+  find: *few
+  rows:
+    Banking77, 128 rows a class: *leads
+few_banking77_200:
+  table: few
+  run: ["few_labels.py scores {DATA} banking77 200 --samples 1"]
+  find: *few
+  rows:
+    Banking77, all rows: *leads
+few_sst2_8:
+  table: few
+  run: ["few_labels.py scores {DATA} sst2 8 --samples 3"]
+  find: *few
+  rows:
+    SST-2, 8 rows a class: *leads
+few_sst2_32:
+  table: few
+  run: ["few_labels.py scores {DATA} sst2 32 --samples 3"]
+  find: *few
+  rows:
+    SST-2, 32 rows a class: *leads
+few_sst2_128:
+  table: few
+  run: ["few_labels.py scores {DATA} sst2 128 --samples 3"]
+  find: *few
+  rows:
+    SST-2, 128 rows a class: *leads
+few_goemotions_8:
+  table: few
+  run: ["few_labels.py scores {DATA} goemotions 8 --samples 1"]
+  find: *few
+  rows:
+    GoEmotions, macro F1, 8 rows a class: *leads
+few_goemotions_32:
+  table: few
+  run: ["few_labels.py scores {DATA} goemotions 32 --samples 1"]
+  find: *few
+  rows:
+    GoEmotions, macro F1, 32 rows a class: *leads
+few_goemotions_128:
+  table: few
+  run: ["few_labels.py scores {DATA} goemotions 128 --samples 3"]
+  find: *few
+  rows:
+    GoEmotions, macro F1, 128 rows a class: *leads
+few_topics_8:
+  table: few
+  run: ["few_labels.py scores {DATA} topics 8 --samples 1"]
+  find: *few
+  rows:
+    Twenty SQuAD topics, 8 rows a class: *leads
+few_stsb_50:
+  table: few
+  run: ["few_labels.py scores {DATA} stsb 50 --samples 3"]
+  find: *few
+  rows:
+    STS-B, Pearson, 300 pairs: *leads
+few_team:
+  table: few
+  run: ["few_labels.py team {DATA}"]
+  find:
+    - '^team real: (?P<real>.*)'
+    - '^team other: (?P<other>.*)'
+    - '^team reddit: (?P<reddit>.*)'
+    - '^team found: (?P<found>.*)'
+    - '^team before: (?P<before>.*)'
+    - '^team after: (?P<after>.*)'
+    - '^team new: (?P<new>.*)'
+  rows:
+    Ten intents at 30 rows each, percent answered: "real texts {real}; other intents {other}; Reddit comments {reddit}"
+    Of 30 flipped labels, those in the top 30 of `audit`: "{found}"
+    Accuracy after adding three intents from their rows alone: "the old {after}, from {before}; the new {new}"
