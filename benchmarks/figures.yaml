@@ -232,76 +232,76 @@ int8_tag:
 # The recipe for few labels.
 few_banking77_8:
   table: few
-  run: ["few_labels.py scores {DATA} banking77 8 --samples 1"]
+  run: ["few_labels.py scores {DATA} banking77 8 --samples 3"]
   find: &few ['model (?P<own>\S+), tfidf (?P<tfidf>\S+), probe (?P<probe>\S+); leads (?P<leads>.*)']
   rows:
-    Banking77, 8 rows a class: &leads "{own}, against {tfidf} and {probe}. Leads: {leads}"
+    Banking77, 8 rows a class: &few_row "{own}, against {tfidf} and {probe}. Leads: {leads}"
 few_banking77_32:
   table: few
   run: ["few_labels.py scores {DATA} banking77 32 --samples 3"]
   find: *few
   rows:
-    Banking77, 32 rows a class: *leads
+    Banking77, 32 rows a class: *few_row
 few_banking77_128:
   table: few
   run: ["few_labels.py scores {DATA} banking77 128 --samples 3"]
   find: *few
   rows:
-    Banking77, 128 rows a class: *leads
+    Banking77, 128 rows a class: *few_row
 few_banking77_200:
   table: few
-  run: ["few_labels.py scores {DATA} banking77 200 --samples 1"]
+  run: ["few_labels.py scores {DATA} banking77 200 --samples 3"]
   find: *few
   rows:
-    Banking77, all rows: *leads
+    Banking77, all rows: *few_row
 few_sst2_8:
   table: few
   run: ["few_labels.py scores {DATA} sst2 8 --samples 3"]
   find: *few
   rows:
-    SST-2, 8 rows a class: *leads
+    SST-2, 8 rows a class: *few_row
 few_sst2_32:
   table: few
   run: ["few_labels.py scores {DATA} sst2 32 --samples 3"]
   find: *few
   rows:
-    SST-2, 32 rows a class: *leads
+    SST-2, 32 rows a class: *few_row
 few_sst2_128:
   table: few
   run: ["few_labels.py scores {DATA} sst2 128 --samples 3"]
   find: *few
   rows:
-    SST-2, 128 rows a class: *leads
+    SST-2, 128 rows a class: *few_row
 few_goemotions_8:
   table: few
-  run: ["few_labels.py scores {DATA} goemotions 8 --samples 1"]
+  run: ["few_labels.py scores {DATA} goemotions 8 --samples 3"]
   find: *few
   rows:
-    GoEmotions, macro F1, 8 rows a class: *leads
+    GoEmotions, macro F1, 8 rows a class: *few_row
 few_goemotions_32:
   table: few
-  run: ["few_labels.py scores {DATA} goemotions 32 --samples 1"]
+  run: ["few_labels.py scores {DATA} goemotions 32 --samples 3"]
   find: *few
   rows:
-    GoEmotions, macro F1, 32 rows a class: *leads
+    GoEmotions, macro F1, 32 rows a class: *few_row
 few_goemotions_128:
   table: few
   run: ["few_labels.py scores {DATA} goemotions 128 --samples 3"]
   find: *few
   rows:
-    GoEmotions, macro F1, 128 rows a class: *leads
+    GoEmotions, macro F1, 128 rows a class: *few_row
 few_topics_8:
   table: few
-  run: ["few_labels.py scores {DATA} topics 8 --samples 1"]
+  run: ["few_labels.py scores {DATA} topics 8 --samples 3"]
   find: *few
   rows:
-    Twenty SQuAD topics, 8 rows a class: *leads
+    Twenty SQuAD topics, 8 rows a class: *few_row
 few_stsb_50:
   table: few
   run: ["few_labels.py scores {DATA} stsb 50 --samples 3"]
   find: *few
   rows:
-    STS-B, Pearson, 300 pairs: *leads
+    STS-B, Pearson, 300 pairs: *few_row
 few_team:
   table: few
   run: ["few_labels.py team {DATA}"]
