@@ -238,7 +238,7 @@ few_banking77_8:
     Banking77, 8 rows a class: &few_row "{own}, against {tfidf} and {probe}. Leads: {leads}"
 few_banking77_32:
   table: few
-  run: ["few_labels.py scores {DATA} banking77 32 --samples 3"]
+  run: ["few_labels.py scores {DATA} banking77 32 --samples 1"]
   find: *few
   rows:
     Banking77, 32 rows a class: *few_row
@@ -250,7 +250,7 @@ few_banking77_128:
     Banking77, 128 rows a class: *few_row
 few_banking77_200:
   table: few
-  run: ["few_labels.py scores {DATA} banking77 200 --samples 3"]
+  run: ["few_labels.py scores {DATA} banking77 200 --samples 1"]
   find: *few
   rows:
     Banking77, all rows: *few_row
@@ -268,7 +268,7 @@ few_sst2_32:
     SST-2, 32 rows a class: *few_row
 few_sst2_128:
   table: few
-  run: ["few_labels.py scores {DATA} sst2 128 --samples 3"]
+  run: ["few_labels.py scores {DATA} sst2 128 --samples 1"]
   find: *few
   rows:
     SST-2, 128 rows a class: *few_row
@@ -280,7 +280,7 @@ few_goemotions_8:
     GoEmotions, macro F1, 8 rows a class: *few_row
 few_goemotions_32:
   table: few
-  run: ["few_labels.py scores {DATA} goemotions 32 --samples 3"]
+  run: ["few_labels.py scores {DATA} goemotions 32 --samples 1"]
   find: *few
   rows:
     GoEmotions, macro F1, 32 rows a class: *few_row
@@ -292,13 +292,13 @@ few_goemotions_128:
     GoEmotions, macro F1, 128 rows a class: *few_row
 few_topics_8:
   table: few
-  run: ["few_labels.py scores {DATA} topics 8 --samples 3"]
+  run: ["few_labels.py scores {DATA} topics 8 --samples 1"]
   find: *few
   rows:
     Twenty SQuAD topics, 8 rows a class: *few_row
 few_stsb_50:
   table: few
-  run: ["few_labels.py scores {DATA} stsb 50 --samples 3"]
+  run: ["few_labels.py scores {DATA} stsb 50 --samples 1"]
   find: *few
   rows:
     STS-B, Pearson, 300 pairs: *few_row
