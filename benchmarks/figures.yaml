@@ -268,7 +268,7 @@ few_sst2_32:
     SST-2, 32 rows a class: *few_row
 few_sst2_128:
   table: few
-  run: ["few_labels.py scores {DATA} sst2 128 --samples 1"]
+  run: ["few_labels.py scores {DATA} sst2 128 --samples 3"]
   find: *few
   rows:
     SST-2, 128 rows a class: *few_row
@@ -280,7 +280,7 @@ few_goemotions_8:
     GoEmotions, macro F1, 8 rows a class: *few_row
 few_goemotions_32:
   table: few
-  run: ["few_labels.py scores {DATA} goemotions 32 --samples 1"]
+  run: ["few_labels.py scores {DATA} goemotions 32 --samples 2"]
   find: *few
   rows:
     GoEmotions, macro F1, 32 rows a class: *few_row
