@@ -49,8 +49,7 @@ class Split:
         return {**self.rows.describe(), **tokens, **self.notes, **self.overlap, **known}
 
     def sample(self, count: int) -> Any:
-        count = min(count, self.example_count)
-        return self.rows.select(np.arange(count) * self.example_count // count)
+        return self.thinned(count).rows
 
     def subset(self, chosen: np.ndarray, name: str) -> "Split":
         digest = hashlib.sha256(self.digest.encode() + chosen.tobytes()).hexdigest()
@@ -123,22 +122,25 @@ class Partition:
 
     def unseen(self, train: Split) -> Split:
         """The rows that can be scored out of fold."""
-        if (is_seen := np.isin(train.texts, self.seen) & (self.data.overlap == "avoid")).all():
+        if not (is_new := self._are_new(train)).any():
             raise UserError(
                 f"The model was trained on all of these {train.example_count:,} examples, so none can "
                 "test it. Give new ones as data.dev=FILE."
             )
-        part = train.subset(~is_seen, "dev")
+        part = train.subset(is_new, "dev")
         return replace(part, held_out_as=part.digest)
 
     def suits_folds(self, train: Split) -> bool:
         """Whether `data.out_of_fold` applies: to few rows, of which enough are new and unlike each other."""
         train, folds = train.first(self.data.limit), self.data.out_of_fold or 0
-        is_new = ~np.isin(train.texts, self.seen) | (self.data.overlap == "allow")
+        is_new = self._are_new(train)
         if train.example_count > FEW_ROWS or not is_new.any():
             return False
         new = train.subset(is_new, "dev")
         return len(np.unique(self._units(new, new.example_count // folds, by_passage=False))) >= folds
+
+    def _are_new(self, train: Split) -> np.ndarray:
+        return ~np.isin(train.texts, self.seen) | (self.data.overlap == "allow")
 
     def _held_out(self, split: Split, name: str, share: float) -> np.ndarray:
         total, classes = split.example_count, self._classes(split)
