@@ -66,7 +66,7 @@ class TextFile:
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
-        self.encoding = encoding or _detect_encoding(path)
+        self.encoding = encoding or detect_encoding(path)
         with self.open() as text:
             self.start = text.read(65536).lstrip()
         if not self.start:
@@ -122,7 +122,7 @@ class TextFile:
         return f"{self.path} is read as {self.encoding}{example}. If that is garbled, set data.encoding."
 
 
-def _detect_encoding(path: Path) -> str:
+def detect_encoding(path: Path) -> str:
     import chardet
 
     with open_bytes(path) as file:
