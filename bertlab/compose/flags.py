@@ -4,8 +4,9 @@ import argparse
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from bertlab.compose.application import OUTPUT, get_args_parser
 from bertlab.compose.help import defaults_of_nulls
 from bertlab.compose.request import Request
 from bertlab.config.schema import Settings
+from bertlab.config.secrets import without_secrets
 from bertlab.errors import UserError, did_you_mean
 from bertlab.resources import VERSION
 
@@ -79,20 +81,28 @@ def show_hydra_help(request: Request) -> None:
 
 
 def show_info(request: Request, topic: str) -> None:
-    with request.for_hydra(request.overrides) as typed, request.application.opened() as hydra:
+    with (
+        request.for_hydra(request.overrides) as typed,
+        request.application.opened() as hydra,
+        redirect_stdout(StringIO()) as output,
+    ):
         hydra.show_info(topic, request.application.config_name, [OUTPUT, *typed])
+    info, heading, config = output.getvalue().partition("Config\n******\n")
+    shown = OmegaConf.to_yaml(without_secrets(yaml.safe_load(config))) if config else ""
+    print(info, heading, shown, sep="", end="")
 
 
 def show_config(request: Request, flags: argparse.Namespace, config: Mapping[str, Any]) -> None:
     """As Hydra would, but of the finished config, which composing alone does not give."""
-    shown: Any = {} if flags.cfg == "hydra" else dict(config)
+    shown: Any = {} if flags.cfg == "hydra" else without_secrets(config)
     if flags.cfg != "job":
         with request.for_hydra([]):
             node = request.with_hydra_node(config).hydra
             if flags.resolve:
                 OmegaConf.resolve(node)
             settings: Any = OmegaConf.to_container(node, enum_to_str=True)
-        shown = {"hydra": {key: one for key, one in settings.items() if "help" not in key}, **shown}
+        settings = {key: one for key, one in settings.items() if "help" not in key}
+        shown = without_secrets({"hydra": settings}) | shown
     package = "" if flags.package in (None, "_global_") else flags.package
     for part in filter(None, package.split(".")):
         if not isinstance(shown, dict) or part not in shown:

@@ -137,6 +137,16 @@ def test_hydras_flags(capsys, monkeypatch, command):
     assert "experiment/short" in printed(capsys, f"{command} --info defaults +experiment=short")
 
 
+@pytest.mark.parametrize("flag", ["--cfg job", "--cfg all --resolve", "-c job -p callbacks", "--info config"])
+def test_no_flag_prints_a_secret(capsys, monkeypatch, flag):
+    for name, value in {"handlers": [], "level": logging.WARNING}.items():
+        monkeypatch.setattr(logging.getLogger(), name, value)
+    keys = "callbacks.own._target_=my.Part callbacks.own.auth=[me,sesame] +hub_token=sesame"
+    output = printed(capsys, f"train {flag} {keys} hydra.job.env_set.HF_TOKEN=sesame")
+    assert "auth: <withheld>" in output
+    assert "sesame" not in output
+
+
 @pytest.mark.slow
 def test_the_tab_key_in_bash():
     Path("bin").mkdir()
