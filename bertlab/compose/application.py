@@ -88,7 +88,8 @@ class Application:
         ):  # It would silently be None.
             raise UserError("${hydra:runtime.output_dir} is not set. Give out=FOLDER, and use ${out}.")
         with self.opened():
-            HydraConfig.instance().set_config(config)
+            if "hydra" in config:
+                HydraConfig.instance().set_config(config)
             return {key: _plain(config, key) for key in own}
 
     def choices(self, overrides: Sequence[str]) -> dict[str, list[str]]:

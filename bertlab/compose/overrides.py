@@ -62,7 +62,7 @@ class Override:
 
     @property
     def parsed(self) -> Parsed:
-        return _parse(str(self))
+        return parse(str(self))
 
     @property
     def is_sweep(self) -> bool:
@@ -206,14 +206,14 @@ def _exists(value: str) -> bool:
 
 def _is_valid(value: str) -> bool:
     try:
-        _parse(f"key={value}")
+        parse(f"key={value}")
     except HydraException:
         return False
     return True
 
 
 @cache
-def _parse(override: str) -> Parsed:
+def parse(override: str) -> Parsed:
     return OverridesParser.create().parse_overrides([override])[0]
 
 

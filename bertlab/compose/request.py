@@ -13,6 +13,7 @@ from yaml import safe_load
 
 from bertlab.compose import hints
 from bertlab.compose.application import CONFIG_ERRORS, RECIPES, Application
+from bertlab.compose.bundled import compose_bundled
 from bertlab.compose.overrides import Assignment, Override, escaped, quoted, read_override
 from bertlab.config.schema import Settings, as_list, flatten, is_within
 from bertlab.config.secrets import masked
@@ -137,7 +138,9 @@ class Request:
         """The resolved config for all overrides, or for those that are passed."""
         overrides = self.overrides if overrides is None else overrides
         with self.for_hydra(overrides) as typed:
-            config = self.application.compose(typed)
+            needs_hydra = any(one.top == "hydra" or one.interpolates for one in overrides)
+            bundled = None if needs_hydra else compose_bundled(self.application, typed)
+            config = bundled or self.application.compose(typed)
             for one in overrides:
                 if isinstance(one, Assignment):
                     if not one.prefix:
