@@ -17,24 +17,10 @@ from tests.running import assert_same_weights, refusal, run
 ENGLISH = " abcdefghijklmnopqrstuvwxyz'"
 
 
-@pytest.mark.slow
-@pytest.mark.xdist_group("librosa")  # Its first import compiles for half a minute.
 @pytest.mark.parametrize("count", [16000, 5555])
 def test_features_equal_librosas(count):
-    import librosa
-    from scipy.signal import lfilter
-
-    samples = np.random.default_rng(0).normal(0, 0.1, count).astype(np.float32)
-    options = {
-        "n_fft": 512,
-        "hop_length": 160,
-        "win_length": 320,
-        "window": np.hanning(320),
-        "pad_mode": "reflect",
-    }
-    power = librosa.feature.melspectrogram(y=lfilter([1, -0.97], 1, samples), sr=16000, n_mels=64, **options)
-    logs = np.log(power + 1e-20).T[: -(-count // 160)]
-    expected = (logs - logs.mean(0)) / (logs.std(0, ddof=1) + 1e-5)
+    with np.load(Path(__file__).with_name("librosa_features.npz")) as stored:
+        samples, expected = stored["samples"][:count], stored[f"of_{count}"]
     np.testing.assert_allclose(log_mel(samples, FeatureConfig()), expected, atol=1e-4)
     assert FeatureConfig().frames_in(count / 16000) == len(expected)
 
