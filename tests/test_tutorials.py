@@ -5,9 +5,9 @@ import os
 import re
 import shlex
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import nbformat
 import pytest
@@ -15,6 +15,7 @@ from nbclient import NotebookClient
 
 from bertlab.cli import main
 from bertlab.runs.folder import RunFolder
+from bertlab.sweep import job, template
 from tests.running import ROOT, refusal
 from tests.serving.conftest import serving
 from tests.test_docs import blocks
@@ -60,6 +61,11 @@ def follow(script):
     return reply
 
 
+def job_in_this_process(command, *_):
+    assert main(command[len(template.PROGRAM) :]) == 0
+    return nullcontext(Mock(returncode=0, poll=lambda: 0))
+
+
 def shape(value):
     if isinstance(value, dict):
         return {key: "mapping" if isinstance(one, dict) else shape(one) for key, one in value.items()}
@@ -68,7 +74,9 @@ def shape(value):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/tutorials/*.md")), ids=lambda page: page.stem)
-def test_a_tutorial_ends_with_the_kind_of_reply_that_it_shows(page):
+def test_a_tutorial_ends_with_the_kind_of_reply_that_it_shows(page, monkeypatch):
+    if page.stem == "pretraining":  # Six jobs would each import PyTorch. tests/sweep starts real ones.
+        monkeypatch.setattr(job, "_process", job_in_this_process)
     # In two updates at its own rate, the tagger would only learn to find nothing.
     reply = follow("".join(blocks(page, "sh")).replace("lr=3e-4", "lr=0").replace("seed=1,2,3", "seed=1,2"))
     if table := page.read_text("utf-8").partition("```latex\n")[2].partition("```")[0]:
