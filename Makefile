@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# A file stays on one worker, which builds its fixtures once. tests/conftest.py orders the files.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # What the Dockerfile installs: enough to predict from an export and to serve it.
 SERVING := bm25s chardet fastapi filelock httptools hydra-core numpy onnxruntime prometheus-client pydantic \
 	pystemmer python-calamine pyyaml rich safetensors tokenizers tqdm uvicorn uvloop
@@ -12,10 +14,10 @@ demo: $(INSTALLED)
 	cd "$$(mktemp -d outputs/demo-XXXX)" && PATH="$(CURDIR)/$(BIN):$$PATH" sh "$(CURDIR)/examples/demo.sh"
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow" $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
 
-test-all: test
-	$(BIN)/pytest -n 2 --dist loadgroup -m slow $(PYTEST_ARGS)
+test-all: $(INSTALLED)
+	$(PYTEST) $(PYTEST_ARGS)
 
 test-image:
 	$(PYTHON) .ci/image.py

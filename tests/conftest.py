@@ -1,4 +1,7 @@
+import gc
 import os
+from collections import Counter
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,6 +19,17 @@ os.environ.update(WANDB_X_DISABLE_STATS="true", WANDB_X_DISABLE_MACHINE_INFO="tr
 # Both runtimes report to their makers by default, and some tests import them without bertlab.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 os.environ["BERTLAB_RUNTIME"] = "onnxruntime"  # Or a timing would choose.
+# As in the commands: by default the collector searches the libraries' objects again and again.
+gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Workers take whole files in this order. With the short ones last, they end together."""
+    sizes = Counter(item.path for item in items)
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path not in slow, -sizes[item.path], item.path))
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -46,6 +60,20 @@ def _each_confusion_matrix_drawn_once():
             pictures[key] = file.read_bytes()
 
     with patch.object(recording, "draw_confusion_matrix", draw_once):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _installation_described_once():
+    """For each run, Lightning reads the entry points of all packages, and bertlab their versions."""
+    from lightning_fabric.utilities import registry
+
+    from bertlab.reports import recording
+
+    with (
+        patch.object(registry, "entry_points", cache(registry.entry_points)),
+        patch.object(recording, "describe_environment", cache(recording.describe_environment)),
+    ):
         yield
 
 

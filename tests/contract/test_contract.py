@@ -18,7 +18,7 @@ from tests.contract.families import FAMILIES
 from tests.running import assert_same_weights, checkpoint, finish, run, start
 from tests.tiny import read_lines, save_model
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("contract")]
+pytestmark = pytest.mark.slow
 
 # With a rate of 0 the weights stand still, and Adam's first moment is a fixed mix of the gradients of
 # all updates, of which the short last one is half.
