@@ -63,6 +63,10 @@ class Network(nn.Module):
         """The logits, and the outputs of the layers numbered in `keep_states`."""
         raise NotImplementedError
 
+    def updated_rows(self, batch: PackedBatch, layer: int) -> np.ndarray | None:
+        """The tokens whose states that layer changes; None for all."""
+        return None
+
     def enable_gradient_checkpointing(self) -> None:
         raise NotImplementedError
 

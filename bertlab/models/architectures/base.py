@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from bertlab.models.architectures.grid import GridAttention
 from bertlab.models.kinds import OWN_HEAD, HeadKind
 from bertlab.models.kinds import PER_TOKEN as PER_TOKEN
+from bertlab.models.packed.absorbed import AbsorbedAttention
 from bertlab.models.packed.attention import Attention, AttentionPlanner, Grouping, ScoreBias
 from bertlab.models.packed.kernels import project
 
@@ -54,6 +55,8 @@ class PackedLayer(nn.Module):
         if isinstance(attend, GridAttention):
             return attend.context(states, projections, size, bias)
         rate = rate if self.training else 0.0
+        if isinstance(attend, AbsorbedAttention):
+            return attend.context(states, projections, size, rate)
         if attend.rows is None:
             return attend(project(states, *projections).unflatten(1, (3, -1, size)), None, rate, bias)
         query = projections[0](attend.query_rows(states)).unflatten(1, (-1, size))

@@ -18,11 +18,13 @@ _MASKED = -1e30  # Finite, so that no row of scores can become NaN.
 
 @dataclass(frozen=True)
 class GridAttention(Attention):
-    """Its `rows` are None, or each input's first token. Padding may stand between an input's two texts."""
+    """Padding may stand between an input's two texts."""
 
     mask: Tensor  # [batch, length]
     slots: Tensor  # [tokens]: each one's place in the flattened grid
     sources: Tensor  # [batch, length]: the token in each slot. Padding repeats a real one.
+    # Unless the `rows` are all tokens or each input's first: the columns that they are in, and their grid.
+    chosen: "tuple[Tensor, GridAttention] | None" = None
 
     @classmethod
     def of(cls, mask: Tensor) -> Self:
@@ -33,6 +35,10 @@ class GridAttention(Attention):
 
     def for_first_tokens(self) -> Self:
         return replace(self, rows=self.sources[:, 0])
+
+    def for_columns(self, columns: Tensor) -> Self:
+        own = GridAttention.of(self.mask.index_select(1, columns))
+        return replace(self, rows=own.pack(self.sources.index_select(1, columns)), chosen=(columns, own))
 
     def pack(self, grid: Tensor) -> Tensor:
         """[batch, length, ...] to [tokens, ...]."""
@@ -58,7 +64,7 @@ class GridAttention(Attention):
     ) -> Tensor:
         """As `PackedLayer.context`."""
         queries = projections[0](self.query_rows(states)).unflatten(1, (-1, size))
-        if self.rows is not None and bias is None:
+        if self.rows is not None and self.chosen is None and bias is None:
             return self._attend_to_states(queries, self.spread(states), *projections[1:])
         keys, values = (one(states).unflatten(1, (-1, size)) for one in projections[1:])
         return self._attend(queries, keys, values, bias)
@@ -66,13 +72,19 @@ class GridAttention(Attention):
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, bias: ScoreBias | None) -> Tensor:
         """From [rows or tokens, heads, size] to [rows, hidden]."""
         scale = (bias and bias.scale) or queries.shape[2] ** -0.5
-        queries = self.spread(queries) if self.rows is None else queries[:, None]
+        positions = self.positions
+        own: GridAttention | None = None  # The queries' grid, unless they are first tokens.
+        if self.rows is None:
+            own, own_positions = self, positions
+        elif self.chosen:
+            own, own_positions = self.chosen[1], positions.index_select(1, self.chosen[0])
+        else:
+            own_positions = positions[:, :1]
+        queries = own.spread(queries) if own else queries[:, None]
         queries, keys, values = (
             one.transpose(1, 2) for one in (queries, self.spread(keys), self.spread(values))
         )
-        positions = self.positions
-        # [batch, queries, keys]
-        distances = positions[:, None] - (positions if self.rows is None else positions[:, :1])[:, :, None]
+        distances = positions[:, None] - own_positions[:, :, None]  # [batch, queries, keys]
         is_key = self.mask[:, None] == 1
         if self.window is not None:
             is_key = is_key & (distances.abs() <= self.window)
@@ -80,7 +92,7 @@ class GridAttention(Attention):
         if bias is not None:
             added = added + bias.of(queries, keys, distances)
         context = ((queries @ keys.mT * scale + added).softmax(3) @ values).transpose(1, 2).flatten(2)
-        return self.pack(context) if self.rows is None else context[:, 0]
+        return own.pack(context) if own else context[:, 0]
 
     def _attend_to_states(self, queries: Tensor, states: Tensor, key: Any, value: Any) -> Tensor:
         """For one query an input, [batch, heads, size], no token needs a key or a value of its own.

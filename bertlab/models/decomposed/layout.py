@@ -18,7 +18,20 @@ class Decomposition(Settings):
     first_budget: int  # Text tokens, special tokens aside.
     second_budget: int
     second_position: int  # The position id at which the second segment starts.
-    join: Literal["plain", "match"] = "plain"
+    join: Literal["plain", "match", "frozen"] = "plain"
+
+    @property
+    def live(self) -> Side:
+        """The text that is not cached."""
+        return "second" if self.cached == "first" else "first"
+
+    def start_of(self, side: Side) -> int:
+        return self.second_position if side == "second" else 0
+
+    @property
+    def has_matching(self) -> bool:
+        """Whether the texts are compared where they meet."""
+        return self.join != "plain"
 
     @model_serializer(mode="wrap")
     def _as_in_format_1(self, dump: Any) -> Any:

@@ -43,7 +43,7 @@ class _Separation:
 
 
 @dataclass(frozen=True)
-class _DecomposedPlanner(PackedPlanner):
+class DecomposedPlanner(PackedPlanner):
     layout: Decomposition
     special_ids: tuple[int, ...]
 
@@ -56,17 +56,17 @@ class _DecomposedPlanner(PackedPlanner):
         start_of = dict(zip([*live, *stored], starts, strict=True))
         sources = np.repeat([start_of[segment] for segment in segments], sizes) + positions_in(sizes)
         pairs = None
-        if self.layout.join == "match":
+        if self.layout.has_matching:
             # A CUDA graph needs one width for all batches, and on a GPU the padding costs next to nothing.
             is_flash = self.plan_attention.grouping is None
             widths = (self.layout.first_budget, self.layout.second_budget) if is_flash else (1, 1)
             pairs = Pairs.plan(batch, self.special_ids, widths)
         below = _Separation(attention, filled(sources, bucket(len(sources))), pairs)
-        return replace(super().plan(batch), tokens=tokens, below=below)
+        return replace(self.upper(batch, tokens), below=below)
 
     def lower(self, segments: Sequence[Segment]) -> tuple[TokenIds, Attention]:
         lengths = _lengths(segments)
-        firsts = [self.layout.second_position if side == "second" else 0 for side, _ in segments]
+        firsts = [self.layout.start_of(side) for side, _ in segments]
         tokens = np.concatenate([segment.array for segment in segments], axis=1)
         return TokenIds.of(tokens, np.repeat(firsts, lengths) + positions_in(lengths)), self.attention(
             lengths
@@ -90,11 +90,11 @@ class DecomposedNetwork(PackedNetwork):
         super().__init__(model, head, reads_types, architecture)
         self.layout, self.special_ids = layout, tuple(special_ids)
         self.store: SegmentStore | None = None
-        set_matching(model, layout.join == "match")
+        set_matching(model, layout.has_matching)
 
     @property
-    def planner(self) -> _DecomposedPlanner:
-        return _DecomposedPlanner(**self._planning, layout=self.layout, special_ids=self.special_ids)
+    def planner(self) -> DecomposedPlanner:
+        return DecomposedPlanner(**self._planning, layout=self.layout, special_ids=self.special_ids)
 
     @property
     def planners(self) -> list[Planner]:
@@ -137,15 +137,23 @@ class DecomposedNetwork(PackedNetwork):
 
     def flops(self, segment_lengths: np.ndarray, cached: bool = False) -> float:
         """With `cached`, the cached side's lower layers cost nothing."""
-        live = segment_lengths[:, 1 if self.layout.cached == "first" else 0] if cached else segment_lengths
-        separated, lengths = self.layout.sep_layers, segment_lengths.sum(1)
-        lower = self._layer_flops(range(separated), live, live)
-        return lower + self._flops_from(separated, lengths, lengths)
+        lengths = segment_lengths.sum(1)
+        upper = self._flops_from(self.layout.sep_layers, lengths, lengths)
+        return self._lower_flops(segment_lengths, cached) + upper
 
     def forward_flops(self, batch: PackedBatch) -> float:
         """With a store, as if it had every segment of the cached side."""
         stored_side = self.layout.cached if self.store is not None else None
         live = np.array([one.array.shape[1] for one in set(segments_of(batch)) if one.side != stored_side])
-        separated = self.layout.sep_layers
-        upper = self._flops_from(separated, batch.lengths) + self._head_flops(batch)
-        return self._layer_flops(range(separated), live, live) + upper
+        lower = self._layer_flops(range(self.layout.sep_layers), live, live)
+        return lower + self._upper_flops(batch) + self._head_flops(batch)
+
+    def _live_lengths(self, segment_lengths: np.ndarray) -> np.ndarray:
+        return segment_lengths[:, int(self.layout.live == "second")]
+
+    def _lower_flops(self, segment_lengths: np.ndarray, cached: bool) -> float:
+        lengths = self._live_lengths(segment_lengths) if cached else segment_lengths
+        return self._layer_flops(range(self.layout.sep_layers), lengths, lengths)
+
+    def _upper_flops(self, batch: PackedBatch) -> float:
+        return self._flops_from(self.layout.sep_layers, batch.lengths)

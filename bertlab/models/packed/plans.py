@@ -52,20 +52,21 @@ class PackedPlanner:
         return Bundle.of(self.plan(batch))
 
     def plan(self, batch: PackedBatch) -> Plan:
-        tokens = TokenIds.of(batch.host_tokens, positions_in(batch.lengths))
+        return self.upper(batch, TokenIds.of(batch.host_tokens, positions_in(batch.lengths)))
+
+    def upper(self, batch: PackedBatch, tokens: TokenIds) -> Plan:
+        """For the layers in which each input is one sequence."""
         attention, read = self.attention(batch.lengths), rows_read(self.head, batch)
         if self.averages:
-            count = bucket(len(batch.lengths), _FIRST_TOKENS_STEP)
-            spans = np.stack([filled(starts_of(batch.lengths), count), filled(batch.lengths, count, 1)])
-            return Plan(tokens, attention, None, averaged=spans)
+            return Plan(tokens, attention, None, averaged=spans_of(batch.lengths))
         if read is None:
             return Plan(tokens, attention, None)
         step = _FIRST_TOKENS_STEP if batch.predicted is None else _PREDICTED_STEP
-        last_attention = self.attention(batch.lengths, _repeating_last(read, step))
+        last_attention = self.attention(batch.lengths, repeating_last(read, step))
         if self.head != "masked_pairs" or batch.predicted is None:
             return Plan(tokens, attention, last_attention)
-        predicted = _repeating_last(np.searchsorted(read, batch.predicted), _PREDICTED_STEP)
-        firsts = _repeating_last(np.searchsorted(read, starts_of(batch.lengths)), _FIRST_TOKENS_STEP)
+        predicted = repeating_last(np.searchsorted(read, batch.predicted), _PREDICTED_STEP)
+        firsts = repeating_last(np.searchsorted(read, starts_of(batch.lengths)))
         return Plan(tokens, attention, last_attention, predicted, firsts)
 
     def attention(self, lengths: np.ndarray, rows: np.ndarray | None = None) -> Attention:
@@ -82,5 +83,11 @@ def rows_read(head: HeadKind, batch: PackedBatch) -> np.ndarray | None:
     return batch.predicted if head == "masked" else np.union1d(starts_of(batch.lengths), batch.predicted)
 
 
-def _repeating_last(rows: np.ndarray, step: int) -> np.ndarray:
+def spans_of(lengths: np.ndarray) -> np.ndarray:
+    """As `Plan.averaged`."""
+    count = bucket(len(lengths), _FIRST_TOKENS_STEP)
+    return np.stack([filled(starts_of(lengths), count), filled(lengths, count, 1)])
+
+
+def repeating_last(rows: np.ndarray, step: int = _FIRST_TOKENS_STEP) -> np.ndarray:
     return filled(rows, bucket(len(rows), step), rows[-1] if len(rows) else 0)
