@@ -46,9 +46,10 @@ class OnnxExport:
             example = {
                 name: torch.ones([sizes[one] for one in axes]).long() for name, axes in graph.axes.items()
             }
-            if "passage_states" in example and manifest.layout:
-                width = graph.model.config.hidden_size + ID_BYTES * (manifest.layout.join == "match")
-                example["passage_states"] = torch.zeros(*example["passage_mask"].shape, width)
+            for states in example.keys() & {"states", "passage_states"}:
+                has_ids = manifest.layout is not None and manifest.layout.join == "match"
+                width = graph.model.config.hidden_size + ID_BYTES * has_ids
+                example[states] = torch.zeros(*example[states].shape, width)
             write_graph(graph, example, folder / name)
         return self._check(GraphRunner(folder, manifest, runtime="onnxruntime"))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bertlab.data.tokenizer import InputEncoder, Side
+from bertlab.data.tokenizer import InputEncoder
 from bertlab.interop.onnx.manifest import ID_BYTES
 from bertlab.models.architectures.grid import GridAttention
 from bertlab.models.architectures.registry import architecture_of
@@ -74,7 +74,8 @@ class Graph(nn.Module):
 
     def _embed(self, inputs: Inputs, grid: GridAttention, start: int = 0) -> Tensor:
         """[tokens, hidden]"""
-        columns = inputs["input_ids"], start + grid.positions, inputs.get("token_type_ids")
+        positions = inputs["position_ids"] if "position_ids" in inputs else start + grid.positions
+        columns = inputs["input_ids"], positions, inputs.get("token_type_ids")
         return self.architecture.embed(
             self.model, *(one if one is None else grid.pack(one)[None] for one in columns)
         )[0]
@@ -93,17 +94,17 @@ class Graph(nn.Module):
 
     def _finish(self, states: Tensor, first_layer: int, grid: GridAttention) -> tuple[Tensor, ...]:
         """The layers from `first_layer` up, and the head."""
-        averages, call_head = (
-            self.head in self.architecture.averaging_heads,
-            self.architecture.heads[self.head],
-        )
+        averages = self.head in self.architecture.averaging_heads
         rows = self._top(states, first_layer, grid, first_only=not (averages or self.head in PER_TOKEN))
         if self.head in PER_TOKEN:
-            logits = grid.spread(call_head(self.model, rows))
+            logits = grid.spread(self.architecture.heads[self.head](self.model, rows))
             return logits.unbind(2) if self.head == "span" else (logits,)
         if averages:
             rows = mean(grid.spread(rows), grid.mask[:, None])[:, 0]
-        return (call_head(self.model, rows), rows)[: len(self.outputs)]
+        return self._head_outputs(rows)
+
+    def _head_outputs(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return (self.architecture.heads[self.head](self.model, rows), rows)[: len(self.outputs)]
 
     def _whole(self, inputs: Inputs) -> tuple[Tensor, ...]:
         """For [batch, length]. With the `choice` head, each row is one option."""
@@ -218,10 +219,10 @@ class _DecomposedGraph(Graph):
         super().__init__(model, head, reads_types, first_state=first_state)
         self.layout = layout
 
-    def _lower_states(self, inputs: Inputs, side: Side) -> Tensor:
+    def _lower_states(self, inputs: Inputs, start: int = 0) -> Tensor:
         """[batch, length, hidden]: one segment after the separated layers."""
         grid = GridAttention.of(inputs["attention_mask"])
-        states = self._embed(inputs, grid, self.layout.second_position if side == "second" else 0)
+        states = self._embed(inputs, grid, start)
         return grid.spread(self._through(slice(self.layout.sep_layers), states, grid))
 
 
@@ -233,16 +234,14 @@ class PassageGraph(_DecomposedGraph):
         self.outputs = ["passage_states"]
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
-        states = self._lower_states(inputs, self.layout.cached)
+        states = self._lower_states(inputs, self.layout.start_of(self.layout.cached))
         if self.layout.join == "match":
             id_bytes = inputs["input_ids"][..., None] // _byte_values() % 256
             states = torch.cat([states, id_bytes.to(states.dtype)], 2)
         return (states,)
 
 
-class QuestionGraph(_DecomposedGraph):
-    """The other segment's lower layers, then both segments' upper layers, and the head."""
-
+class _JoiningGraph(_DecomposedGraph):
     def __init__(
         self,
         model: Any,
@@ -257,25 +256,85 @@ class QuestionGraph(_DecomposedGraph):
         self._special_ids = list(special_ids)
         self.axes |= {name: ["batch", "passage_length"] for name in ("passage_states", "passage_mask")}
 
-    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
-        passage_is_first, hidden = self.layout.cached == "first", self.model.config.hidden_size
+    def _joined(self, inputs: Inputs) -> tuple[Tensor, GridAttention]:
+        """[tokens, hidden] as the first upper layer gets them, and their grid."""
 
-        def in_order(question: Tensor, passage: Tensor) -> tuple[Tensor, Tensor]:
-            return (passage, question) if passage_is_first else (question, passage)
+        def both(own: str, passage: str) -> list[Tensor]:
+            return [inputs[own], inputs[passage]][:: -1 if self.layout.cached == "first" else 1]
 
-        own = self._lower_states(inputs, "second" if passage_is_first else "first")
-        texts = in_order(own, inputs["passage_states"][..., :hidden])
-        masks = in_order(inputs["attention_mask"], inputs["passage_mask"])
+        texts, masks = both("states", "passage_states"), both("attention_mask", "passage_mask")
         states, grid = torch.cat(texts, 1), GridAttention.of(torch.cat(masks, 1))
-        if self.layout.join == "match":
-            passage_ids = (inputs["passage_states"][..., hidden:].long() * _byte_values()).sum(2)
-            ids = map(self._words, in_order(inputs["input_ids"], passage_ids), masks)
+        if self.layout.has_matching:
+            ids = map(self._words, both("input_ids", "passage_ids"), masks)
             states = matching_of(self.model).add(states, compare(*texts, *ids))
-        return self._finish(grid.pack(states), self.layout.sep_layers, grid)
+        return grid.pack(states), grid
 
     def _words(self, ids: Tensor, mask: Tensor) -> Tensor:
         is_special = (ids[..., None] == torch.tensor(self._special_ids)).any(2)
         return ids.masked_fill(is_special | (mask == 0), NO_WORD)
+
+
+class QuestionGraph(_JoiningGraph):
+    """The other segment's lower layers, then both segments' upper layers, and the head."""
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        passage, hidden = inputs["passage_states"], self.model.config.hidden_size
+        own = self._lower_states(inputs, self.layout.start_of(self.layout.live))
+        inputs = inputs | {"states": own, "passage_states": passage[..., :hidden]}
+        if self.layout.has_matching:
+            inputs["passage_ids"] = (passage[..., hidden:].long() * _byte_values()).sum(2)
+        states, grid = self._joined(inputs)
+        return self._finish(states, self.layout.sep_layers, grid)
+
+
+class SeparatedGraph(_DecomposedGraph):
+    """With join=frozen, the lower layers of either segment, so that a question passes them only once."""
+
+    def __init__(self, model: Any, head: HeadKind, reads_types: bool, layout: Decomposition) -> None:
+        super().__init__(model, head, reads_types, layout)
+        self.outputs = ["states"]
+        if self.architecture.has_absolute_positions:
+            self.axes["position_ids"] = self.axes["input_ids"]
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        return (self._lower_states(inputs),)
+
+
+class FrozenGraph(_JoiningGraph):
+    """The upper layers, which update the question alone, and the head."""
+
+    def __init__(self, *arguments: Any, first_state: bool) -> None:
+        super().__init__(*arguments, first_state=first_state)
+        self.axes.pop("token_type_ids", None)
+        self.axes |= {"states": self.axes["input_ids"], "passage_ids": self.axes["passage_mask"]}
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        states, grid = self._joined(inputs)
+        columns = torch.arange(inputs["states"].shape[1])
+        if self.layout.cached == "first":  # The very first token is updated too.
+            columns = functional.pad(columns + inputs["passage_states"].shape[1], (1, 0))
+        live, last = grid.for_columns(columns), len(self._layers) - 1
+        for number in range(self.layout.sep_layers, last):
+            states = states.index_copy(0, live.rows, self._through(slice(number, number + 1), states, live))
+        if self.head not in self.architecture.averaging_heads:
+            return self._finish(states, last, grid)
+        assert live.chosen is not None
+        own, states = live.chosen[1], self._top(states, last, live, first_only=False)
+        return self._head_outputs(mean(own.spread(states), own.mask[:, None])[:, 0])
+
+
+def decomposed_graphs(
+    model: Any,
+    head: HeadKind,
+    reads_types: bool,
+    layout: Decomposition,
+    special_ids: Sequence[int],
+    first_state: bool,
+) -> list[Graph]:
+    """In the order of `graph_names`."""
+    lower, upper = (SeparatedGraph, FrozenGraph) if layout.join == "frozen" else (PassageGraph, QuestionGraph)
+    shared = model, head, reads_types, layout
+    return [lower(*shared), upper(*shared, special_ids, first_state=first_state)]
 
 
 def _byte_values() -> Tensor:

@@ -15,8 +15,10 @@ from bertlab.models.kinds import Measure
 from bertlab.runs import atomic
 from bertlab.runs.checksums import checksum_of
 
-FILE_NAME, FORMAT = "export.json", 3
+FILE_NAME = "export.json"
+FORMAT, FROZEN_FORMAT = 3, 4  # Only an export with join=frozen needs the second.
 WHOLE, DECOMPOSED = ["model.onnx"], ["passage.onnx", "question.onnx"]
+FROZEN = ["separated.onnx", "joint.onnx"]
 # With join=match, each token's id follows its state, a byte to a channel, which even fp16 keeps exactly.
 ID_BYTES = 4
 
@@ -106,7 +108,7 @@ class Manifest(Settings):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.graphs != (expected := DECOMPOSED if self.decomposition else WHOLE):
+        if self.graphs != (expected := graph_names(self.decomposition and self.decomposition.join)):
             raise ValueError(f"graphs should be {expected}")
         if self.head == "embedding" and self.embedding is None:
             raise ValueError("embedding is missing")
@@ -122,12 +124,13 @@ class Manifest(Settings):
             raise UserError(f"Cannot read {file}: {error}.") from None
         if not isinstance(values, dict):
             raise UserError(f"{file} should hold a JSON object.")
-        if values.get("format") not in (1, 2, FORMAT):
+        if values.get("format") not in (1, 2, FORMAT, FROZEN_FORMAT):
             raise UserError(
-                f"{file} has format {values.get('format')}, and this version reads up to {FORMAT}. "
+                f"{file} has format {values.get('format')}, and this version reads up to {FROZEN_FORMAT}. "
                 "Upgrade bertlab."
             )
-        found = _checksums(folder, DECOMPOSED if values.get("decomposition") else WHOLE)
+        earlier = DECOMPOSED if values.get("decomposition") else WHOLE
+        found = _checksums(folder, FROZEN if values["format"] == FROZEN_FORMAT else earlier)
         try:
             if changed := [
                 name for name in found if values.get("crc32", {}).get(name) not in (None, found[name])
@@ -143,7 +146,8 @@ class Manifest(Settings):
 
     def write(self, folder: Path) -> Self:
         """Call once the other files are there."""
-        written = self.but(crc32=_checksums(folder, self.graphs))
+        version = FROZEN_FORMAT if self.graphs == FROZEN else FORMAT
+        written = self.but(format=version, crc32=_checksums(folder, self.graphs))
         values = written.model_dump(mode="json")
         # A server may ask whether a key such as `calibration` is there.
         said = {key: one for key, one in values.items() if one not in (None, {})}
@@ -166,6 +170,11 @@ class Manifest(Settings):
         return self.weights == "int8" and self.gate is None
 
 
+def graph_names(join: str | None) -> list[str]:
+    """`join` is None without separated layers."""
+    return WHOLE if join is None else FROZEN if join == "frozen" else DECOMPOSED
+
+
 def is_export(path: str | Path) -> bool:
     return Path(path, FILE_NAME).is_file()
 
@@ -182,7 +191,7 @@ def _checksums(folder: Path, graphs: list[str]) -> dict[str, int]:
 
 def migrate_export(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Formats 1 and 2 differ only in `join`. Neither names the task's family, nor what the graphs show."""
-    if values["format"] == FORMAT:
+    if values["format"] >= FORMAT:
         return values
     task, length = values["task"], values["max_length"]
     family = _family(values["head"], task)

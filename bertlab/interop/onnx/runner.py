@@ -56,27 +56,33 @@ class GraphRunner:
             Streams(self.folder / name, self.runtime, self.streams, size, manifest.pad_id)
             for name in manifest.graphs
         ]
-        self._graphs[-1].session(self.streams)  # A bad file is refused now, and the first answer is quick.
+        self._is_frozen = self.layout is not None and self.layout.join == "frozen"
+        for graph in self._graphs[0 if self._is_frozen else -1 :]:
+            graph.session(self.streams)  # A bad file is refused now, and the first answer is quick.
 
     def outputs(self, rows: Sequence[Row], one_core: bool = False) -> list[np.ndarray]:
         """For each row, what a network gives: [its sequences or its tokens, outputs]."""
-        results = iter(self._graphs[-1].run(self.inputs(rows), self._logits, one_core))
+        results = iter(self._graphs[-1].run(self.inputs(rows, one_core), self._logits, one_core))
         return [np.concatenate(list(islice(results, len(row["segment_lengths"]) // 2))) for row in rows]
 
-    def inputs(self, rows: Sequence[Row]) -> list[Arrays]:
+    def inputs(self, rows: Sequence[Row], one_core: bool = False) -> list[Arrays]:
         """What the last graph takes for each sequence of these rows."""
         if self.layout is None:
             return [_inputs(tokens, row.get("unpooled", 0)) for row in rows for tokens, _ in _sequences(row)]
-        side = self.layout.cached
+        side, live = self.layout.cached, self.layout.live
         parts = [np.split(tokens, [cut], 1) for row in rows for tokens, cut in _sequences(row)]
         passages = [Segment(side, pair[side == "second"].tobytes()) for pair in parts]
         wanted = list(dict.fromkeys(passages))
+        questions = [Segment(live, pair[live == "second"].tobytes()) for pair in parts]
+        asked = list(dict.fromkeys(questions))
         states = dict(self.store.read(wanted)) if self.store is not None else {}
-        missing = [one for one in wanted if one not in states]
-        states.update(zip(missing, self.encode(missing), strict=True))
-        known = {one: self._as_passage(one, states[one]) for one in wanted}
+        missing = [one for one in wanted if one not in states] + asked * self._is_frozen
+        states.update(zip(missing, self.encode(missing, one_core), strict=True))
+        feeds = {one: self._as_passage(one, states[one]) for one in wanted}
+        for one in asked:
+            feeds[one] = _inputs(one.array) | ({"states": states[one]} if self._is_frozen else {})
         return [
-            _inputs(pair[side == "first"]) | known[one] for pair, one in zip(parts, passages, strict=True)
+            feeds[question] | feeds[passage] for question, passage in zip(questions, passages, strict=True)
         ]
 
     def shaped(self, feed: Arrays) -> Arrays:
@@ -84,13 +90,18 @@ class GraphRunner:
         has_options = self.manifest.head == "choice" and self.layout is None
         return {name: one[:, None] for name, one in feed.items()} if has_options else feed
 
-    def encode(self, segments: Sequence[Segment]) -> list[np.ndarray]:
-        """Each cached segment's states after the separated layers, [length, hidden]."""
+    def encode(self, segments: Sequence[Segment], one_core: bool = False) -> list[np.ndarray]:
+        """Each segment's states after the separated layers, [length, hidden]."""
 
         def states(session: Session, feed: Arrays) -> list[np.ndarray]:
             return _unpadded(session(feed)[0][..., : self.manifest.hidden_size], feed["attention_mask"])
 
-        return self._graphs[0].run([_inputs(one.array) for one in segments], states)
+        def inputs(segment: Segment) -> Arrays:
+            assert self.layout is not None
+            positions = self.layout.start_of(segment.side) + np.arange(segment.array.shape[1])
+            return _inputs(segment.array) | {"position_ids": positions}
+
+        return self._graphs[0].run(list(map(inputs, segments)), states, one_core)
 
     @cached_property
     def word_vectors(self) -> np.ndarray:
@@ -101,7 +112,7 @@ class GraphRunner:
         ids, states = segment.array[0], np.asarray(states, np.float32)
         if self.layout is not None and self.layout.join == "match":
             states = np.hstack([states, ids.astype("<u4").view(np.uint8).reshape(-1, ID_BYTES)])
-        return {"passage_states": states, "passage_mask": np.ones_like(ids)}
+        return {"passage_states": states, "passage_ids": ids, "passage_mask": np.ones_like(ids)}
 
     def _logits(self, session: Session, feed: Arrays) -> Iterable[np.ndarray]:
         """For each sequence, [1 or its tokens, outputs]."""
