@@ -1,6 +1,7 @@
 defaults: [common/inference, _self_]
 checkpoint: null        # a run, an export, a model folder, a Hub id or a foreign checkpoint
 index: null             # a passage cache to answer from
+retriever: null         # a copy or an export of the cache's embedding model; false: BM25 alone
 pooling: null           # auto, pooler, mean or first: serve vectors, as for a model without a task head
 max_length: null        # tokens per input; default: as in training
 host: 127.0.0.1         # 0.0.0.0 lets other machines in, if they send the key in BERTLAB_API_KEY

@@ -19,7 +19,7 @@ SUMMARIES = {
     "pretrain": "train a masked language model on shards",
     "prepare": "turn raw text into HDF5 shards",
     "predict": "label new input",
-    "index": "encode passages once, into the cache of a model with separated layers",
+    "index": "keep a passage cache level with a folder of documents, or with tables",
     "ask": "put questions to a passage cache",
     "serve": "answer HTTP requests with a model",
     "push": "upload a run's model to the Hugging Face Hub",

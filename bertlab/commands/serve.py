@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from bertlab.commands import Command
+from bertlab.commands.index import RetrieverChoice
 from bertlab.config.schema import Location
 from bertlab.config.settings import LoadSettings
 from bertlab.errors import UserError
@@ -21,6 +22,7 @@ KEY_VARIABLE = "BERTLAB_API_KEY"
 
 class ServeSettings(LoadSettings):
     index: Location | None
+    retriever: RetrieverChoice
     pooling: Literal["auto", "pooler", "mean", "first"] | None
     max_length: PositiveInt | None
     host: Annotated[str, Field(min_length=1)]
@@ -62,10 +64,15 @@ def service_for(settings: ServeSettings) -> "Service":
     options["device"] = settings.accelerator
     name, limits = public_name(checkpoint), (settings.max_inputs, settings.max_tokens)
     stored = open_checkpoint(checkpoint)
+    if settings.retriever and not settings.index:
+        raise UserError("retriever= finds candidates in a cache. Give index=CACHE too.")
     if not settings.pooling and stored.head is not None:
-        return Service(load_text_model(checkpoint, index=settings.index, **options), name, *limits)
+        model = load_text_model(checkpoint, index=settings.index, retriever=settings.retriever, **options)
+        if model.cached_passages is not None:
+            model.cached_passages.prepare()  # A fault shows now, and the first answer is quick.
+        return Service(model, name, *limits)
     if settings.index:
-        raise UserError(f"index= is for a model with separated layers, and {name} is served for its vectors.")
+        raise UserError(f"index= is for a model that ranks or answers, and {name} is served for its vectors.")
     normalize = None if isinstance(stored, ExportedModel) else False  # Each request says, if it can.
     embedder = Embedder(checkpoint, pooling=settings.pooling or "auto", normalize=normalize, **options)
     return Service(embedder.pipeline, name, *limits)

@@ -1,5 +1,6 @@
 """Documents to passages: cut along headings, paragraphs and sentences, so that a model reads each whole."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +56,12 @@ class Splitter:
             for body in self.parts("\n\n".join([*unshown, text]).strip("\n"), lead):
                 if whole := (lead + body).strip():
                     yield Excerpt(whole, body, headings[-1] if headings else None, document.title)
+
+
+def source_name(file: Path, given: Path) -> str:
+    """From the working directory or else from the input, so that no answer tells where a project lies."""
+    start = Path.cwd() if given.is_relative_to(Path.cwd()) else given.parent
+    return os.fsencode(file.relative_to(start).as_posix()).decode(errors="backslashreplace")
 
 
 def documents_in(folder: Path) -> list[Path]:

@@ -19,7 +19,7 @@ from bertlab.data.formats.excel import WORKBOOK_MAGICS, read_workbook
 from bertlab.data.formats.json import JsonFile, Records, json_rows, starts_like_json
 from bertlab.data.formats.parquet import PARQUET_MAGIC, read_parquet
 from bertlab.data.formats.table import HeaderHints
-from bertlab.data.formats.text import TextFile, first_bytes, format_suffix
+from bertlab.data.formats.text import NoExamples, TextFile, first_bytes, format_suffix
 from bertlab.data.rows import BrokenRow, Row, as_id, shown_all
 from bertlab.data.sources import Source
 from bertlab.data.sources.hub import SPLIT_WORDS, name_among
@@ -58,13 +58,13 @@ class SplitReader:
     skip_broken: bool = False
     notes: Counter[str] = field(default_factory=Counter)  # "skipped_rows" and "repaired_answers".
     needs_id: bool = False  # Whether a file must have `columns.id`, which a model may merely remember.
-    _origins: deque[tuple[Header, Row]] | None = None
     # The last JSON file, which is parsed only once for all looks ahead.
     _json: dict[Path, JsonFile] = field(default_factory=dict, repr=False)
 
     def aside(self) -> "SplitReader":
         """The same reading for a look ahead, which must not count in the notes."""
-        return replace(self, notes=Counter(), _origins=None)
+        source = self.source if self.source.rows_read is None else replace(self.source, rows_read=None)
+        return replace(self, source=source, notes=Counter())
 
     def traced(self, read: Callable[["SplitReader"], Iterable[T]]) -> Iterator[tuple[T, Header, Row]]:
         """Each example beside the row that it came from. `read` must yield one for each of `parse`."""
@@ -73,7 +73,7 @@ class SplitReader:
             f"The examples of {self.source.description} do not each come from one row, "
             "so they cannot take its other columns. Join them by their ids."
         )
-        for example in read(replace(self, _origins=origins)):
+        for example in read(replace(self, source=replace(self.source, rows_read=origins))):
             if not origins:
                 raise unmatched
             yield example, *origins.popleft()
@@ -105,8 +105,8 @@ class SplitReader:
                     first_problem = first_problem or f"{row.where}: {problem}."
                 else:
                     parsed += 1
-                    if self._origins is not None:
-                        self._origins.append((header, row))
+                    if self.source.rows_read is not None:
+                        self.source.rows_read.append((header, row))
                     yield example
         if first_problem and not parsed:
             raise UserError(f"Every row of {self.source.description} is broken. The first is {first_problem}")
@@ -115,7 +115,7 @@ class SplitReader:
         if not parsed:
             if header.names:
                 parser_for(header)  # A lone line may be an example rather than a header; this says so.
-            raise UserError(f"{self.source.description} has no examples. Check the export that made it.")
+            raise NoExamples(f"{self.source.description} has no examples. Check the export that made it.")
 
     def id_column(self, header: Header) -> str | None:
         given = self.columns.id

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
-
-from tqdm import tqdm
 
 from bertlab.config.schema import paths_of
 from bertlab.config.settings import InputSettings, LoadSettings
@@ -20,10 +18,12 @@ from bertlab.data.reader import SplitReader
 from bertlab.data.sources import Source
 from bertlab.data.texts import read_inputs
 from bertlab.errors import UserError, counted
+from bertlab.inference.cache.database import StateType
+from bertlab.inference.cache.indexer import report
+from bertlab.inference.cache.inputs import Inputs
 from bertlab.inference.cache.shortlist import PassageList
-from bertlab.inference.cache.store import Entry, StateType
 from bertlab.inference.embedder import Embedder
-from bertlab.inference.predictor import Predictor, with_distinct_ids
+from bertlab.inference.predictor import Predictor
 from bertlab.inference.writers import with_kept_columns, write_embeddings, write_predictions
 from bertlab.tasks.ranking.collection import read_corpus, read_queries
 from bertlab.tasks.splits import with_columns
@@ -49,6 +49,8 @@ def load_for_command(load: Callable[..., T], settings: LoadSettings, **options: 
 
 
 def predict_file(model: Predictor, source: Source, data: InputSettings, out: Path, keep: Given) -> None:
+    if model.cache is not None and model.stored.decomposition is None:
+        raise UserError(f"{model.stored.location} has no separated layers, so index= would spare it no work.")
     task = with_columns(model.task, text=data.text, text_pair=data.text_pair, id=data.id)
     source = source.laid_out(data.columns, data.sheet)
     reader = SplitReader(source, task.columns, labelled=False, needs_id=bool(data.id))
@@ -75,36 +77,42 @@ def transcribe_files(model: Transcriber, files: str | list[str], data: InputSett
     log.info("Transcribed %s.", counted(count, "recording"))
 
 
-def index_file(
-    model: Predictor, source: Source, data: InputSettings, out: Path, dtype: StateType | None
+def index_files(
+    model: Predictor,
+    given: str | list[str] | None,
+    data: InputSettings,
+    out: Path,
+    *,
+    dtype: StateType | None,
+    remove: Sequence[str | int],
+    passage_length: int | None,
+    keep: Given,
 ) -> None:
-    source = source.laid_out(data.columns, data.sheet)
-    read = partial(model.task.passages_in, column=data.text or data.text_pair, id=data.id)
-    # Reading is cheap, and input that is refused halfway should leave the cache as it was.
-    count = sum(1 for _ in with_distinct_ids(read(source), source.description))
+    model.require_passages()
+    inputs = Inputs()
+    if given:
+        reader = model.input_reader(data, model.indexer.retriever_for(out), passage_length, keep)
+        inputs = reader.read(given, out)
+    report(*model.indexer.index(inputs, out, dtype, remove, prepares=True))
+    model.warn_of_long(inputs)
 
-    def entries() -> Iterator[Entry]:
-        if source.class_root:  # Each of its files is one text.
-            yield from (Entry(*passage, source.class_root) for passage in read(source))
-            return
-        for file in source.files:
-            with suppress(UserError):  # All have been read once, so it can only be that this one is empty.
-                yield from (Entry(*passage, file) for passage in read(replace(source, files=(file,))))
 
-    added = model.add(
-        tqdm(entries(), "index", count, unit=" passages", leave=False, disable=None), out, dtype
+def read_passages(model: Predictor, given: str | list[str], data: InputSettings) -> PassageList:
+    """As a new cache would have them. The other keys of `data` are for the questions."""
+    retriever = model.indexer.retrievers.chosen()
+    columns = Columns().named(text=data.text_pair)
+    reader = replace(
+        model.input_reader(InputSettings(encoding=data.encoding), retriever, None),
+        passages_in=lambda table: read_corpus(SplitReader(table, columns)),
     )
-    cache = model.cache
-    assert cache is not None and model.cached_passages is not None
-    model.cached_passages.prepare()  # Now, so that a cache which is later read-only has its BM25 index.
-    log.info(
-        "Added %s. The cache holds %s in %s: %.1f MB.",
-        counted(added, "passage"), f"{len(cache):,}", cache.dtype, cache.size_in_bytes / 1e6,
-    )  # fmt: skip
-
-
-def read_passages(source: Source, column: Given) -> PassageList:
-    return PassageList(list(read_corpus(SplitReader(source, Columns().named(text=column)))))
+    passages, places = [], Counter[str]()
+    for number, entry in enumerate(reader.read(given).entries):
+        places[source := entry.file.name if entry.file else ""] += 1
+        name = f"{source}#{places[source]}" if entry.is_named_by_file else number
+        passages += [
+            (name if entry.id is None else entry.id, one, source, entry.details) for one in entry.texts
+        ]
+    return PassageList(passages, retriever)
 
 
 def answer_file(ask: Callable[[str], Any], questions: Source, data: InputSettings, out: Path) -> None:

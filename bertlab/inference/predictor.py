@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import heapq
+import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from bertlab.data.columns import candidates, joined, plain
+from bertlab.config.settings import InputSettings
+from bertlab.data.columns import Given, candidates, joined, plain
+from bertlab.data.documents import PASSAGE_LENGTH, Splitter
 from bertlab.data.features import Encoded, Row, chunked
 from bertlab.data.rows import BrokenRow
 from bertlab.data.tokenizer import encodable
 from bertlab.errors import UserError, counted
-from bertlab.inference.cache.indexer import Indexer
+from bertlab.inference.cache.database import StateType
+from bertlab.inference.cache.indexer import Indexer, LowerLayers
+from bertlab.inference.cache.inputs import Entry, InputReader, Inputs, check_ids
+from bertlab.inference.cache.retrievers import Choice, Retrievers
 from bertlab.inference.cache.shortlist import CachedPassages, PassageList
-from bertlab.inference.cache.store import Entry, Passage, PassageCache, StateType
+from bertlab.inference.cache.store import Passage, PassageCache
 from bertlab.inference.pipeline import Codec, Pipeline, each_input
 from bertlab.inference.runners import ExportRunner, RowRunner, precision_for
 from bertlab.interop.exported import ExportedModel
@@ -28,6 +35,7 @@ from bertlab.models.decomposed.layout import Segment
 from bertlab.models.io.stored import StoredModel
 from bertlab.tasks.base import RankingKey, TextTask
 from bertlab.tasks.calibration import Calibration, sigmoid
+from bertlab.tasks.ranking.retriever import Retriever
 from bertlab.tasks.registry import task_of
 from bertlab.tasks.setup import stored_input_encoder
 
@@ -41,17 +49,23 @@ StrPath = str | os.PathLike[str]
 Passages = Iterable[str | tuple[str | int | None, str]] | Mapping[Any, str]
 Prediction = dict[str, Any]
 
+_SHORTEST_PASSAGE = 16
+
 
 def load(
     checkpoint: StrPath,
     *,
     index: StrPath | None = None,
+    retriever: Choice = None,
     device: str = "auto",
     precision: str | int = 32,
     batch_size: int = 32,
     max_length: int | None = None,
 ) -> Predictor | Transcriber:
-    """Load a run, an export, a model folder or a Hub model. `index` is a passage cache to answer from."""
+    """Load a run, an export, a model folder or a Hub model. `index` is a passage cache to answer from.
+
+    `retriever` is an embedding model for the first stage: by default the cache's own, and with False none.
+    """
     if batch_size < 1:
         raise UserError(f"batch_size={batch_size} should be at least 1.")
     stored = open_checkpoint(os.path.expanduser(checkpoint))  # noqa: PTH111 (it may be a Hub id)
@@ -65,8 +79,10 @@ def load(
         assert number_format is not None
         return Transcriber(stored, task, number_format, batch_size)
     predictor = Predictor(stored, task, number_format, batch_size, max_length)
+    predictor.indexer = replace(predictor.indexer, retrievers=Retrievers(retriever, device, batch_size))
     if index is not None:
-        predictor.answer_from(predictor.indexer.open(Path(index).expanduser()))
+        predictor.require_passages()
+        predictor.answer_from(predictor.indexer.open(Path(index).expanduser()), predictor.indexer)
     return predictor
 
 
@@ -104,6 +120,9 @@ class Predictor(Pipeline[TextTask]):
             self.network = stored.network(task.head, tokenizer).to(precision.device, precision.weights)
             runner = NetworkRunner(self.network, precision, batch_size, module=self.network)
         super().__init__(task, tokenizer, encoder, runner)
+        self.indexer = Indexer(
+            stored.decomposition and LowerLayers(runner, stored.location, self._windows_of)
+        )
 
     def predict(self, inputs: Iterable[Any]) -> list[Prediction]:
         """One prediction for each input, in order, as the lines of `predictions.jsonl`.
@@ -119,13 +138,35 @@ class Predictor(Pipeline[TextTask]):
         examples = (task.example_from(one, number) for number, one in enumerate(inputs))
         return with_own_ids(inputs, self.results(examples, task))
 
-    def index(self, passages: Passages, out: StrPath, dtype: StateType | None = None) -> int:
+    def index(
+        self,
+        passages: Passages | os.PathLike[str],
+        out: StrPath,
+        dtype: StateType | None = None,
+        *,
+        retriever: Choice = None,
+        remove: str | Iterable[str | int] = (),
+        passage_length: int | None = None,
+    ) -> int:
         """Add texts or `(id, text)` pairs to the cache in the folder `out`, and answer from it from now on.
 
         Returns how many texts were new. Without ids, they are numbered in the order of indexing. An id
-        that is indexed again gets the new text.
+        that is indexed again gets the new text. A `Path` is a folder or a file, as for `bertlab index`.
+        `remove` has ids or sources to delete, and `retriever` adds that model's vectors.
         """
-        return self.add((Entry(*one) for one in _as_passages(passages)), out, dtype)
+        self.require_passages()
+        folder = Path(out).expanduser()
+        indexer = replace(self.indexer, retrievers=self.indexer.retrievers.choosing(retriever))
+        if isinstance(passages, os.PathLike):
+            reader = self.input_reader(InputSettings(), indexer.retriever_for(folder), passage_length)
+            inputs = reader.read(os.fspath(passages), folder)
+        else:
+            inputs = Inputs(_entries_of(passages))
+        names = [remove] if isinstance(remove, str | int | os.PathLike) else list(remove)
+        cache, added, _ = indexer.index(inputs, folder, dtype, names)
+        self.warn_of_long(inputs)
+        self.answer_from(cache, indexer)
+        return added
 
     def ask(
         self,
@@ -140,7 +181,7 @@ class Predictor(Pipeline[TextTask]):
         """Put one question to many passages, and return the `top_k` best predictions (None: all, ranked).
 
         The passages are the given ones, or those of the cache with these `ids`, or else the whole cache.
-        With `candidates`, the model reads only that many of them, which BM25 finds best.
+        With `candidates`, the model reads only that many of them, which the first stage finds best.
         Answers rank by their score, regression by its output, and classes by the probability of `label`.
         """
         if ids is not None and (passages is not None or candidates is not None):
@@ -149,9 +190,13 @@ class Predictor(Pipeline[TextTask]):
             raise UserError(f"candidates={candidates} should be at least 1.")
         key = self.task.ranking_key(label)
         searched: PassageList | CachedPassages
-        if passages is not None:
-            searched = passages if isinstance(passages, PassageList) else PassageList(_as_passages(passages))
-        elif self.cached_passages is not None:
+        if isinstance(passages, PassageList):
+            searched = passages
+        elif passages is not None:
+            given = [(one.id, *one.texts) for one in _entries_of(passages)]
+            searched = PassageList(given, self.indexer.retrievers.chosen() if candidates else None)
+        elif self.cache is not None and self.cached_passages is not None:
+            self.cache.refresh()
             searched = self.cached_passages
         else:
             raise UserError("Give the passages, or load the model with index=CACHE.")
@@ -160,18 +205,49 @@ class Predictor(Pipeline[TextTask]):
             chosen = self.cache.passages(map(_plain_id, ids))
         return best_answers(self._answers(question, chosen), key, top_k)
 
-    def add(self, entries: Iterable[Entry], out: StrPath, dtype: StateType | None) -> int:
-        """As `index`, for passages that may come from a file."""
-        cut: set[int] = set()
-        segments_for = partial(self._segments_for, cut=cut)
-        cache, added = self.indexer.index(entries, segments_for, Path(out).expanduser(), dtype)
-        self.answer_from(cache)
-        if cut:
+    def require_passages(self) -> None:
+        """A cache is of use for its states, or to a model that can rank."""
+        if not self.stored.decomposition and type(self.task).ranking_key is TextTask.ranking_key:
+            raise UserError(
+                f"{self.stored.location} cannot rank passages, and has no separated layers. A passage cache "
+                "is for a reranker or a question-answering model."
+            )
+
+    def input_reader(
+        self, data: InputSettings, retriever: Retriever | None, length: int | None, keep: Given = "all"
+    ) -> InputReader:
+        """It cuts documents into passages of `length` tokens, or fewer if either model takes no more."""
+        room = self._room
+        if length is not None and length < _SHORTEST_PASSAGE:
+            raise UserError(f"passage_length={length} should be at least {_SHORTEST_PASSAGE}.")
+        most = min(length or PASSAGE_LENGTH, room)
+
+        def size(text: str) -> int:
+            return len(self.encoder.tokenize([text])[0])
+
+        def size_for_both(text: str) -> int:
+            return max(size(text), most - retriever.spare_tokens(text)) if retriever else size(text)
+
+        documents = Splitter(size_for_both, most)
+        # A row's best part can stand for it in a ranking, but a class is that of the whole text.
+        cuts_rows = self.task.output == "scores" and not self.task.has_windows
+        rows = documents if length else Splitter(size, room) if cuts_rows else None
+        task = self.task.for_inputs([("", [""])]) if cuts_rows else self.task  # A stock reranker's is Rank.
+        passages_in = partial(task.passages_in, column=data.text or data.text_pair, id=data.id)
+        return InputReader(passages_in, documents, rows, data, keep)
+
+    def warn_of_long(self, inputs: Inputs) -> None:
+        if self.task.has_windows:
+            return
+        room = self._room
+        texts = {text for one in inputs.entries for text in one.texts if len(text.encode()) > room}
+        starts = (self.encoder.tokenize_starts(chunk, room) for chunk in chunked(texts, self.chunk_size))
+        if count := sum(len(tokens) > room for chunk in starts for tokens in chunk):
             log.warning(
                 "The model reads only the start of %s, so what stands later in them is never scored. "
-                "Split such texts into shorter passages.", counted(len(cut), "long passage"),
+                "Split such texts, or index them from a file with passage_length=%d.",
+                counted(count, "long passage"), room,
             )  # fmt: skip
-        return added
 
     def accepts(self, given: Any) -> bool:
         """Whether that is one valid input."""
@@ -196,19 +272,20 @@ class Predictor(Pipeline[TextTask]):
             outputs = list(map(sigmoid, outputs))
         return cast(TextTask, task).predicted(example, outputs) | {"truncated": example.truncated}
 
-    @cached_property
-    def indexer(self) -> Indexer:
-        if self.stored.decomposition is None:
-            raise UserError(
-                f"{self.stored.location} has no separated layers, so its passages cannot be cached. "
-                "Train it with distill.sep_layers=K."
-            )
-        return Indexer(self.runner, self.stored.location)
+    def answer_from(self, cache: PassageCache, indexer: Indexer) -> None:
+        self.cache, self.cached_passages = cache, CachedPassages(cache, indexer.retrievers)
+        if indexer.layers:
+            self.runner.read_from(cache)
 
-    def answer_from(self, cache: PassageCache) -> None:
-        self.cache = cache
-        self.runner.read_from(cache)
-        self.cached_passages = CachedPassages(cache)
+    @property
+    def _room(self) -> int:
+        """The tokens of a passage that one input holds, beside any question of the usual length."""
+        if self.encoder.budgets:
+            return getattr(self.encoder.budgets, self.task.cached)
+        if not self.task.has_pairs and self.task.output == "vectors":
+            return self.encoder.room(pair=False)
+        room = self.encoder.room(pair=True)
+        return room - min(self.task.query_length, room // 2)
 
     def _is_one_pair(self, inputs: Any) -> bool:
         """A tuple is how a pair is written, and also a collection of inputs."""
@@ -220,22 +297,18 @@ class Predictor(Pipeline[TextTask]):
 
     def _answers(self, question: str, passages: Iterable[Passage]) -> Iterator[Prediction]:
         for chunk in chunked(passages, self.chunk_size):
-            yield from as_answers(chunk, self.predict([self.pair_of(question, text) for _, text in chunk]))
+            yield from as_answers(chunk, self.predict([self.pair_of(question, one.text) for one in chunk]))
 
-    def _segments_for(self, texts: Sequence[str], cut: set[int]) -> list[Segment]:
-        """The cached side of these passages' inputs. `cut` gets the hash of each that loses tokens."""
+    def _windows_of(self, texts: Sequence[str]) -> list[list[Segment]]:
+        """The cached side of each passage's inputs."""
         encoder, is_first = self.encoder, self.task.cached == "first"
-        parts = []
-        for text, ids in zip(texts, encoder.tokenize(texts), strict=True):
-            parts += (own := self.task.cached_parts(ids, encoder))
-            if sum(map(len, own)) < len(ids) or own[-1] != ids[len(ids) - len(own[-1]) :]:
-                cut.add(hash(text))
-        segments = []
-        for part in parts:
+
+        def segment(part: list[int]) -> Segment:
             ids, types, (split, _) = encoder.join(part, []) if is_first else encoder.join([], part)
             tokens = np.array([ids, types], np.int64)
-            segments.append(Segment(self.task.cached, np.split(tokens, [split], 1)[not is_first].tobytes()))
-        return segments
+            return Segment(self.task.cached, np.split(tokens, [split], 1)[not is_first].tobytes())
+
+        return [list(map(segment, self.task.cached_parts(ids, encoder))) for ids in encoder.tokenize(texts)]
 
 
 def with_usual_keys(inputs: Iterable[Any], task: TextTask) -> list[Any]:
@@ -271,36 +344,41 @@ def with_own_ids(inputs: Iterable[Any], predictions: Iterable[Prediction]) -> li
 
 
 def as_answers(passages: Iterable[Passage], predictions: Iterable[Prediction]) -> Iterator[Prediction]:
-    for (passage_id, text), prediction in zip(passages, predictions, strict=True):
-        yield prediction | {"id": passage_id, "passage": text}
+    """A column that is called like a part of the answer becomes `input_NAME`, as in `predict`."""
+    for (passage_id, text, source, details), prediction in zip(passages, predictions, strict=True):
+        columns = json.loads(details or "{}")
+        own = {"id": passage_id, "source": source, "heading": columns.pop("heading", None), "passage": text}
+        answer = prediction | own
+        for name, value in columns.items():
+            free = name
+            while free in answer or (free != name and free in columns):
+                free = f"input_{free}"
+            answer[free] = value
+        yield answer
 
 
 def best_answers(answers: Iterable[Prediction], key: RankingKey, count: int | None) -> list[Prediction]:
-    return sorted(answers, key=key, reverse=True) if count is None else heapq.nlargest(count, answers, key)
+    """Of a long row's parts, only the best."""
+    best: dict[Any, Prediction] = {}
+    for answer in answers:
+        best[answer["id"]] = max(best.get(answer["id"], answer), answer, key=key)
+        if count is not None and len(best) > 2 * count:
+            best = {one["id"]: one for one in heapq.nlargest(count, best.values(), key)}
+    return sorted(best.values(), key=key, reverse=True)[:count]
 
 
-def _as_passages(passages: Iterable[Any]) -> Iterator[tuple[Any, str]]:
-    def passage_from(given: Any) -> tuple[Any, str]:
+def _entries_of(passages: Iterable[Any]) -> list[Entry]:
+    def entry_from(given: Any) -> Entry:
         passage = (None, given) if isinstance(given, str) else given
         if not (isinstance(passage, Sequence) and len(passage) == 2 and isinstance(passage[1], str)):
             raise UserError(f"A passage should be a text or an (id, text) pair, not {given!r:.80}.")
-        return None if passage[0] is None else _plain_id(passage[0]), encodable(passage[1])
+        return Entry(None if passage[0] is None else _plain_id(passage[0]), (encodable(passage[1]),))
 
-    given = passages.items() if isinstance(passages, Mapping) else each_input(passages)
-    return with_distinct_ids(map(passage_from, given), "The input")
-
-
-def with_distinct_ids(passages: Iterable[tuple[Any, str]], holder: str) -> Iterator[tuple[Any, str]]:
-    """Passages without ids get numbers, which those of the others could collide with."""
-    hashes: dict[Any, int] = {}
-    for own, text in passages:
-        if hashes.setdefault(own, hash(text)) != hash(text) and own is not None:
-            raise UserError(f"{holder} has two passages with the id {own!r}. Give each passage its own id.")
-        if None in hashes and len(hashes) > 1:
-            raise UserError(
-                f"{holder} has passages with an id and others without (see {text[:40]!r}). Give ids to all."
-            )
-        yield own, text
+    entries = list(
+        map(entry_from, passages.items() if isinstance(passages, Mapping) else each_input(passages))
+    )
+    check_ids(entries, "The input")
+    return entries
 
 
 def _plain_id(given: Any) -> str | int:

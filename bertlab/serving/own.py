@@ -35,7 +35,7 @@ async def predictions(body: Inputs, service: Served) -> Json:
 
 @router.post("/ask")
 async def ask(body: Question, service: Served) -> Json:
-    """The best answers from the passage cache. BM25 picks the candidates."""
+    """The best answers from the passage cache. BM25 and any vectors of the cache pick the candidates."""
     return Json(await service.answers(body.question, body.candidates, body.top_k, body.label))
 
 

@@ -158,7 +158,7 @@ class Service:
             )
         key = model.task.ranking_key(label)
         passages = await asyncio.to_thread(model.cached_passages.best, question, candidates)
-        pairs = [model.pair_of(question, text) for _, text in passages]
+        pairs = [model.pair_of(question, one.text) for one in passages]
         predictions = await self.predictions(pairs, "right") if pairs else []
         return best_answers(as_answers(passages, predictions), key, top_k)
 

@@ -98,7 +98,7 @@ def test_an_edited_file_replaces_its_own_passages_and_no_others(student, save):
     bertlab.load(student).index(["green hill"], "cache")
     save("texts/a.txt", "red cat\nblue dog\ngreen hill\nthe river\n")
     save("texts/b.txt", "blue dog\n")
-    index(student, "texts")
+    index(student, "texts/*.txt")
     save("texts/a.txt", "red bird\nthe river\n")
     index(student, "texts/a.txt")
     assert texts_in_cache(student) == {"red bird", "blue dog", "green hill", "the river"}

@@ -143,7 +143,7 @@ def test_one_question_to_many_passages(trained, kind, options):
 
 
 @pytest.mark.slow
-def test_a_cache_refuses_another_model_and_an_ordinary_model_has_none(trained, capsys):
+def test_a_cache_refuses_another_model_and_what_it_cannot_apply(trained, capsys):
     own, other = trained("qa", "distill=labels_only"), trained("qa", "distill=labels_only", "seed=1")
     tiny.write_lines(Path("in.jsonl"), DEV["qa"])
     assert main(["index", f"checkpoint={own}", "input=in.jsonl", "out=cache"]) == 0
@@ -154,9 +154,9 @@ def test_a_cache_refuses_another_model_and_an_ordinary_model_has_none(trained, c
     assert "holds fp32" in refusal(
         capsys, "index", f"checkpoint={own}", "input=in.jsonl", "out=cache", "dtype=fp16"
     )
-    assert "no separated layers" in refusal(
-        capsys, "index", f"checkpoint={trained('qa')}", "input=in.jsonl", "out=x"
-    )
+    plain = ["index", f"checkpoint={trained('qa')}", "input=in.jsonl"]
+    assert "another model" in refusal(capsys, *plain, "out=cache")
+    assert "separated layers" in refusal(capsys, *plain, "out=new", "dtype=fp16")
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Markdown, HTML and plain text as a document: the words that a reader sees, under their headings."""
 
+import codecs
+import logging
 import re
 import tomllib
 from collections.abc import Iterator
@@ -13,8 +15,11 @@ import yaml
 from bertlab.data.formats.text import BinaryFile, detect_encoding, format_suffix, open_bytes
 from bertlab.errors import UserError
 
+log = logging.getLogger(__name__)
+
 MARKDOWN_SUFFIXES, HTML_SUFFIXES = (".md", ".markdown", ".mdx"), (".html", ".htm", ".xhtml")
-DOCUMENT_SUFFIXES = (*MARKDOWN_SUFFIXES, *HTML_SUFFIXES, ".txt", ".text", ".rst")
+MARKUP_SUFFIXES = (*MARKDOWN_SUFFIXES, *HTML_SUFFIXES)
+DOCUMENT_SUFFIXES = (*MARKUP_SUFFIXES, ".txt", ".text", ".rst")
 
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n(?!\n)(.*?)^(?:\1|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
 # Any other tag within a line of Markdown is text, as in List<String> or <your name>.
@@ -62,7 +67,12 @@ def read_document(path: Path, encoding: str | None = None) -> Document:
 def _text_of(path: Path, encoding: str | None) -> str:
     with open_bytes(path) as file:
         content = file.read()
-    encoding = encoding or detect_encoding(path)
+    if encoding is None:
+        # Without its mark, UTF-16 cannot be told from bytes that are no text.
+        if b"\0" in content and not content.startswith((codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)):
+            raise BinaryFile(path)
+        if not (encoding := detect_encoding(path)).startswith(("utf", "ascii")):
+            log.warning("%s is read as %s. If its passages are garbled, set data.encoding.", path, encoding)
     try:
         text = content.decode(encoding).removeprefix("\ufeff").removesuffix("\x1a")
     except LookupError:
@@ -70,8 +80,6 @@ def _text_of(path: Path, encoding: str | None) -> str:
     except UnicodeDecodeError as error:
         line = 1 + content.count(b"\n", 0, error.start)
         raise UserError(f"{path}, line {line}: not valid {encoding}. Fix it, or set data.encoding.") from None
-    if "\0" in text:
-        raise BinaryFile(path)
     return re.sub(r"\r\n?", "\n", text)
 
 

@@ -28,7 +28,11 @@ _NOT_DATA = {
 }
 
 
-class EmptyFile(UserError):
+class NoExamples(UserError):
+    pass
+
+
+class EmptyFile(NoExamples):
     def __init__(self, path: Path) -> None:
         super().__init__(f"{path} is empty. Check the export or download that made it.")
 

@@ -3,17 +3,20 @@
 import hashlib
 import os
 import re
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
+from bertlab.data.columns import Header
 from bertlab.data.formats import TABLE_SUFFIXES
 from bertlab.data.formats.fasttext import class_of, root_of_classes
 from bertlab.data.formats.json import JsonFile
 from bertlab.data.formats.parquet import PARQUET_MAGIC
 from bertlab.data.formats.text import TextFile, first_bytes, format_suffix, open_bytes
+from bertlab.data.rows import Row
 from bertlab.data.sources.files import expand, select, walk
 from bertlab.data.sources.hub import HUB_PREFIX, SPLIT_WORDS, HubDataset, HubUnavailable, split_suggested_by
 from bertlab.errors import UserError
@@ -58,6 +61,8 @@ class Source:
     # Files are read several times, and the user is told each thing about them once.
     topics_raised: set[str] = field(default_factory=set, compare=False, repr=False)
     detected_encodings: dict[Path, str] = field(default_factory=dict, compare=False, repr=False)
+    # While it is traced: each row that has just become an example.
+    rows_read: deque[tuple[Header, Row]] | None = field(default=None, compare=False, repr=False)
 
     def laid_out(self, column_names: Sequence[str] | None, sheet: str | None) -> "Source":
         return replace(self, column_names=column_names, sheet=sheet)
@@ -165,6 +170,18 @@ def open_files(
     description = ", ".join(text for _, text in found[:3]) + (", ..." if len(names) > 3 else "")
     header = benchmark.header if benchmark else None
     return Source(tuple(files), description, encoding, header=header, split=split)
+
+
+def folders_and_files(given: str | Sequence[str]) -> tuple[list[Path], list[Path]]:
+    """As `open_files`, for a reader that looks into folders in its own way."""
+    folders, files = [], []
+    for name in [given] if isinstance(given, str) else given:
+        for match in _resolve(name, "train")[0] if _hub_address(name) else _expand_local(name):
+            if match.is_dir():
+                folders.append(match)
+            else:
+                files += _files_in(match)
+    return list(dict.fromkeys(folders)), list(dict.fromkeys(files))
 
 
 def check_present(given: str | Sequence[str]) -> None:

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 Order = Callable[[Path], Any]
 
 _HIDDEN = (".", "~$")  # The second is Office's lock file.
+_HIDDEN_FOLDERS = (*_HIDDEN, "__", "node_modules")
 # README_en.txt and LICENSE-MIT are notes. license_requests.txt is not, and neither is a table of any name.
 _NOTES = re.compile(r"(?i:readme.*|licen[cs]e(\.\w+)*)|LICEN[CS]E[-_ ].*")
 _MOST_NAMED = 10
@@ -38,6 +39,12 @@ def expand(location: str, order: Order = natural_order) -> list[Path]:
     raise UserError(f"No file matches {location!r} (looked for {path.absolute()}).")
 
 
+def is_hidden(relative: Path) -> bool:
+    """Whether `walk` passes over the file at this place in its folder."""
+    folders = relative.parent.parts
+    return relative.name.startswith(_HIDDEN) or any(one.startswith(_HIDDEN_FOLDERS) for one in folders)
+
+
 def walk(folder: Path, order: Order = natural_order, without: Path | None = None) -> list[Path]:
     """The files at any depth that are not hidden. A folder that several links lead to is entered once."""
 
@@ -50,7 +57,7 @@ def walk(folder: Path, order: Order = natural_order, without: Path | None = None
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((*_HIDDEN, "__")))
+        folders[:] = sorted(name for name in folders if not name.startswith(_HIDDEN_FOLDERS))
         files += [Path(parent, name) for name in names if not name.startswith(_HIDDEN)]
     return sorted(files, key=order)
 

@@ -2,72 +2,127 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from filelock import FileLock
+from filelock import Timeout
 
 from bertlab.data.bm25 import Bm25
+from bertlab.data.vectors import VectorIndex, fused
+from bertlab.inference.cache.retrievers import Retrievers
 from bertlab.inference.cache.store import Passage, PassageCache
 from bertlab.runs import atomic
 from bertlab.runs.checksums import checksum_of
+from bertlab.tasks.ranking.retriever import Retriever
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 2  # Of the index. Since it is derived, one of another format is simply built again.
+T = TypeVar("T")
+
+# With their formats. Since an index is derived, one of another format is simply built again.
+_KEYWORDS, _VECTORS = "bm25-2", "vectors-1"
 _ROWS, _CHECKSUMS = "rows.npy", "checksums.json"
+
+
+class _FirstStage(NamedTuple):
+    bm25: Bm25
+    vectors: tuple[Retriever, VectorIndex] | None
+
+    def best(self, question: str, count: int) -> list[int]:
+        scores = self.bm25.scores(question)
+        if self.vectors:
+            retriever, index = self.vectors
+            return fused(scores, index, retriever.query_vector(question), count)
+        # A passage that shares no word with the question is no candidate, since any other would do as well.
+        return [number for number in self.bm25.best(question, count) if scores[number] > 0]
 
 
 class PassageList:
     """Passages that are not in a cache. Those without an id are numbered."""
 
-    def __init__(self, passages: Iterable[tuple[str | int | None, str]]) -> None:
-        self._passages = passages
+    def __init__(self, passages: Iterable[tuple[Any, ...]], retriever: Retriever | None = None) -> None:
+        self._passages, self._retriever = passages, retriever
 
     def __iter__(self) -> Iterator[Passage]:
-        return (Passage(n if own is None else own, text) for n, (own, text) in enumerate(self._passages))
+        return (Passage(n if own is None else own, *rest) for n, (own, *rest) in enumerate(self._passages))
 
     def best(self, question: str, count: int) -> list[Passage]:
-        passages, index = self._indexed
-        return [passages[number] for number in _matches(index, question, count)] if index else []
+        passages, stage = self._indexed
+        return [passages[number] for number in stage.best(question, count)] if stage else []
 
     @cached_property
-    def _indexed(self) -> tuple[list[Passage], Bm25 | None]:
-        passages = list(self)
-        return passages, Bm25.of(text for _, text in passages) if passages else None
+    def _indexed(self) -> tuple[list[Passage], _FirstStage | None]:
+        if not (passages := list(self)):
+            return [], None
+        texts, retriever = [one.text for one in passages], self._retriever
+        vectors = (retriever, VectorIndex.of(retriever.corpus_vectors(texts))) if retriever else None
+        return passages, _FirstStage(Bm25.of(texts), vectors)
 
 
-class _Index(NamedTuple):
-    bm25: Bm25
+class _Opened(NamedTuple):
+    revision: str
+    stage: _FirstStage
     rows: np.ndarray  # [passages]: where the cache has each
 
 
 class CachedPassages:
-    """Their BM25 index is kept beside the cache, and is built again when it is outdated or damaged."""
+    """Their indices are kept beside the cache, and are built again when they are outdated or damaged."""
 
-    def __init__(self, cache: PassageCache) -> None:
-        self._cache = cache
-        self._opened: tuple[Path, _Index] | None = None
+    def __init__(self, cache: PassageCache, retrievers: Retrievers) -> None:
+        self._cache, self._database, self._retrievers = cache, cache.database, retrievers
+        self._opened: _Opened | None = None
+        self._lock = threading.Lock()
 
     def __iter__(self) -> Iterator[Passage]:
         return (passage for _, passage in self._cache.by_row())
 
     def best(self, question: str, count: int) -> list[Passage]:
-        if self._cache.is_empty:
+        if (opened := self.prepare()) is None:
             return []
-        bm25, rows = self.prepare()
-        return self._cache.at_rows(rows[_matches(bm25, question, count)].tolist())
+        rows = opened.rows[opened.stage.best(question, count)].tolist()
+        return [passage for _, passage in self._cache.at_rows(rows)]
 
-    def prepare(self) -> _Index:
-        folder = self._cache.folder / f"bm25-{_FORMAT}-{self._cache.revision}"
-        if self._opened is None or self._opened[0] != folder:
-            self._opened = folder, _load(folder) or self._build(folder)
-        return self._opened[1]
+    def prepare(self) -> _Opened | None:
+        """While a writer is at work, the last indices will do: the texts come from the cache as it is."""
+        with self._lock, ExitStack() as stack:
+            self._cache.refresh()
+            if self._opened is None or self._opened.revision != self._database.revision:
+                try:
+                    stack.enter_context(self._database.writing(waits=False))
+                except Timeout:
+                    self._opened = self._opened or self._open(stores=False)
+                except OSError:  # The cache is read-only.
+                    self._opened = self._open(stores=False)
+                else:
+                    self._opened = self._open(stores=True)
+            return self._opened
 
-    def _build(self, folder: Path) -> _Index:
+    def _open(self, *, stores: bool) -> _Opened | None:
+        if not self._database.last_row:
+            return None
+        revision, record, folder = self._database.revision, self._database.about.retriever, self._cache.folder
+        retriever = self._retrievers.for_reading(record, folder)
+        if stores:
+            with suppress(OSError):
+                remove_outdated_indices(self._cache)
+        keywords = folder / f"{_KEYWORDS}-{revision}"
+        bm25, rows = _kept(keywords, _load_keywords, self._keywords, _save_keywords if stores else None)
+        if not (retriever and record):
+            return _Opened(revision, _FirstStage(bm25, None), rows)
+        vectors = _kept(
+            folder / f"{_VECTORS}-{revision}",
+            VectorIndex.load,
+            lambda: self._vectors(rows, retriever, record.key),
+            VectorIndex.save if stores else None,
+        )
+        return _Opened(revision, _FirstStage(bm25, (retriever, vectors)), rows)
+
+    def _keywords(self) -> tuple[Bm25, np.ndarray]:
         rows: list[int] = []
 
         def texts() -> Iterator[str]:
@@ -75,40 +130,57 @@ class CachedPassages:
                 rows.append(row)
                 yield passage.text
 
-        log.info("Building the BM25 index of %s.", self._cache.folder)
-        index = _Index(Bm25.of(texts()), np.array(rows, np.int64))
-        try:
-            _save(index, folder)
-        except OSError as error:  # The cache may be read-only, and the answers are right all the same.
-            log.info("It cannot be stored there (%s), so the next command builds it again.", error.strerror)
-        return index
+        log.info("Building the search index of %s.", self._cache.folder)
+        return Bm25.of(texts()), np.array(rows, np.int64)
+
+    def _vectors(self, rows: np.ndarray, retriever: Retriever, key: str) -> VectorIndex:
+        """What is damaged, or was left by a writer that stopped early, is computed."""
+        vectors, lacking = np.zeros((len(rows), retriever.probe.shape[1]), np.float16), {}
+        for row, passage in self._cache.at_rows(map(int, rows)):
+            if (vector := self._cache.vector(key, passage.text)) is None:
+                lacking[rows.searchsorted(row)] = passage.text
+            else:
+                vectors[rows.searchsorted(row)] = vector
+        if lacking:
+            vectors[list(lacking)] = retriever.corpus_vectors(list(lacking.values()))
+        return VectorIndex.of(vectors)
 
 
-def _matches(index: Bm25, question: str, count: int) -> list[int]:
-    """A passage that shares no word with the question is no candidate, since any other would do as well."""
-    scores = index.scores(question)
-    return [number for number in index.best(question, count) if scores[number] > 0]
+def remove_outdated_indices(cache: PassageCache) -> None:
+    """They have the words and vectors of passages that may be gone. For the one writer."""
+    current = {f"{kind}-{cache.database.revision}" for kind in (_KEYWORDS, _VECTORS)}
+    for pattern in ("bm25-[0-9]*-*", "vectors-[0-9]*-*"):
+        for folder in cache.folder.glob(pattern):
+            if folder.name not in current:
+                atomic.remove(folder)
+    atomic.remove_leftovers(cache.folder)
 
 
-def _save(index: _Index, folder: Path) -> None:
-    with FileLock(folder.with_name(".lock")):
-        outdated = set(folder.parent.glob("bm25-*")) - {folder}
-        with atomic.atomic_path(folder) as aside:
-            index.bm25.save(aside)
-            np.save(aside / _ROWS, index.rows)
-            atomic.write_json(aside / _CHECKSUMS, _checksums(aside))
-        for old in outdated:
-            atomic.remove(old)
-
-
-def _load(folder: Path) -> _Index | None:
-    """None unless it is there and whole."""
-    try:
+def _kept(
+    folder: Path, load: Callable[[Path], T], build: Callable[[], T], save: Callable[[T, Path], None] | None
+) -> T:
+    with suppress(OSError, ValueError):
         if json.loads((folder / _CHECKSUMS).read_bytes()) == _checksums(folder):
-            return _Index(Bm25.load(folder), np.load(folder / _ROWS, mmap_mode="r"))
-    except (OSError, ValueError):
-        pass
-    return None
+            return load(folder)
+    index = build()
+    if save:
+        try:
+            with atomic.atomic_path(folder) as aside:
+                aside.mkdir()
+                save(index, aside)
+                atomic.write_json(aside / _CHECKSUMS, _checksums(aside))
+        except OSError as error:  # The answers are right all the same.
+            log.info("It cannot be stored there (%s), so the next command builds it again.", error.strerror)
+    return index
+
+
+def _load_keywords(folder: Path) -> tuple[Bm25, np.ndarray]:
+    return Bm25.load(folder), np.load(folder / _ROWS, mmap_mode="r")
+
+
+def _save_keywords(index: tuple[Bm25, np.ndarray], folder: Path) -> None:
+    index[0].save(folder)
+    np.save(folder / _ROWS, index[1])
 
 
 def _checksums(folder: Path) -> dict[str, int]:
