@@ -119,6 +119,7 @@ class DataSettings(InputSettings):
     corpus: Annotated[Files | None, Role.DATA | Role.TABLES] = None
     queries: Annotated[Files | None, Role.DATA | Role.TABLES] = None
     run: Annotated[Files | None, Role.DATA | Role.TABLES] = None
+    retriever: Annotated[Location | None, Role.DATA | Role.TABLES] = None
     label: Annotated[str | Names | None, Role.READING | Role.TABLES]
     skip_broken: Annotated[bool, Role.TABLES]
     limit: Annotated[PositiveInt | None, Role.SAMPLING]
