@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from bertlab.data.formats.markup import DOCUMENT_SUFFIXES, Document, read_document
+from bertlab.data.formats.markup import DOCUMENT_SUFFIXES, Document
 from bertlab.data.formats.text import format_suffix
 from bertlab.data.sources.files import walk
 
@@ -66,12 +66,3 @@ def source_name(file: Path, given: Path) -> str:
 
 def documents_in(folder: Path) -> list[Path]:
     return [file for file in walk(folder) if format_suffix(file) in DOCUMENT_SUFFIXES and file.is_file()]
-
-
-def read_folder(
-    folder: Path, splitter: Splitter | None = None, encoding: str | None = None
-) -> Iterator[tuple[Path, Excerpt]]:
-    """The passages of its documents, each beside its file."""
-    for file in documents_in(folder):
-        for excerpt in (splitter or Splitter()).excerpts(read_document(file, encoding)):
-            yield file, excerpt

@@ -20,6 +20,7 @@ from bertlab.data.rows import Row
 from bertlab.data.sources.files import expand, select, walk
 from bertlab.data.sources.hub import HUB_PREFIX, SPLIT_WORDS, HubDataset, HubUnavailable, split_suggested_by
 from bertlab.errors import UserError
+from bertlab.runs.checksums import checksum_of
 
 GROUPS = ("middle", "high")  # RACE's parts, which are scored apart.
 
@@ -58,6 +59,10 @@ class Source:
     column_names: Sequence[str] | None = None  # `data.columns`.
     sheet: str | None = None
     beside: Mapping[str, "Source"] = field(default_factory=dict)  # What its rows refer to, such as a corpus.
+    documents: Mapping[Path, str] = field(
+        default_factory=dict
+    )  # Those files that are such, with their names.
+    retriever: str | None = None  # The embedding model that finds its candidates, beside BM25.
     # Files are read several times, and the user is told each thing about them once.
     topics_raised: set[str] = field(default_factory=set, compare=False, repr=False)
     detected_encodings: dict[Path, str] = field(default_factory=dict, compare=False, repr=False)
@@ -90,6 +95,10 @@ class Source:
                 while chunk := file.read(1 << 20):
                     content.update(chunk)
             digest.update(repr((format_suffix(path), group_of(path), content.hexdigest())).encode())
+        if self.documents:
+            digest.update(repr(list(self.documents.values())).encode())
+        if self.retriever:
+            digest.update(_identity_of_model(self.retriever).encode())
         for name, other in self.beside.items():
             digest.update(f"{name} {other.fingerprint()}".encode())
         return digest.hexdigest()
@@ -98,6 +107,13 @@ class Source:
         if format_suffix(path) != ".json" or first_bytes(path, 4) == PARQUET_MAGIC:
             return False
         return bool(JsonFile(TextFile(path, self.encoding)).splits(SPLIT_WORDS))
+
+
+def _identity_of_model(location: str) -> str:
+    """A Hub id, or the checksums of the weights on disk."""
+    files = walk(path) if (path := Path(location)).is_dir() else [path] if path.is_file() else []
+    weights = [file for file in files if file == path or file.suffix in (".safetensors", ".onnx", ".bin")]
+    return repr(list(map(checksum_of, weights)) or location)
 
 
 def group_of(path: Path) -> str | None:

@@ -39,6 +39,11 @@ def expand(location: str, order: Order = natural_order) -> list[Path]:
     raise UserError(f"No file matches {location!r} (looked for {path.absolute()}).")
 
 
+def normal(path: str | Path) -> Path:
+    """Absolute and without "..", but by the same links."""
+    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+
+
 def is_hidden(relative: Path) -> bool:
     """Whether `walk` passes over the file at this place in its folder."""
     folders = relative.parent.parts
@@ -64,15 +69,15 @@ def walk(folder: Path, order: Order = natural_order, without: Path | None = None
 
 def select(files: Iterable[Path], why_not: Callable[[Path], str | None]) -> tuple[list[Path], list[Path]]:
     """The files to read and the others, which the log names. `why_not` gives a reason to skip one."""
-    reasons = {file: "describes the data" if _is_note(file) else why_not(file) for file in files}
+    reasons = {file: "describes the data" if is_note(file) else why_not(file) for file in files}
     skipped = {file: reason for file, reason in reasons.items() if reason}
     if skipped:
         named = "; ".join(f"{file}, which {reason}" for file, reason in islice(skipped.items(), _MOST_NAMED))
         more = f"; and {len(skipped) - _MOST_NAMED:,} more" if len(skipped) > _MOST_NAMED else ""
-        level = logging.INFO if all(map(_is_note, skipped)) else logging.WARNING
+        level = logging.INFO if all(map(is_note, skipped)) else logging.WARNING
         log.log(level, "Skipped %s%s.", named, more)
     return [file for file in reasons if file not in skipped], list(skipped)
 
 
-def _is_note(file: Path) -> bool:
+def is_note(file: Path) -> bool:
     return _NOTES.fullmatch(file.name) is not None and format_suffix(file) not in TABLE_SUFFIXES

@@ -10,9 +10,9 @@ from itertools import count, takewhile
 from pathlib import Path
 
 from bertlab.data.rows import as_id
-from bertlab.data.sources.files import is_hidden
+from bertlab.data.sources.files import is_hidden, normal
 from bertlab.errors import UserError, counted
-from bertlab.inference.cache.inputs import Entry, File, Inputs, normal
+from bertlab.inference.cache.inputs import Entry, File, Inputs
 from bertlab.inference.cache.store import Id, Passage, PassageCache, key_of, text_digest
 
 log = logging.getLogger(__name__)

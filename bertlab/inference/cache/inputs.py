@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,7 @@ from bertlab.data.formats.markup import DOCUMENT_SUFFIXES, MARKUP_SUFFIXES, read
 from bertlab.data.formats.text import NoExamples, format_suffix
 from bertlab.data.rows import Row, is_blank
 from bertlab.data.sources import Source, folders_and_files
-from bertlab.data.sources.files import walk
+from bertlab.data.sources.files import normal, walk
 from bertlab.errors import UserError, counted
 from bertlab.inference.cache.store import Id
 
@@ -143,10 +142,6 @@ class InputReader:
         # Parquet has dates and decimals, and JSON from Python may have NaN at any depth, or half a character.
         strict = json.loads(json.dumps(details, default=str), parse_constant=lambda _: None)
         return json.dumps(strict, ensure_ascii=False).encode(errors="replace").decode() if details else None
-
-
-def normal(path: str | Path) -> Path:
-    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (it follows no link)
 
 
 def check_ids(entries: Iterable[Entry], holder: str) -> None:

@@ -3,16 +3,23 @@
 import heapq
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from bertlab.config.schema import as_list
 from bertlab.data.columns import ID_NAMES, Header, Table
+from bertlab.data.documents import Splitter, documents_in, source_name
+from bertlab.data.formats import TABLE_SUFFIXES
 from bertlab.data.formats.csv import DELIMITERS, first_lines, read_delimited
+from bertlab.data.formats.markup import MARKUP_SUFFIXES, read_document
 from bertlab.data.formats.table import HeaderHints, is_empty
 from bertlab.data.formats.text import TextFile, format_suffix
 from bertlab.data.reader import Layout, Parser, SplitReader
 from bertlab.data.rows import BrokenRow, Row, as_id, as_integer, as_number, one_text_per_id, shown
+from bertlab.data.sources import Source, folders_and_files, open_files
+from bertlab.data.sources.files import is_note, normal, walk
 from bertlab.errors import UserError
 
 Id = str | int
@@ -46,6 +53,20 @@ def beir_part(judgements: Path, name: str) -> Path | None:
     return next(filter(Path.is_file, files), None)
 
 
+def open_corpus(given: str | Sequence[str], encoding: str | None = None) -> Source:
+    """As `open_files`, but Markdown and HTML are documents, as is all text in a folder mainly of such."""
+    folders, files = folders_and_files(given)
+    inside = [file for folder in folders for file in walk(folder) if not is_note(file)]
+    kinds = Counter(map(format_suffix, (*files, *inside)))
+    if sum(kinds[one] for one in MARKUP_SUFFIXES) <= sum(kinds[one] for one in TABLE_SUFFIXES):
+        return open_files(given, encoding=encoding)
+    found = {file: folder for folder in map(normal, folders) for file in documents_in(folder)}
+    found |= {file: file for file in map(normal, files) if format_suffix(file) in MARKUP_SUFFIXES}
+    names = {file: source_name(file, start) for file, start in found.items()}
+    tables = [file for file in files if normal(file) not in found]
+    return Source((*found, *tables), ", ".join(as_list(given)), encoding, documents=names)
+
+
 def read_queries(reader: SplitReader) -> Iterator[tuple[Id, str]]:
     """Each query's id and text, from a table or from plain lines."""
     names, unique = (*QUERY_NAMES, "text"), one_text_per_id()
@@ -61,7 +82,10 @@ def read_queries(reader: SplitReader) -> Iterator[tuple[Id, str]]:
 
 def read_corpus(reader: SplitReader) -> Iterator[tuple[Id | None, str]]:
     """Each passage's id, if it has one, and its text. A title goes before it, unless a column is named."""
-    unique = one_text_per_id()
+    source, unique = reader.source, one_text_per_id()
+    for file, name in source.documents.items():
+        for number, excerpt in enumerate(Splitter().excerpts(read_document(file, source.encoding)), start=1):
+            yield f"{name}#{number}", excerpt.text
 
     def parser_for(header: Header) -> Parser[tuple[Id | None, str]]:
         column = _text_column(header, reader, PASSAGE_NAMES, "passage")
@@ -77,7 +101,10 @@ def read_corpus(reader: SplitReader) -> Iterator[tuple[Id | None, str]]:
 
     names = (*PASSAGE_NAMES, *PASSAGE_ID_NAMES, *DOCUMENT_ID_NAMES, "title")
     layout = Layout(names, plain_columns=("text",), own_format=ids_and_texts)
-    return replace(reader, labelled=False).parse(layout, parser_for)
+    if tables := tuple(file for file in source.files if file not in source.documents):
+        yield from replace(reader, source=replace(source, files=tables), labelled=False).parse(
+            layout, parser_for
+        )
 
 
 def read_run(reader: SplitReader, depth: int) -> dict[Id, list[Id]]:
