@@ -5,13 +5,14 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bertlab.data.bm25 import Bm25
 from bertlab.data.columns import Columns
 from bertlab.data.reader import SplitReader
 from bertlab.data.rows import BrokenRow
 from bertlab.data.sources import Source
+from bertlab.data.vectors import VectorIndex, fused
 from bertlab.errors import UserError
 from bertlab.tasks.ranking.collection import (
     Id,
@@ -20,6 +21,9 @@ from bertlab.tasks.ranking.collection import (
     read_run,
 )
 from bertlab.tasks.ranking.judgements import Mention, Query, read_judgements
+
+if TYPE_CHECKING:
+    from bertlab.tasks.ranking.retriever import Retriever
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +60,16 @@ def read_rankings(reader: SplitReader, depth: int) -> Iterator[RankExample]:
     if "run" in beside:  # With one more, in case a query is among its own hits.
         lines = SplitReader(beside["run"], Columns(), reader.labelled, reader.skip_broken, reader.notes)
         run = read_run(lines, depth + 1)
-    corpus = _Corpus(beside.get("corpus"), queries, needs_id=_is_by_ids(reader, queries))
+    corpus = _Corpus(
+        beside.get("corpus"), queries, reader.source.retriever, needs_id=_is_by_ids(reader, queries)
+    )
     if corpus.is_given and not _reads_corpus(reader, queries):
         lists = f"{reader.source.description} lists each query's candidates"
         reader.inform("corpus", f"{lists}, so it takes none from data.corpus.")
+    if reader.source.retriever and not _reads_corpus(reader, queries):
+        reader.warn(
+            "retriever", f"{reader.source.description} lists its candidates, so retriever= finds none."
+        )
     for number, query in enumerate(queries):
         query.id = number if query.id is None else query.id
     _count_absent_passages(reader, queries, corpus)
@@ -149,8 +159,10 @@ class _BrokenMention(BrokenRow):
 class _Corpus:
     """The passages of `data.corpus`, and those that only the ranking file has."""
 
-    def __init__(self, source: Source | None, queries: Sequence[Query], *, needs_id: bool) -> None:
-        self.is_given, self._queries = source is not None, queries
+    def __init__(
+        self, source: Source | None, queries: Sequence[Query], retriever: str | None, *, needs_id: bool
+    ) -> None:
+        self.is_given, self._queries, self._retriever = source is not None, queries, retriever
         self.texts: dict[Any, str] = {}
         passages = read_corpus(SplitReader(source, needs_id=needs_id)) if source else ()
         for number, (own, text) in enumerate(passages):
@@ -172,7 +184,13 @@ class _Corpus:
 
     def best(self, query: str, count: int) -> list[Id]:
         ids, index = self._index
-        return [ids[number] for number in index.best(query, count)]
+        if self._retriever is None:
+            return [ids[number] for number in index.best(query, count)]
+        retriever, vectors = self._vectors
+        return [
+            ids[number]
+            for number in fused(index.scores(query), vectors, retriever.query_vector(query), count)
+        ]
 
     def in_bm25_order(self, query: str, ids: Iterable[Id]) -> list[Id]:
         scores = self._index[1].scores(query)
@@ -193,6 +211,13 @@ class _Corpus:
         if not self._ids_by_text:
             raise UserError(f"{self._queries[0].where}: the query has no passages. Give data.corpus=FILE.")
         return list(self.texts), Bm25.of(self.texts.values())
+
+    @cached_property
+    def _vectors(self) -> tuple["Retriever", VectorIndex]:
+        from bertlab.tasks.ranking.retriever import Retriever  # It builds on the tasks that read with this.
+
+        retriever = Retriever(str(self._retriever))
+        return retriever, retriever.index_of([self.texts[own] for own in self._index[0]])
 
     @cached_property
     def _numbers(self) -> dict[Id, int]:

@@ -29,7 +29,7 @@ from bertlab.models.kinds import HeadKind
 from bertlab.runs.scores import excerpt
 from bertlab.tasks.base import EXCLUDED, RankingKey, TextTask, passage_key, with_outputs, without_label
 from bertlab.tasks.metrics import defined
-from bertlab.tasks.ranking.collection import beir_judgements, beir_part, read_corpus
+from bertlab.tasks.ranking.collection import beir_judgements, beir_part, open_corpus, read_corpus
 from bertlab.tasks.ranking.metrics import METRICS, best_first, measures, run_lines
 from bertlab.tasks.ranking.reader import Candidate, RankExample, read_rankings, unread_keys
 from bertlab.tasks.ranking.sampler import CandidateLists
@@ -81,8 +81,14 @@ class Rank(TextTask):
             raise UserError(f"{given} has no qrels/{split}.tsv. Give data.{split} the file of judgements.")
         source = locate_split(self, split, data.but(**{split: str(file)}) if file else data)
         parts = {key: getattr(data, key) or beir_part(source.files[0], key) for key in COLLECTION_KEYS}
-        beside = {key: open_files(files, encoding=data.encoding) for key, files in parts.items() if files}
-        return replace(source, beside=beside)
+        beside = {
+            key: (open_corpus if key == "corpus" else open_files)(files, encoding=data.encoding)
+            for key, files in parts.items()
+            if files
+        }
+        if data.retriever and data.run:
+            raise UserError("data.run is a first stage's result, and retriever= would make one. Give either.")
+        return replace(source, beside=beside, retriever=data.retriever)
 
     def set_up(self, settings: TrainSettings, seen: np.ndarray) -> TrainingSetup:
         if not settings.resume:  # An older run may have such a key, and must go on.
