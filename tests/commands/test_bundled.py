@@ -1,5 +1,6 @@
 """The short way to a config, against Hydra's own."""
 
+import os
 import shutil
 from dataclasses import replace
 
@@ -47,6 +48,12 @@ def test_an_edit_of_the_bundled_files_counts_at_once(tmp_path, monkeypatch):
     for seed in (1, 2):
         (copy / "own.yaml").write_text(f"seed: {seed}")
         assert bundled.compose_bundled(application, []).seed == seed
+
+
+def test_an_edit_of_a_users_file_counts_even_at_the_same_size_and_time(save, tmp_path):
+    for seed in (1, 2):
+        os.utime(save("experiment/own.yaml", f"# @package _global_\nseed: {seed}"), (0, 0))
+        assert Request("train", TrainSettings, ("experiment=own",), (tmp_path,)).compose()["seed"] == seed
 
 
 def test_an_option_in_hydras_store_is_no_plain_value(monkeypatch):
