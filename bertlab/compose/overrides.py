@@ -134,6 +134,8 @@ def read_override(
 
 def _prefix_and_key(prefix: str, key: str, schema: type[Settings]) -> tuple[str, str]:
     aliases = _PREPARE_ALIASES if "text_column" in schema.model_fields else _ALIASES
+    if key in ("retriever", "task.retriever") and "task" in schema.model_fields:  # As `index` spells it.
+        return "", "data.retriever"
     if key in aliases:
         return "", aliases[key]
     return "++" if key.startswith(_OPEN_NODES) and prefix != "~" else prefix, key
