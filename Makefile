@@ -5,7 +5,8 @@ INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # What the Dockerfile installs: enough to predict from an export and to serve it.
 SERVING := bm25s chardet fastapi filelock httptools hydra-core numpy onnxruntime prometheus-client pydantic \
-	pystemmer python-calamine pyyaml rich safetensors tokenizers tqdm uvicorn uvloop
+	pystemmer python-calamine pyyaml rich safetensors selectolax semantic-text-splitter tokenizers tqdm usearch \
+	uvicorn uvloop
 
 .PHONY: demo test test-all test-image lint docs site lock serve-lock
 
