@@ -27,6 +27,7 @@ nav:
       - models.md
       - migrating.md
   - Search:
+      - search.md
       - distillation.md
       - ranking.md
       - embeddings.md
