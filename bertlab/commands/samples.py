@@ -13,15 +13,17 @@ class SamplesSettings(Settings):
 
 
 def run(settings: SamplesSettings) -> None:
-    files = sorted((SAMPLES / "helpdesk").iterdir())
-    copies = {file: Path(settings.out, file.name) for file in files}
+    root = SAMPLES / "helpdesk"
+    files = [file for file in root.rglob("*") if file.is_file()]
+    copies = {file: Path(settings.out, file.relative_to(root)) for file in files}
     if all(copy.is_file() and filecmp.cmp(file, copy, shallow=False) for file, copy in copies.items()):
         print(f"{settings.out} already has the samples.")
         return
     with new_folder(settings.out) as folder:
         for file in files:
-            shutil.copyfile(file, folder / file.name)
-    print(f"Wrote {', '.join(file.name for file in files)} to {settings.out}")
+            (copy := folder / file.relative_to(root)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+    print(f"Wrote {', '.join(sorted(one.name for one in root.iterdir()))} to {settings.out}")
 
 
 COMMAND = Command(SamplesSettings, run, examples=["", "out=tutorial"])
