@@ -85,7 +85,9 @@ def _answer_line(answer: dict[str, Any]) -> str:
     passage = " ".join((f"{lead}: {body}" if is_headed else answer["passage"]).split())
     ending = "..." * (len(passage) > _SHOWN_CHARACTERS)
     mark = " (truncated)" if answer["truncated"] else ""
-    return printable(f"{found}{mark}  [{answer['id']}] {passage[:_SHOWN_CHARACTERS]}{ending}")
+    source = answer["source"]
+    place = f"{source} " if source and not str(answer["id"]).startswith(source) else ""
+    return printable(f"{found}{mark}  {place}[{answer['id']}] {passage[:_SHOWN_CHARACTERS]}{ending}")
 
 
 COMMAND = Command(

@@ -230,9 +230,10 @@ class Indexer:
 
 def report(cache: PassageCache, gained: int, lost: int) -> None:
     about = cache.database.about
+    change = f"Added {counted(gained, 'passage')}" + (f" and removed {lost:,}" if lost else "")
     log.info(
-        "Added %s%s. The cache holds %s%s%s: %.1f MB.",
-        counted(gained, "passage"), f" and removed {lost:,}" if lost else "", f"{len(cache):,}",
+        "%s. The cache holds %s%s%s: %.1f MB.",
+        f"Removed {counted(lost, 'passage')}" if lost and not gained else change, f"{len(cache):,}",
         f" in {about.dtype}" if about.model else "", ", with vectors" if about.retriever else "",
         cache.size_in_bytes / 1e6,
     )  # fmt: skip

@@ -75,6 +75,8 @@ class InputReader:
 
     def _read_folder(self, folder: Path, cache: Path | None, inputs: Inputs) -> None:
         """One file that cannot be read should not keep thousands from being indexed."""
+        if cache and cache.resolve() == folder.resolve():
+            raise UserError(f"{folder} cannot be both the input and the cache. Choose another out=FOLDER.")
         found = walk(folder, without=cache and cache.resolve())
         inputs.folders[folder] = set(found)
         known = [path for path in found if format_suffix(path) in (*DOCUMENT_SUFFIXES, *TABLE_SUFFIXES)]

@@ -15,7 +15,7 @@ from filelock import Timeout
 from bertlab.data.bm25 import Bm25
 from bertlab.data.vectors import VectorIndex, fused
 from bertlab.inference.cache.retrievers import Retrievers
-from bertlab.inference.cache.store import Passage, PassageCache
+from bertlab.inference.cache.store import FILE_NAME, Passage, PassageCache
 from bertlab.runs import atomic
 from bertlab.runs.checksums import checksum_of
 from bertlab.tasks.ranking.retriever import Retriever
@@ -27,6 +27,7 @@ T = TypeVar("T")
 # With their formats. Since an index is derived, one of another format is simply built again.
 _KEYWORDS, _VECTORS = "bm25-2", "vectors-1"
 _ROWS, _CHECKSUMS = "rows.npy", "checksums.json"
+_QUICKLY_BUILT = 10_000  # Passages.
 
 
 class _FirstStage(NamedTuple):
@@ -130,7 +131,8 @@ class CachedPassages:
                 rows.append(row)
                 yield passage.text
 
-        log.info("Building the search index of %s.", self._cache.folder)
+        if self._database.last_row > _QUICKLY_BUILT:
+            log.info("Building the search index of %s.", self._cache.folder)
         return Bm25.of(texts()), np.array(rows, np.int64)
 
     def _vectors(self, rows: np.ndarray, retriever: Retriever, key: str) -> VectorIndex:
@@ -149,11 +151,11 @@ class CachedPassages:
 def remove_outdated_indices(cache: PassageCache) -> None:
     """They have the words and vectors of passages that may be gone. For the one writer."""
     current = {f"{kind}-{cache.database.revision}" for kind in (_KEYWORDS, _VECTORS)}
-    for pattern in ("bm25-[0-9]*-*", "vectors-[0-9]*-*"):
-        for folder in cache.folder.glob(pattern):
-            if folder.name not in current:
-                atomic.remove(folder)
-    atomic.remove_leftovers(cache.folder)
+    # The folder may be shared with other things. A killed writer leaves the second kind.
+    for name in ("bm25-[0-9]*-*", "vectors-[0-9]*-*", FILE_NAME):
+        for path in (*cache.folder.glob(name), *cache.folder.glob(f".{name}.*.partial*")):
+            if path.name not in (*current, FILE_NAME):
+                atomic.remove(path)
 
 
 def _kept(
@@ -170,7 +172,7 @@ def _kept(
                 save(index, aside)
                 atomic.write_json(aside / _CHECKSUMS, _checksums(aside))
         except OSError as error:  # The answers are right all the same.
-            log.info("It cannot be stored there (%s), so the next command builds it again.", error.strerror)
+            log.info("Cannot store %s (%s), so the next command builds it again.", folder, error.strerror)
     return index
 
 
