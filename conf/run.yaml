@@ -14,6 +14,7 @@ data:
   skip_broken: false # skip and count broken train and dev rows instead of stopping
   limit: null        # use only the first N examples of each split
   train_size: null   # a seeded subsample of train, as a count or a share
+  dev_size: null     # score only this many examples of dev, drawn alike for every model
   dev_share: null    # the share of train that becomes dev when there is no dev file; default: 0.1
   holdout: null      # a share of train that selects the weights, so that dev is only scored once
   group: null        # a column, such as the customer, whose rows stay on one side of each held-out split

@@ -26,6 +26,7 @@ SUMMARIES = {
     "embed": "write sentence and token vectors",
     "convert": "turn a Paddle, NVIDIA or training checkpoint into a transformers folder",
     "export": "write a model as ONNX graphs for serving",
+    "compress": "find the fastest model that keeps a share of the score",
     "benchmark": "measure throughput, latency, FLOPs and memory",
     "compare": "put runs side by side",
     "submission": "gather GLUE test predictions into the benchmark's zip",

@@ -33,9 +33,13 @@ class ExportSettings(Settings):
     data: GateData = GateData()
 
 
-def run(settings: ExportSettings) -> None:
+def check_exporters() -> None:
     if absent := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
         raise UserError(f"Export needs {', '.join(absent)}. Install the extra: pip install 'bertlab[export]'")
+
+
+def run(settings: ExportSettings) -> None:
+    check_exporters()
     given = settings.data.model_dump(exclude_none=True)
     if "max_length" in given:
         raise UserError(
@@ -69,18 +73,20 @@ def _gate(settings: ExportSettings, given: dict[str, Any]) -> "Gate":
         "seed": 0,
         "workers": 0,
     }
-    history, run = History(), run_of(settings.checkpoint)
+    history, run, unlabelled = History(), run_of(settings.checkpoint), None
     if "train" in given:
         data["dev_share"] = 0.5
     elif run is not None:
-        history, data = History.read(run) or history, data | stored_config(run).get("data", {})
+        history, stored = History.read(run) or history, stored_config(run)
+        data, unlabelled = data | stored.get("data", {}), stored.get("distill", {}).get("unlabelled")
         if data["dir"] and not Path(data["dir"]).exists():  # The run was moved here from another machine.
             data["dir"] = None
     if data["out_of_fold"]:  # The run's dev split is its train split.
         data |= {"out_of_fold": None, "dev_share": 0.5}
     if "dev" in given:
         data |= dict.fromkeys(["folds", "fold", "dev_share"])
-    return Gate(validate(DataSettings, data | given), settings.keep, history.inherited, "train" in given)
+    own = validate(DataSettings, data | given)
+    return Gate(own, settings.keep, history.inherited, "train" in given, unlabelled)
 
 
 COMMAND = Command(

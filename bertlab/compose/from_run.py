@@ -51,13 +51,14 @@ def inherited(
     return config
 
 
-def run_of(location: str) -> RunFolder | None:
+def run_of(location: str, *, or_compression: bool = False) -> RunFolder | None:
     """The training run that a path is, or whose model, snapshot or checkpoint it is."""
+    others = (None, "eval") if or_compression else (None, "eval", "compress")
     path = Path(location).expanduser().absolute()
     candidates = [RunFolder(folder) for folder in (path, *path.parents[:2])]
     for run in candidates if path.exists() else []:
         is_own = path in (run.path, run.model) or path.parent in (run.snapshot(0).parent, run.checkpoints)
-        if is_own and run.command() not in (None, "eval"):
+        if is_own and run.command() not in others:
             return run
     return None
 
@@ -121,7 +122,7 @@ def run_to_repeat(request: Request) -> RunFolder | None:
         return None
     if (maker := run.command()) is None or request.config_name not in (None, "config", "config.yaml"):
         raise UserError(f"{run.path} is a run, but that config is not as a run writes it, so it is not used.")
-    if (maker == "eval") != (request.command == "eval"):
+    if maker != request.command and {maker, request.command} & {"eval", "compress"}:
         raise UserError(f"`bertlab {maker}` made {run.path}, so only that command can repeat it.")
     return run
 
@@ -146,7 +147,43 @@ def evaluation_config(request: Request) -> dict[str, Any]:
         request = request.followed_by("split=test")
     if earlier := run_to_repeat(request):
         return repeated_config(request, earlier)
-    run = run_of(str(request.value("checkpoint"))) if "checkpoint" in given else None
+    return _with_task_of_checkpoint(request)
+
+
+def compression_config(request: Request) -> dict[str, Any]:
+    """As for `eval`. A compression that has begun in `out` goes on, if the command is the same."""
+    if earlier := run_to_repeat(request):
+        return repeated_config(request, earlier)
+    if (resume := request.value("resume")) in (None, "auto"):
+        config = with_run_dir(request, _with_task_of_checkpoint(request, replaces_data=True)) | {
+            "resume": None
+        }
+        run = RunFolder(folder_at(config["out"])) if config["out"] and not config["overwrite"] else None
+        if not (run and run.compression_file.is_file() and (resume or run.status() != "finished")):
+            return config
+        requested = migrate_config(read_json(run.request_file))
+    else:
+        if not (run := run_at(str(resume))).compression_file.is_file():
+            raise UserError(f"resume={resume} is not the folder of a compression that has begun.")
+        if "out" in request.given:
+            raise UserError(
+                "A resumed run stays in its own folder. Leave out out=, or move the folder first."
+            )
+        requested = migrate_config(read_json(run.request_file))
+        config = inherited(request, run, request.compose([]), requested, request.overrides)
+    old, new = (validate(request.schema, one).model_dump(mode="json") for one in (requested, config))
+    if refused := differences(old, new, keys_with(request.schema, NOT_LEARNT | Role.DATA)):
+        raise UserError(
+            f"{run.path} holds a compression with other settings:{''.join([*refused.values()][:8])}\n"
+            "Resume without them, choose another out=, or add overwrite=true."
+        )
+    return config | {"out": None, "resume": str(run.path)}
+
+
+def _with_task_of_checkpoint(request: Request, *, replaces_data: bool = False) -> dict[str, Any]:
+    """With `replaces_data`, a given data.train stands for all of the run's data, and need not be like it."""
+    given = request.given.keys()
+    run = run_of(str(request.value("checkpoint")), or_compression=True) if "checkpoint" in given else None
     stored = stored_config(run) if run else {}
     if run is None or "task" not in stored or request.value("task") not in (None, stored["task"]["name"]):
         return request.compose()
@@ -158,9 +195,9 @@ def evaluation_config(request: Request) -> dict[str, Any]:
         and base["task"].get("name") not in (None, stored["task"]["name"])
     ):
         return request.compose()  # A recipe has chosen another task.
-    data = stored["data"] | {"train_size": None}
-    if base["split"] not in ("dev", "holdout") or given & {"data.dev", "data.dir"}:
-        data["limit"] = None  # It was meant for the splits of training.
+    taken = {"task": stored["task"], "data": (data := stored["data"] | {"train_size": None})}
+    if base.get("split", "dev") not in ("dev", "holdout") or given & {"data.dev", "data.dir"}:
+        data["limit"] = data["dev_size"] = None  # They were meant for the splits of training.
     if "data.dev" in given:
         data |= dict.fromkeys(["folds", "fold"])
     if "data.dir" in given:
@@ -169,7 +206,12 @@ def evaluation_config(request: Request) -> dict[str, Any]:
         data |= dict.fromkeys(["train", "dev", "test", "dir"])
     elif data["dir"] and not Path(data["dir"]).exists():  # The run was moved here from another machine.
         data["dir"] = None
-    return inherited(request, run, base, {"task": stored["task"], "data": data}, own)
+    if replaces_data and "data.train" in given:
+        taken = {"task": stored["task"] | {"source": None, "bundled": False}}
+    elif replaces_data:
+        data |= dict.fromkeys(["dev_size", *["dev_share"] * ("data.dev" in given)])
+        taken["distill"] = {"unlabelled": base["distill"]["unlabelled"] or stored["distill"]["unlabelled"]}
+    return inherited(request, run, base, taken, own)
 
 
 def _with_keys_of_recipes(request: Request) -> Request:
@@ -193,6 +235,8 @@ def _run_to_resume(request: Request, location: str) -> RunFolder:
         raise UserError(f"resume={location} is not a run folder: it has no config.yaml.")
     if (maker := run.command()) in (None, "eval"):
         raise UserError(f"{run.path} is not a training run, so there is nothing to resume.")
+    if maker == "compress":
+        raise UserError(f"{run.path} is a compression. Continue it with: bertlab compress resume={location}")
     if (maker == "benchmark") != (request.command == "benchmark"):
         raise UserError(f"Another command made {run.path}. To start from its model, use model.pretrained=.")
     return run

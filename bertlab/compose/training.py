@@ -66,7 +66,7 @@ def _asks_only_for_fewer_layers(request: Request, config: Mapping[str, Any]) -> 
     """Without a teacher, separating is all that a distillation does."""
     distill = config["distill"]
     return bool(
-        config["model"]["num_hidden_layers"]
+        (config["model"]["num_hidden_layers"] or distill["start"] == "pruned")
         and "distill.sep_layers" not in request.given
         and all(distill.get(key) is None for key in ("sep_layers", "positions", "joint_lr_scale"))
         and distill["join"] == "auto"
@@ -153,8 +153,9 @@ def _with_teachers_task(request: Request, config: dict[str, Any], teacher: str) 
 
 def _with_teachers_model(request: Request, config: dict[str, Any], teacher: str) -> dict[str, Any]:
     """A student for which no model is chosen has its teacher's architecture and rate."""
-    if (run := from_run.run_of(teacher)) is None:
-        if config["distill"]["start"] in (None, "teacher"):
+    start, run = config["distill"]["start"], from_run.run_of(teacher)
+    if run is None:
+        if start in (None, "teacher", "pruned"):
             config["model"]["pretrained"] = teacher
         return config
     stored = from_run.stored_config(run)
@@ -164,4 +165,6 @@ def _with_teachers_model(request: Request, config: dict[str, Any], teacher: str)
     for key in ("name", "base", "pretrained", "config", "tokenizer", *unset):
         if f"model.{key}" not in request.given:
             config["model"][key] = stored["model"].get(key)
+    if start == "pruned":
+        config["model"] |= {"pretrained": teacher, "config": None, "tokenizer": None}
     return config

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bertlab.config.schema import Settings, flatten, merge
-from bertlab.config.settings import BenchmarkSettings, EvalSettings, TrainSettings
+from bertlab.config.settings import BenchmarkSettings, CompressSettings, EvalSettings, TrainSettings
 
 # Today's defaults that an earlier release did not have. Its runs and sweeps go on with what they began with.
 CHANGED_DEFAULTS = {
@@ -25,10 +25,13 @@ def migrate_config(stored: Mapping[str, Any]) -> dict[str, Any]:
     Such a key takes the default of its field, which is what runs did before there was a key. The default
     in `conf/` is for new runs, and may be another.
     """
-    schema = BenchmarkSettings if "mode" in stored else TrainSettings if "lr" in stored else EvalSettings
+    marks = {"mode": BenchmarkSettings, "lr": TrainSettings, "time_budget": CompressSettings}
+    schema = next((own for key, own in marks.items() if key in stored), EvalSettings)
     config, flat = merge(_field_defaults(schema), stored), flatten(stored)
     distils = any(value is not None for key, value in flat.items() if key.startswith("distill."))
-    if distils and "distill.join" not in flat:  # The first release had no other join.
+    if (
+        distils and schema is not CompressSettings and "distill.join" not in flat
+    ):  # The first release had no other join.
         config["distill"]["join"] = "plain"
     return config
 

@@ -51,8 +51,14 @@ def _checked_duration(text: str) -> str:
     return text
 
 
+Duration = Annotated[str, AfterValidator(_checked_duration)]
+
 _USUAL_HOLDOUT, _USUAL_EPOCHS = 0.1, 3
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def seconds_in(duration: str) -> float:
+    return float(duration[:-1]) * _SECONDS[duration[-1]]
 
 
 def model_label(name: T, base: T | None, origin: T | None) -> T:
@@ -124,6 +130,7 @@ class DataSettings(InputSettings):
     skip_broken: Annotated[bool, Role.TABLES]
     limit: Annotated[PositiveInt | None, Role.SAMPLING]
     train_size: Annotated[CountOrShare | None, Role.SAMPLING | Role.TABLES]
+    dev_size: Annotated[PositiveInt | None, Role.SAMPLING | Role.TABLES] = None
     dev_share: Annotated[Share | None, Role.SAMPLING | Role.TABLES]
     holdout: Annotated[Share | None, Role.SAMPLING | Role.TABLES]
     group: Annotated[str | None, Role.SAMPLING | Role.TABLES] = None
@@ -169,7 +176,7 @@ class DistillSettings(Settings):
     positions: Literal["restart", "offset"] | None
     teacher: Annotated[Location | None, Role.MODEL]
     teachers_dir: Annotated[Location | None, Role.PLACEMENT]
-    start: Literal["teacher", "pretrained", "upper"] | None
+    start: Literal["teacher", "pretrained", "upper", "pruned"] | None
     join: Literal["auto", "plain", "match"] | None = None
     epochs: PositiveInt | PositiveFloat | None = None
     lr: NonNegativeFloat | None = None
@@ -177,6 +184,7 @@ class DistillSettings(Settings):
     keep: PositiveFloat | None = None
     unlabelled: Annotated[Files | None, Role.DATA] = None
     losses: dict[str, dict[str, Any] | None] | None = None
+    labeller: Annotated[Location | None, Role.MODEL] = None
 
     @property
     def requested(self) -> bool:
@@ -328,7 +336,7 @@ class TrainSettings(RunSettings):
     epochs: PositiveInt | PositiveFloat | Literal["auto"]
     fit_head: bool = False
     max_steps: PositiveInt | None
-    time_budget: Annotated[str, AfterValidator(_checked_duration)] | None
+    time_budget: Duration | None
     batch_tokens: PositiveInt | None
     seed: Seed
     micro_batch_size: Annotated[PositiveInt | Literal["auto"] | None, Role.PLACEMENT]
@@ -352,12 +360,14 @@ class TrainSettings(RunSettings):
 
     @property
     def budget_seconds(self) -> float | None:
-        return float(self.time_budget[:-1]) * _SECONDS[self.time_budget[-1]] if self.time_budget else None
+        return seconds_in(self.time_budget) if self.time_budget else None
 
     def with_selection(self) -> Self:
         """A fold is only scored. Its last weights are taken, unless a holdout chooses or is needed to."""
         data = self.data
-        has_own_dev = data.dev or data.dev_share or data.holdout or data.folds or data.train_size
+        has_own_dev = (
+            data.dev or data.dev_share or data.holdout or data.folds or data.train_size or data.dev_size
+        )
         follows_dev = self.select == "best" or self.patience or self.validate_every or self.callbacks
         if has_own_dev or follows_dev or self.time_budget or not self.fit_head:
             data = data.but(out_of_fold=None)
@@ -411,6 +421,35 @@ class EvalSettings(RunSettings):
     task: dict[str, Any] | None
     split: str
     micro_batch_size: PositiveInt | None
+
+
+class FurtherInputs(Settings):
+    unlabelled: Annotated[Files | None, Role.DATA]
+
+
+class CompressSettings(RunSettings):
+    checkpoint: Annotated[Location, Role.MODEL]
+    task: dict[str, Any] | None
+    model: ModelSettings
+    distill: FurtherInputs
+    keep: Annotated[float, Field(gt=0, le=1)]
+    time_budget: Annotated[Duration, Role.PLACEMENT]
+    cache: bool | None
+    seed: Seed
+    resume: Annotated[Location | None, Role.FOLDER]
+
+    @property
+    def budget_seconds(self) -> float:
+        return seconds_in(self.time_budget)
+
+    @model_validator(mode="after")
+    def _suits_a_search(self) -> Self:
+        if self.devices != 1 or self.nodes != 1:
+            raise ValueError("compress runs in one process. Leave out devices and nodes.")
+        if self.data.dev_size or self.model.sizes:
+            key = "data.dev_size" if self.data.dev_size else f"model.{min(self.model.sizes)}"
+            raise ValueError(f"compress chooses {key} itself. Leave it out.")
+        return self
 
 
 class LoadSettings(Settings):

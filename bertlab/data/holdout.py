@@ -63,6 +63,14 @@ class Split:
             return self
         return self.subset(np.isin(np.arange(total), np.arange(count) * total // count), self.name)
 
+    def drawn(self, start: int, stop: int, *, by_passage: bool) -> "Split":
+        """These places of an order that hashes give, so all models share it and equal texts stay close."""
+        places = np.argsort(self.rows.keys if by_passage else self.texts, kind="stable").argsort()
+        if (is_drawn := (start <= places) & (places < stop)).all():
+            return self
+        drawn = self.subset(is_drawn, self.name)
+        return replace(drawn, held_out_as=self.held_out_as, folds_as=self.folds_as)
+
     def first(self, count: int | None) -> "Split":
         if count is None or count >= self.example_count:
             return self

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -55,9 +54,9 @@ class Distillation(Criterion):
     ) -> None:
         super().__init__(task)
         self.weights = weights
-        self.is_taught_ahead = False  # Whether each batch brings the teacher's logits with it.
         # Inside a list the teacher is no submodule, so train(), DDP, the optimizer and checkpoints miss it.
         self._teacher = [] if teacher is None else [teacher.eval().requires_grad_(False)]
+        self._stand_in: list[nn.Module] = []
         self._weights = {"logit": weights.alpha, "state": weights.beta}
         self._weights |= {name: one.weight for name, one in own.items()}
         self._teacher_layers: Sequence[int] = ()  # Those whose states are kept.
@@ -84,9 +83,13 @@ class Distillation(Criterion):
         for loss in self._own.values():
             loss.setup(own, taught)
 
+    def take_logits_from(self, stand_in: nn.Module) -> None:
+        """In place of the teacher, whose states no term may read."""
+        self._stand_in = [stand_in]
+
     @property
     def networks(self) -> Sequence[Network]:
-        return self._teacher if self.keep_states or (self.weights.alpha and not self.is_taught_ahead) else ()
+        return self._teacher if self.keep_states or (self.weights.alpha and not self._stand_in) else ()
 
     def weight(self, term: str) -> float:
         return self._weights.get(term, self.weights.gamma * super().weight(term))
@@ -102,12 +105,13 @@ class Distillation(Criterion):
     def forward(self, output: Output, batch: Any) -> Mapping[str, Tensor]:
         terms = self._label_terms(output, batch)
         alpha, beta, _, temperature = self.weights
-        if self.networks:
-            with torch.no_grad():
+        with torch.no_grad():
+            if self._stand_in:
+                taught = self._stand_in[0](batch.inputs)
+            elif self.networks:
                 taught = self._teacher[0](batch.inputs, self._teacher_layers)
         if alpha:
-            logits = batch.teacher_logits if self.is_taught_ahead else taught.logits
-            terms["logit"] = self.task.imitation_loss(output.logits, logits, batch, temperature)
+            terms["logit"] = self.task.imitation_loss(output.logits, taught.logits, batch, temperature)
         if beta:
             targets = [taught.states[self._teacher_layers.index(layer)] for layer in self._counterparts]
             layers = zip(self.projections, output.states, targets, strict=True)
@@ -140,15 +144,6 @@ class Distillation(Criterion):
         if (part := self.labelled_part(output.logits, batch)) is None:  # Every pass must have every term.
             return {term: 0 * total for term, total in super().forward(output, batch).items()}
         return dict(super().forward(output._replace(logits=part[0]), part[1]))
-
-
-class RowLogits:
-    """In an evaluator's place for a task: each row's own part of the logits, as it is."""
-
-    def per_row(self, logits: Tensor, batch: Batch) -> list[np.ndarray]:
-        ends = np.cumsum(batch.sequences_per_row)
-        ends = np.cumsum(batch.inputs.lengths)[ends - 1] if len(logits) == batch.token_count else ends
-        return np.split(logits.cpu().numpy(), ends[:-1])
 
 
 def _labelled_part(batch: Batch) -> Batch | None:

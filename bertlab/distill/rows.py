@@ -1,4 +1,4 @@
-"""What a student trains on: labelled rows, unlabelled ones, and perhaps its teacher's logits for each."""
+"""What a student trains on: labelled rows and unlabelled ones."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,22 +6,18 @@ from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from bertlab.data.batch import Batch, PackedBatch, to_device
+from bertlab.data.batch import Batch, PackedBatch
 from bertlab.data.sampler import Drawable, Rows, epoch_order
 
 
 @dataclass(frozen=True)
 class StudentBatch(Batch):
     labelled: Batch | None  # Its leading rows, which alone have true targets.
-    teacher_logits: Tensor | None
 
     def to(self, device: torch.device) -> Self:
         return replace(
-            super().to(device),
-            labelled=None if self.labelled is None else self.labelled.to(device),
-            teacher_logits=None if self.teacher_logits is None else to_device(self.teacher_logits, device),
+            super().to(device), labelled=None if self.labelled is None else self.labelled.to(device)
         )
 
 
@@ -31,7 +27,6 @@ class StudentRows:
 
     labelled: Drawable | None
     unlabelled: Drawable | None
-    teacher_logits: Sequence[np.ndarray] | None = None  # For each row, its part of a batch's logits.
 
     def __len__(self) -> int:
         return len(self.labelled or ()) + len(self.unlabelled or ())
@@ -43,15 +38,13 @@ class StudentRows:
         labelled, unlabelled = (
             part.take(some, seed, epoch) if part and len(some) else None for part, some in own
         )
-        known = None if self.teacher_logits is None else [self.teacher_logits[row] for row in rows]
-        return _Drawn(labelled, unlabelled, known, np.searchsorted(rows, drawn))
+        return _Drawn(labelled, unlabelled, np.searchsorted(rows, drawn))
 
 
 @dataclass(frozen=True)
 class _Drawn:
     labelled: Rows | None
     unlabelled: Rows | None
-    teacher_logits: Sequence[np.ndarray] | None
     places: np.ndarray  # Of each row in the epoch's order, among the two parts end to end.
 
     def __len__(self) -> int:
@@ -72,13 +65,9 @@ class _Drawn:
             np.concatenate([part.inputs.host_tokens for part in parts], axis=1),
             np.concatenate([part.inputs.segment_lengths for part in parts]),
         )
-        known = self.teacher_logits
         return StudentBatch(
             inputs,
             torch.cat([part.targets for part in parts]),
             np.concatenate([part.sequences_per_row for part in parts]),
             labelled=parts[0] if rows[0] < boundary else None,
-            teacher_logits=None
-            if known is None
-            else torch.from_numpy(np.concatenate([known[n] for n in rows])),
         )

@@ -1,106 +1,81 @@
-"""`distill.sep_layers=auto`: the most separated layers that keep a share of the teacher's score."""
+"""The search for the fastest model that keeps a share of a score, over ladders of ever bolder candidates."""
 
-import logging
-import shutil
-from collections.abc import Callable
-from copy import deepcopy
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from bertlab.config.migration import migrate_config
-from bertlab.config.schema import validate
-from bertlab.config.secrets import without_secrets
-from bertlab.config.settings import LoggerSettings, TrainSettings
-from bertlab.distill.teacher import Train
-from bertlab.distill.timing import measured_speedup
-from bertlab.errors import UserError
-from bertlab.interop.load import with_converted_weights
-from bertlab.models.io.initialise import StartingPoint
-from bertlab.reports.recording import Recording
-from bertlab.reports.separation import write_separation
-from bertlab.runs import atomic
-from bertlab.runs.folder import RunFolder
-from bertlab.training.runtime.precision import Precision
-
-log = logging.getLogger(__name__)
+from bertlab.config.schema import Settings
 
 USUAL_KEEP = 0.98
 
 
-def search_sep_layers(settings: TrainSettings, record: Recording, precision: Precision, train: Train) -> None:
-    """Each candidate is a run of its own within this one, which ends as a copy of the chosen one."""
-    distill, world = settings.distill, record.world
-    distill.check_weights()
-    depth = StartingPoint.of(with_converted_weights(settings.model)).config.num_hidden_layers
-    if depth < 2:
-        raise UserError("distill.sep_layers=auto needs a model with two layers or more.")
-    keep = distill.keep or USUAL_KEEP
-    record.begin(settings, precision)
-    world.exchange(None)
-    runs: dict[int, RunFolder] = {}
+class Trial(Settings):
+    """A candidate, and what came of it."""
 
-    def retained(k: int) -> float:
-        return runs[k].read_results()["distillation"]["retained"] or 0.0
+    name: str
+    verdict: Literal["keeps", "falls short", "too few rows", "failed"]
+    kept: float | None = None
+    interval: tuple[float, float] | None = None
+    speedup: float | None = None
+    seconds: float | None = None
+    command: str | None = None
+    error: str | None = None
 
-    def keeps(k: int) -> bool:
-        runs[k] = run = record.run.candidate(k)
-        log.info("Trying distill.sep_layers=%d.", k)
-        own = {"out": str(run.path), "resume": str(run.path) if world.on_first(run.exists) else None}
-        candidate = settings.but(
-            distill=distill.but(sep_layers=k, keep=None, losses=deepcopy(distill.losses)),
-            logger=LoggerSettings(name="csv"),
-        )
-        train(candidate.but(**own, overwrite=False, callbacks=deepcopy(settings.callbacks)), world)
-        world.exchange(None)  # The first process has now written the results.
-        log.info("distill.sep_layers=%d keeps %.1f%% of the teacher's score.", k, 100 * retained(k))
-        return retained(k) >= keep
-
-    chosen = largest_that_keeps(depth - 1, keeps)
-    warnings = []
-    if chosen is None:
-        chosen = max(runs, key=retained)
-        warnings.append(
-            f"No distill.sep_layers keeps {keep:.1%} of the teacher's score. The model is the best that was "
-            f"tried, with {retained(chosen):.1%}. Try distill.unlabelled=FILE, or more distill.epochs."
-        )
-    results = runs[chosen].read_results()
-    record.steps = lambda: results["steps"]
-    if not world.is_first:
-        return
-    candidates = [_described(k, runs[k], settings.task["_target_"], precision) for k in sorted(runs)]
-    search = {"keep": keep, "chosen": chosen, "candidates": candidates}
-    write_separation(search, f"{results['task']} with {results['model']}", record.run.path)
-    _adopt(runs[chosen], record.run, settings)
-    record.results |= results | {"warnings": results["warnings"] + warnings}
-    record.results["distillation"]["search"] = search
+    @property
+    def keeps(self) -> bool:
+        return self.verdict == "keeps"
 
 
-def largest_that_keeps(most: int, keeps: Callable[[int], bool]) -> int | None:
-    """By bisection from the usual three quarters, which assumes that the score falls as k grows."""
-    passed, failed, k = 0, most + 1, max(1, 3 * (most + 1) // 4)
-    while failed - passed > 1:
-        passed, failed = (k, failed) if keeps(k) else (passed, k)
-        k = (passed + failed + 1) // 2
-    return passed or None
+@dataclass
+class Ladder:
+    """Candidates of one kind, from the safest to the fastest. A rung that fails rules out all above it."""
+
+    rungs: Sequence[Any]
+    attempt: Callable[[Any], bool | None]  # Whether that rung keeps the score. None ends the climb.
+    place: int  # Of the next attempt. The first is the most promising.
+    passed: int = -1
+
+    def __post_init__(self) -> None:
+        self.failed = len(self.rungs)
+
+    @property
+    def is_open(self) -> bool:
+        return self.failed - self.passed > 1
+
+    def step(self) -> None:
+        """Up by single rungs, whose students start from each other. After a failure, by bisection."""
+        keeps = self.attempt(self.rungs[self.place])
+        if keeps:
+            self.passed = self.place
+        else:
+            self.failed = self.passed if keeps is None else self.place
+        has_failed = self.failed < len(self.rungs)
+        self.place = (self.passed + self.failed + 1) // 2 if has_failed else self.passed + 1
 
 
-def _described(k: int, run: RunFolder, family: str, precision: Precision) -> dict[str, Any]:
-    figures = run.read_results()["distillation"]
-    if "speedup" not in figures:  # An earlier release finished this candidate.
-        config = migrate_config(run.read_config())
-        config["task"]["_target_"] = family  # Not whatever that file names.
-        settings = validate(TrainSettings, config)
-        figures["speedup"] = measured_speedup(settings, run.path, figures["teacher"]["name"], precision)
-    own = {"sep_layers": k, "objective": figures["student"]["objective"]}
-    return own | {key: figures[key] for key in ("retained", "speedup", "flop_speedup")}
+def climb(*ladders: Ladder) -> None:
+    """They take turns, so that a budget which ends early has tried each kind."""
+    while unfinished := [ladder for ladder in ladders if ladder.is_open]:
+        for ladder in unfinished:
+            ladder.step()
 
 
-def _adopt(chosen: RunFolder, run: RunFolder, settings: TrainSettings) -> None:
-    for path in filter(
-        Path.exists, (chosen.model, chosen.predictions, chosen.metrics_file, chosen.history_file)
-    ):
-        with atomic.atomic_path(run.path / path.name) as aside:
-            (shutil.copytree if path.is_dir() else shutil.copy)(path, aside)
-    config = chosen.read_config() | without_secrets({"logger": settings.logger.model_dump(mode="json")})
-    config["distill"] |= {"sep_layers": "auto", "keep": settings.distill.keep}
-    run.write_config(config, "train")
+def separations(depth: int, attempt: Callable[[int], bool | None]) -> Ladder:
+    """Over the number of separated layers, from the usual three quarters."""
+    return Ladder(range(1, depth), attempt, max(1, 3 * depth // 4) - 1)
+
+
+def outcome(
+    trials: Sequence[Trial], chosen: Trial, keep: float, *, metric: str, examples: int, reference: str
+) -> dict[str, Any]:
+    """The `compression` of results.json."""
+    return {
+        "keep": keep,
+        "chosen": chosen.name,
+        "kept": chosen.kept,
+        "speedup": chosen.speedup,
+        "metric": metric,
+        "chosen_on": examples,
+        "reference": reference,
+        "candidates": [trial.model_dump(mode="json") for trial in trials],
+    }

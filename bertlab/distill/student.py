@@ -1,5 +1,6 @@
 """Setting up a distillation: what the `distill` keys resolve to, the student's start, and the comparison."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,13 +10,16 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import nn
 
 from bertlab.config.settings import DistillSettings, TrainSettings
 from bertlab.data.holdout import Split
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.distill.agreement import AGREEMENT, Agreement
-from bertlab.distill.loss import Distillation, LossWeights, RowLogits, can_start_from, start_from
+from bertlab.distill.logits import Memo, Translator
+from bertlab.distill.loss import Distillation, LossWeights, can_start_from, start_from
 from bertlab.distill.own_loss import WeightedLoss, own_losses
+from bertlab.distill.pruning import PrunedStart
 from bertlab.distill.rows import StudentRows
 from bertlab.distill.teacher import Teacher, Train, shared_teacher
 from bertlab.errors import UserError
@@ -24,6 +28,7 @@ from bertlab.models.decomposed.network import DecomposedNetwork, Decomposition
 from bertlab.models.io.initialise import StartingPoint
 from bertlab.models.io.stored import StoredModel
 from bertlab.models.network import Network
+from bertlab.resources import cache_root
 from bertlab.runs.folder import OUTPUTS
 from bertlab.tasks.base import Task, TextTask
 from bertlab.tasks.setup import decomposition_for, input_encoder, training_length, training_setup
@@ -42,6 +47,7 @@ _DEFAULT_POSITIONS = "offset"
 _MATCHING_WEIGHTS = _PAPER_WEIGHTS._replace(beta=4.0)
 _JOINT_LR_SCALE = 5.0
 _POOR_SHARE = 0.9  # Of the teacher's score.
+_ROWS_TO_CHECK = 16  # Of a labeller against its teacher.
 
 
 def set_up_student(
@@ -57,6 +63,8 @@ def set_up_student(
         raise UserError("distill.epochs replaces max_steps and time_budget. Give only one of them.")
     splits = Splits(task.starting_from(settings.model), settings.data, given.unlabelled, seen)
     teacher = open_model(given.teacher) if given.teacher else None
+    if given.labeller and teacher is None:
+        raise UserError("distill.labeller is an export of distill.teacher. Give that too.")
     if not splits.has_labels:
         splits.task = _as_taught(splits.task, teacher)
     start = StartingPoint.of(with_converted_weights(settings.model))
@@ -69,7 +77,11 @@ def set_up_student(
     length = training_length(settings, splits, start, teacher)
     encoder = input_encoder(task, start.tokenizer, start.config, length)
     settings = settings.but(task=task.as_node(), data=settings.data.but(max_length=encoder.max_length))
-    student = Student.plan(settings, task, start, encoder)
+    translates = teacher is not None and teacher.tokenizer().get_vocab() != start.tokenizer.get_vocab()
+    student = Student.plan(_without_states(settings, translates), task, start, encoder)
+    student.translates = translates
+    if given.start == "pruned":
+        start = PrunedStart.measured_on(splits.load("train", encoder, quietly=True).rows, start)
     setup = training_setup(settings, splits, start, student.layout, teacher)
 
     further = []
@@ -82,7 +94,7 @@ def set_up_student(
         settings=setup.settings.but(distill=student.settings),
         criterion=criterion,
         also_read=further,
-        training_rows=student.rows(criterion, setup.train, further, splits.has_labels, world, precision),
+        training_rows=student.rows(criterion, splits, [setup.train, *further], world, precision),
         inputs={**setup.inputs, **student.inputs},
         review=partial(student.review, setup.network, setup.scored[0]),
     )
@@ -97,11 +109,12 @@ class Student:
     weights: LossWeights
     layout: Decomposition | None
     task: TextTask
-    tokenizer: Any
     own_losses: dict[str, WeightedLoss]
     inputs: dict[str, str] = field(default_factory=dict)
     teacher: Teacher | None = None
     teacher_results: dict[str, Any] | None = None
+    translates: bool = False  # Whether the teacher has another vocabulary.
+    memo: Memo | None = None
 
     @classmethod
     def plan(
@@ -137,7 +150,7 @@ class Student:
             layout = decomposition_for(task, encoder, int(resolved.sep_layers or 0), resolved.positions)
             layout = layout.but(join=resolved.join)
         torch.manual_seed(settings.seed)  # A loss may make parameters.
-        return cls(settings, resolved, weights, layout, task, start.tokenizer, own_losses(given.losses or {}))
+        return cls(settings, resolved, weights, layout, task, own_losses(given.losses or {}))
 
     def prepare(
         self, setup: TrainingSetup, splits: Splits, world: World, precision: Precision, train: Train
@@ -153,16 +166,17 @@ class Student:
             location = shared_teacher(resolved, splits, setup.train, folder, world, train)
         if location is not None:
             max_length = self.run_settings.data.max_length
-            self.teacher = teacher = Teacher.load(location, self.task, self.tokenizer, max_length)
+            self.teacher = teacher = Teacher.load(location, self.task, max_length)
             teacher.network.to(world.device, precision.weights)
-            self.inputs["teacher"] = teacher.network.fingerprint()
+            self.inputs["teacher"] = teacher.fingerprint
             evaluator = _evaluator(self.task, self.run_settings, world, precision.exact)
             unlabelled = [split for split in setup.scored if not splits.is_labelled(split.name)]
             if unlabelled:
                 task = Agreement(
-                    self.task, {one.name: teacher.predictions(one, evaluator) for one in unlabelled}
+                    self.task,
+                    {one.name: teacher.predictions(splits, one.name, evaluator) for one in unlabelled},
                 )
-            self.teacher_results = teacher.assess(splits, self.run_settings, evaluator)
+            self.teacher_results = teacher.assess(splits, evaluator)
         self.settings = settings.but(start=self._start(student, teacher))
         shown = self.settings.model_dump(exclude_none=True, exclude={"teachers_dir"}) | {
             "teacher": location or "none"
@@ -180,37 +194,68 @@ class Student:
         )
 
     def rows(
-        self,
-        criterion: Distillation,
-        train: NamedSplit,
-        further: Sequence[Split],
-        has_labels: bool,
-        world: World,
-        precision: Precision,
+        self, criterion: Distillation, splits: Splits, read: Sequence[Any], world: World, precision: Precision
     ) -> StudentRows:
-        """The teacher's logits are worked out once, if nothing else is wanted of it and a row comes twice."""
-        splits, is_taught = [train, *further], self.settings.needs_teacher
-        reads_labels = has_labels and self.weights.gamma > 0
+        """From train and any unlabelled split. It also settles where the teacher's logits come from."""
+        reads_labels, is_taught = splits.has_labels and self.weights.gamma > 0, self.settings.needs_teacher
         parts: list[Any] = [
-            self.task.training_rows(one.rows, reads_labels=reads_labels and one is train, is_taught=is_taught)
-            for one in splits
+            self.task.training_rows(
+                one.rows, reads_labels=reads_labels and one is read[0], is_taught=is_taught
+            )
+            for one in read
         ]
-        rows = StudentRows(*parts, *[None] * (2 - len(parts))) if has_labels else StudentRows(None, *parts)
-        settings = self.run_settings.but(distill=self.settings).with_students_schedule()
-        passes = (
-            settings.max_steps * settings.batch_size / len(rows)
-            if settings.max_steps
-            else float(settings.epochs)
+        rows = (
+            StudentRows(*parts, *[None] * (2 - len(parts)))
+            if splits.has_labels
+            else StudentRows(None, *parts)
         )
-        if self.teacher is None or criterion.keep_states or not self.weights.alpha or passes <= 1:
-            return rows
-        if parts[0] is not train.rows:  # They are drawn anew for each epoch.
-            return rows
-        log.info("The teacher labels %s rows, once for all epochs.", f"{len(rows):,}")
-        evaluator = _evaluator(RowLogits(), settings, world, precision)
-        criterion.is_taught_ahead = True
-        logits = [row for part in parts for row in evaluator.outputs(self.teacher.network, part, "teacher")]
-        return replace(rows, teacher_logits=logits)
+        if self.teacher is not None and self.weights.alpha and not criterion.keep_states:
+            settings = self.run_settings.but(distill=self.settings).with_students_schedule()
+            steps = settings.max_steps
+            passes = steps * settings.batch_size / len(rows) if steps else float(settings.epochs)
+            repeats = passes > 1 and parts[0] is read[0].rows  # Lists are drawn anew for each epoch.
+            evaluator = _evaluator(self.task, settings, world, precision)
+            stand_in = self._stand_in(self.teacher, splits, read, evaluator, settings, repeats=repeats)
+            if stand_in is not self.teacher.network:
+                criterion.take_logits_from(stand_in)
+        return rows
+
+    def _stand_in(
+        self,
+        teacher: Teacher,
+        splits: Splits,
+        read: Sequence[Split],
+        evaluator: Evaluator,
+        settings: TrainSettings,
+        *,
+        repeats: bool,
+    ) -> nn.Module:
+        """What gives the teacher's logits at the least cost, where nothing else is wanted of it."""
+        taught = [one.rows for one in read]
+        if self.translates:
+            taught = [splits.load("train", teacher.encoder, quietly=True).rows]
+            if read[1:] and (files := self.settings.unlabelled):
+                taught.append(splits.load_unlabelled(files, teacher.encoder).rows)
+        network: nn.Module = teacher.network
+        source = f"{teacher.fingerprint} {evaluator.precision.name}"
+        if location := self.settings.labeller:
+            sample = taught[0].take(np.arange(min(len(taught[0]), _ROWS_TO_CHECK)), 0, 0)
+            network, self.inputs["labeller"] = teacher.exported(location, sample, evaluator)
+            source += self.inputs["labeller"]
+        if (
+            settings.time_budget
+        ):  # Nobody knows which rows it will reach, and no two such runs are equal anyway.
+            name = hashlib.sha256(" ".join([source, *(one.digest for one in read)]).encode()).hexdigest()[:32]
+            network = self.memo = Memo(network, self.task, cache_root() / "teacher-logits" / f"{name}.npz")
+        elif location:  # An export's answers do not depend on their batch.
+            network = Memo(network, self.task)
+        elif repeats:
+            log.info("The teacher labels %s rows, once for all epochs.", f"{sum(map(len, taught)):,}")
+            network = memo = Memo(network, self.task)
+            for rows in taught:
+                memo.fill(rows, evaluator)
+        pairs = zip((one.rows for one in read), taught, strict=True)
+        return Translator(network, self.task, pairs) if self.translates else network
 
     @property
     def _sep_layers(self) -> int:
@@ -219,6 +264,8 @@ class Student:
     def review(
         self, student: Network, split: NamedSplit, objective: float | None
     ) -> tuple[dict[str, Any], list[str]]:
+        if self.memo is not None:
+            self.memo.save()
         comparison = self._compare(student, split, objective)
         warnings = []
         if self.layout and (retained := comparison["retained"]) is not None and retained < _POOR_SHARE:
@@ -247,11 +294,13 @@ class Student:
 
     def _start(self, student: Network, teacher: Teacher | None) -> str:
         start = self.settings.start
+        if start == "pruned":
+            return start
         if teacher is None or start == "pretrained":
             return "pretrained"
         if start is None and not teacher.descends_from(self.run_settings.model):
             return "pretrained"
-        if not can_start_from(student.model, teacher.network.model):
+        if self.translates or not can_start_from(student.model, teacher.network.model):
             if start is None:
                 return "pretrained"
             raise UserError(
@@ -283,6 +332,20 @@ def _with_layout(given: DistillSettings, task: TextTask, depth: int) -> DistillS
         )
     join = "match" if given.join == "auto" else given.join or "plain"
     return given.but(sep_layers=sep_layers, positions=given.positions or _DEFAULT_POSITIONS, join=join)
+
+
+def _without_states(settings: TrainSettings, translates: bool) -> TrainSettings:
+    """States can be compared only token for token, and an export gives none."""
+    given = settings.distill
+    if not (translates or given.labeller):
+        return settings
+    if given.beta or any((given.losses or {}).values()) or given.alpha == 0:
+        cause = "The teacher has another vocabulary" if translates else "distill.labeller is an export"
+        raise UserError(
+            f"{cause}, so only its logits can teach. Leave out distill.beta and distill.losses, and keep "
+            "distill.alpha above 0."
+        )
+    return settings.but(distill=given.but(beta=0.0))
 
 
 def _as_taught(task: TextTask, teacher: StoredModel | None) -> TextTask:

@@ -7,22 +7,28 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from inspect import isfunction
 from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from filelock import FileLock, Timeout
+from torch import nn
 
 from bertlab.config.migration import migrate_config
 from bertlab.config.roles import NOT_LEARNT, Role, keys_with
 from bertlab.config.schema import differences, flatten, is_within, put
 from bertlab.config.settings import DistillSettings, LoggerSettings, ModelSettings, TrainSettings
+from bertlab.data.features import Features
 from bertlab.data.holdout import Split
+from bertlab.data.tokenizer import InputEncoder
 from bertlab.distill.agreement import AGREEMENT
+from bertlab.distill.logits import Memo
 from bertlab.errors import UserError
-from bertlab.interop.load import open_model, with_converted_weights
+from bertlab.interop.exported import ExportedModel
+from bertlab.interop.load import open_checkpoint, open_model, with_converted_weights
 from bertlab.models.io.load import build_network, longest_input, trained_model
 from bertlab.models.io.stored import StoredModel
 from bertlab.models.network import Network
@@ -44,6 +50,7 @@ Train = Callable[[TrainSettings, World], RunFolder]
 # The keys that do not decide a teacher's weights. The content of its files stands for those of the data.
 _IGNORED = (*keys_with(TrainSettings, NOT_LEARNT | Role.READING | Role.DATA), "distill")
 _UNHASHED_IF_NULL = ("data.group", "data.folds", "data.fold", "lora")  # As in the names of stored teachers.
+_MOST_ERROR = 0.3  # Of an export's outputs, squared and relative. Its gate allows 0.2, on other rows.
 
 
 def shared_teacher(
@@ -140,37 +147,32 @@ class Teacher:
     location: str
     stored: StoredModel
     network: Network
-    tokenizer: Any
+    encoder: InputEncoder  # Of ordinary inputs, whatever the student's layout.
     task: TextTask
 
     @classmethod
-    def load(cls, location: str, task: TextTask, student_tokenizer: Any, max_length: int | None) -> Self:
+    def load(cls, location: str, task: TextTask, max_length: int | None) -> Self:
         stored = open_model(location)
         if stored.decomposition is not None:
             raise UserError(f"The teacher {location} is itself decomposed. Give one with full attention.")
         tokenizer = stored.tokenizer()
-        if tokenizer.get_vocab() != student_tokenizer.get_vocab():
-            raise UserError(
-                f"The teacher {location} has another vocabulary ({len(tokenizer):,} tokens) than the student "
-                f"({len(student_tokenizer):,}), and both read the same token ids. "
-                "Choose a model with its tokenizer."
-            )
         if (limit := longest_input(stored.config)) and max_length and max_length > limit:
             raise UserError(f"The teacher takes at most {limit} tokens. Use data.max_length={limit}.")
         network = build_network(trained_model(stored, task.head), tokenizer, task.head_kind)
-        return cls(location, stored, network, tokenizer, task)
+        return cls(location, stored, network, input_encoder(task, tokenizer, stored.config, max_length), task)
 
-    def assess(self, splits: Splits, settings: TrainSettings, evaluator: Evaluator) -> dict[str, Any]:
-        """Its score and cost with ordinary inputs, on the split that will select the student."""
-        encoder = input_encoder(self.task, self.tokenizer, self.stored.config, settings.data.max_length)
-        split, objective = (
-            splits.load(splits.validation_name, encoder, quietly=True),
-            self.task.objective.name,
-        )
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.network.fingerprint()
+
+    def assess(self, splits: Splits, evaluator: Evaluator) -> dict[str, Any]:
+        """Its score and cost, on the split that will select the student."""
+        split = splits.load(splits.validation_name, self.encoder, quietly=True)
+        objective = self.task.objective.name
         metrics: Mapping[str, float | None]
         if splits.is_labelled(split.name):
             metrics = (
-                self._recorded_metrics(split, encoder.max_length)
+                self._recorded_metrics(split, self.encoder.max_length)
                 or evaluator.score(self.network, split.rows, split.name).metrics
             )
         else:
@@ -183,11 +185,29 @@ class Teacher:
             "flops_per_example": self.network.flops(split.rows.segment_lengths) / split.rows.example_count,
         }
 
-    def predictions(self, split: NamedSplit, evaluator: Evaluator) -> list[Any]:
+    def predictions(self, splits: Splits, name: str, evaluator: Evaluator) -> list[Any]:
         """Only the first process gets them."""
-        return [
-            line["prediction"] for line in evaluator.score(self.network, split.rows, split.name).predictions
-        ]
+        rows = splits.load(name, self.encoder, quietly=True).rows
+        return [line["prediction"] for line in evaluator.score(self.network, rows, name).predictions]
+
+    def exported(self, location: str, sample: Features, evaluator: Evaluator) -> tuple[nn.Module, str]:
+        """Its export as a network, and the hash of that. Nothing but their outputs links the two."""
+        if not isinstance(stored := open_checkpoint(location), ExportedModel):
+            raise UserError(
+                f"distill.labeller should be an export of the teacher, and {location} is no export."
+            )
+        network = stored.network(self.task.head, None)
+        if stored.tokenizer().backend_tokenizer.get_vocab() == self.stored.tokenizer().get_vocab():
+            both: Any = Memo(network, self.task), self.network
+            own, exact = (np.concatenate(evaluator.outputs(one, sample), axis=None) for one in both)
+            if (
+                own.shape == exact.shape
+                and np.square(own - exact).sum() <= _MOST_ERROR * np.square(exact).sum()
+            ):
+                return network, stored.manifest.hash
+        raise UserError(
+            f"distill.labeller={location} answers unlike the teacher {self.location}. Export that."
+        )
 
     def descends_from(self, model: ModelSettings) -> bool:
         """Whether its weights grew out of those that the user chose. A preset is no such choice."""

@@ -22,6 +22,7 @@ from bertlab.interop.onnx.runner import GraphRunner
 from bertlab.interop.onnx.streams import padded
 from bertlab.tasks import Rank, Regression
 from bertlab.tasks.base import TextTask, with_outputs
+from bertlab.tasks.ranking.embedding import vector_agreement
 from bertlab.tasks.splits import Splits
 
 log = logging.getLogger(__name__)
@@ -56,16 +57,16 @@ class Gate:
     keep: float = 0.99
     seen: np.ndarray = field(default_factory=NO_HASHES.copy)  # As for `Splits`.
     own_data: bool = False  # Whether `data` replaces the splits that the task brings.
+    unlabelled: str | list[str] | None = None  # As for `Splits`.
 
     def read(self, task: TextTask, encoder: InputEncoder) -> Texts:
-        if not (self.data.train or task.source):
+        if not (self.data.train or task.source or self.unlabelled):
             raise UserError(
                 "int8=true is calibrated on texts like those that the model will get. Give a few hundred as "
                 "data.train=FILE. They need no labels."
             )
         task, rng = task.but(source=None) if self.own_data else task, np.random.default_rng(0)
-        if isinstance(task, Regression) and task.pairs is None and self._has_queries(task):
-            task = Rank(name="rank", columns=task.columns)  # A cross-encoder from elsewhere.
+        task = as_reranker(task, self.data)
         try:
             (_, train), (task, dev) = (self._split(task, name, encoder) for name in ("train", "dev"))
         except UserError as error:
@@ -91,18 +92,11 @@ class Gate:
             dev.select(np.sort(order[: _JUDGED.of(_example_lengths(dev)[order])])),
         )
 
-    def _has_queries(self, task: TextTask) -> bool:
-        if self.data.corpus or Path(f"{self.data.train}/qrels").is_dir():
-            return True
-        splits = Splits(task, self.data)
-        splits.has_labels = False  # As for `predict`, where such a task looks for lists of candidates.
-        return isinstance(splits.fit_task("train"), Rank)
-
     def _split(self, task: TextTask, name: str, encoder: InputEncoder) -> tuple[TextTask, Features]:
         """With its labels, if it has such as the task can read."""
         data = self.data
         try:
-            splits = Splits(task, data, seen=self.seen)
+            splits = Splits(task, data, self.unlabelled, self.seen)
             return splits.fit_task(name), splits.load(name, encoder, quietly=True).rows
         except UserError as problem:
             if not (data.train if name == "train" else data.dev or data.train):
@@ -153,6 +147,18 @@ class Gate:
         )
 
 
+def as_reranker(task: TextTask, data: DataSettings) -> TextTask:
+    """A cross-encoder from elsewhere does not say what it is for. Data with queries does."""
+    if not (isinstance(task, Regression) and task.pairs is None):
+        return task
+    if not (data.corpus or Path(f"{data.train}/qrels").is_dir()):
+        splits = Splits(task, data)
+        splits.has_labels = False  # As for `predict`, where such a task looks for lists of candidates.
+        if not isinstance(splits.fit_task("train"), Rank):
+            return task
+    return Rank(name="rank", columns=task.columns)
+
+
 class _Judge:
     """Compares graphs with the float one."""
 
@@ -165,7 +171,7 @@ class _Judge:
         """And the likeness: the agreement or, if lower, 1 less the outputs' relative squared error."""
         task, (outputs, answers, score) = self._texts.task, self._result(runner)
         error = np.square(outputs - self._outputs).sum() / np.square(self._outputs).sum()
-        agree = _vector_agreement if self._gives_vectors else task.agreement
+        agree = vector_agreement if self._gives_vectors else task.agreement
         # It is undefined for answers that are all the same.
         kept = agreement = float(np.nan_to_num(agree(answers, self._answers) or 0))
         if has_metric := self._score is not None and self._score > 0:
@@ -196,23 +202,6 @@ class _Judge:
             outputs = task.per_row(torch.tensor(joined), collate(self._rows))
             answers = [task.predicted(*pair)["prediction"] for pair in with_outputs(dev, outputs)]
         return joined, answers, task.scored(dev, outputs, "dev").metrics.get(task.objective.name)
-
-
-def _vector_agreement(own: np.ndarray, exact: np.ndarray) -> float:
-    """The mean cosine with the float vectors or, if lower, the correlation of the cosines between texts.
-
-    The first alone would pass a model that gives every text its mean vector, to which all may lie close.
-    """
-    step = 1 + len(own) // _JUDGED.most
-    own, exact = (
-        one / np.linalg.norm(one, axis=1, keepdims=True).clip(min=1e-12)
-        for one in (own[::step], exact[::step])
-    )
-    between = [(one @ one.T)[np.triu_indices(len(one), 1)] for one in (own, exact)]
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return float(
-            np.minimum((own * exact).sum(1).mean(), np.corrcoef(between)[0, 1] if len(own) > 2 else 1)
-        )
 
 
 def _example_lengths(rows: Features) -> np.ndarray:

@@ -24,7 +24,9 @@ def open_model(location: str) -> StoredModel:
 
 
 def open_checkpoint(location: str) -> StoredModel:
-    """For a command that only runs its model, and so takes an export too."""
+    """For a command that only runs its model, and so takes an export too, or a compression's."""
+    if is_export((run := RunFolder(Path(location))).export) and run.command() == "compress":
+        location = str(run.export)
     return ExportedModel.open(location) if is_export(location) else open_model(location)
 
 

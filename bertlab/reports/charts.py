@@ -15,6 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from bertlab.reports.frontier import draw_frontier
 from bertlab.reports.leaderboard import describe, format_setting
 from bertlab.reports.ranking import Entry, Ranking
 from bertlab.reports.tables import printable
@@ -83,6 +84,12 @@ def draw_coverage(table: Sequence[Mapping[str, float]]) -> Panel:
             legend.append((_BAND_COLOUR, "its confidence interval"))
         axes.set_xlim(0, 102)
         return Panel("", [_finish(axes, "precision", "coverage (%)")], legend)
+
+
+def draw_candidates(compression: Mapping[str, Any]) -> Panel:
+    with _styled():
+        (axes,) = draw_frontier(compression).axes
+        return Panel("", [_finish(axes, "score", axes.get_xlabel())])
 
 
 @contextmanager

@@ -5,8 +5,9 @@ from typing import Any
 
 import jinja2
 
-from bertlab.reports.charts import Panel, draw_coverage, draw_panels
+from bertlab.reports.charts import Panel, draw_candidates, draw_coverage, draw_panels
 from bertlab.reports.classes import CLASS_METRICS, Classes, are_exclusive, occurring, weakest_first
+from bertlab.reports.frontier import frontier_table
 from bertlab.reports.leaderboard import BASELINES, ranking_table
 from bertlab.reports.ranking import Ranking
 from bertlab.reports.tables import Cell, Table, printable
@@ -50,6 +51,8 @@ def _diagnosis(ranking: Ranking) -> Iterator[tuple[Table, Panel | None]]:
     run, split = ranking.ranked[0].runs[0], ranking.objective.split
     which = "The best run" if len(ranking.ranked[0].runs) == 1 else "The first run of the best row"
     results, origin = run.folder.read_results(), f"{which}, {run.name}, on {split}."
+    if compression := results.get("compression"):
+        yield frontier_table(compression, with_commands=True), draw_candidates(compression)
     if any(split in own for own in (results.get("baselines") or {}).values()):
         yield _baselines(results, split, origin), None
     makers: dict[str, Callable[[Any, str], Table]] = {

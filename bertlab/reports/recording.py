@@ -13,7 +13,7 @@ import torch
 from bertlab.config.roles import Role, keys_with
 from bertlab.config.schema import flatten, paths_of
 from bertlab.config.secrets import without_secrets
-from bertlab.config.settings import RunSettings, TrainSettings
+from bertlab.config.settings import CompressSettings, RunSettings, TrainSettings
 from bertlab.data.holdout import overlap_warnings
 from bertlab.data.tokenizer import unknown_token_warnings
 from bertlab.errors import Interrupted, RunError, UserError
@@ -47,7 +47,7 @@ def run_and_report(workflow: Callable[[SettingsT, World], RunFolder], settings: 
             print(summarise(run.read_results(), run.path))
 
 
-def finished_run(settings: TrainSettings) -> RunFolder | None:
+def finished_run(settings: TrainSettings | CompressSettings) -> RunFolder | None:
     """The run that `resume` names, if it has nothing left to do."""
     if settings.resume and (run := RunFolder(Path(settings.resume))).status() == "finished":
         log.info("%s has already finished.", run.path)
@@ -222,7 +222,8 @@ def _close_early(record: Recording, error: BaseException, is_new: bool, stack: E
     if isinstance(error, Interrupted):
         record.close("interrupted")
         if command != "eval":
-            log.info("Interrupted after step %d. Continue with:\n  %s", record.steps(), resume)
+            unit = "candidate" if command == "compress" else "step"
+            log.info("Interrupted after %s %d. Continue with:\n  %s", unit, record.steps(), resume)
     else:
         if (isinstance(error, RunError) or atomic.is_out_of_space(error)) and run.last_checkpoint.is_file():
             log.info("The last good checkpoint is kept. Once the cause is gone, continue with:\n  %s", resume)
@@ -242,7 +243,7 @@ def _claim(settings: RunSettings, command: str, name: str, stack: ExitStack) -> 
     if not (is_new or resume or settings.overwrite):
         if run.status() == "finished":
             raise UserError(f"{run.path} holds a finished run. Choose another out=, or add overwrite=true.")
-        if run.last_checkpoint.is_file():
+        if run.last_checkpoint.is_file() or run.compression_file.is_file():
             raise UserError(
                 f"{run.path} holds an unfinished run. Continue it with resume={run.path}, "
                 "or add overwrite=true."
@@ -263,7 +264,10 @@ def _check_expendable(run: RunFolder, settings: RunSettings) -> None:
                 raise UserError(f"out={run.path} would replace {key}={path}. Choose another out=FOLDER.")
     if run.command() is None:
         raise UserError(f"{run.path} already holds {run.contents()[0].name}. Choose another out=FOLDER.")
-    if type(settings) is not TrainSettings and (run.model.exists() or run.checkpoints.exists()):
+    makes_its_like = type(settings) is TrainSettings or (
+        type(settings) is CompressSettings and run.command() == "compress"
+    )
+    if not makes_its_like and (run.model.exists() or run.checkpoints.exists()):
         raise UserError(f"{run.path} holds a trained model. Choose another out=FOLDER.")
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from bertlab.reports.classes import are_exclusive, class_rows, is_by_class
-from bertlab.reports.separation import separation_rows
-from bertlab.reports.tables import printable
+from bertlab.reports.frontier import describe_interval, frontier_table
+from bertlab.reports.tables import as_terminal, printable
 from bertlab.runs.scores import BASELINES, describe_metrics, format_score
 
 _SHOWN_THRESHOLDS = (0.5, 0.7, 0.9, 0.99)
@@ -18,7 +18,11 @@ def summarise(results: Mapping[str, Any], folder: Path) -> str:
     warnings = [("warning", warning) for warning in results["warnings"]]
     rows = [warnings.pop(0)] if results.get("learned") is False else []
     rows += [("recipe", results["recipe"])] if "recipe" in results else []
-    rows += [*_score_rows(results), *_cost_rows(results), ("run folder", str(shown))]
+    is_compression = results["command"] == "compress"
+    rows += _compression_rows(results) if is_compression else _score_rows(results)
+    rows += [*_cost_rows(results), ("run folder", str(shown))]
+    if is_compression:
+        rows.append(("serve", f"bertlab serve {shlex.quote(f'checkpoint={shown}')}"))
     if results["command"].endswith("train"):
         needs = " data.dev=LABELLED_FILE" * (results["objective_metric"]["name"] == "agreement")
         rows.append(("evaluate", f"bertlab eval {shlex.quote(f'checkpoint={shown}')}{needs}"))
@@ -28,7 +32,22 @@ def summarise(results: Mapping[str, Any], folder: Path) -> str:
         f"{results['task']} with {results['model']}",
         *(f"  {title:<{width}}  {text}" for title, text in rows),
     ]
-    return "\n".join(["", *map(printable, lines)])
+    table = ["", as_terminal([frontier_table(found)], [])] if (found := results.get("compression")) else []
+    return "\n".join([*table, "", *map(printable, lines)])
+
+
+def _compression_rows(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    found, split = results["compression"], results["objective_metric"]["split"]
+    cached = ", with its passages in a cache (bertlab index)" * found["needs_cache"]
+    yield "chosen", f"{found['chosen']}, {found['speedup']:.1f}x as fast as {found['reference']}{cached}"
+    yield (
+        "kept",
+        f"{found['kept']:.1%} of the {found['metric']} ({describe_interval(found['interval'])}), on "
+        f"{found['reported_on']:,} other {split} examples",
+    )
+    if found["original"]:
+        yield "  the original", describe_metrics(found["original"])
+        yield "  this model", describe_metrics(results["metrics"][split])
 
 
 def _score_rows(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -89,9 +108,6 @@ def _distillation_rows(distillation: Mapping[str, Any], objective: str) -> Itera
     if speedup := distillation.get("speedup"):
         cached = ", with the cache" * ("cached_flops_per_example" in distillation["student"])
         yield "measured", f"{speedup:.2f}x as fast as the teacher here{cached}"
-    if search := distillation.get("search"):
-        yield "search", f"the most separated layers that keep {search['keep']:.1%}; see sep_layers.png"
-        yield from separation_rows(search, objective)
 
 
 def _cost_rows(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

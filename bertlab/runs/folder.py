@@ -140,9 +140,27 @@ class RunFolder:
     def snapshot(self, step: int) -> Path:
         return self.path / "snapshots" / f"step-{step}"
 
-    def candidate(self, sep_layers: int) -> "RunFolder":
-        """One of the runs that `distill.sep_layers=auto` makes."""
-        return RunFolder(self.path / "candidates" / f"sep_layers-{sep_layers}")
+    @property
+    def export(self) -> Path:
+        """Of a compression, or of one of its candidates."""
+        return self.path / "export"
+
+    @property
+    def compression_file(self) -> Path:
+        """How far `bertlab compress` has come."""
+        return self.path / "compression.json"
+
+    @property
+    def compression_outputs(self) -> list[Path]:
+        """In any other run's folder, files of these names are the user's."""
+        return [
+            self.export,
+            *(self.path / name for name in ("compression.csv", "compression.png", "report.html")),
+        ]
+
+    def candidate(self, name: str) -> "RunFolder":
+        """One of the runs that `bertlab compress` or `distill.sep_layers=auto` makes."""
+        return RunFolder(self.path / "candidates" / name)
 
     def probe(self, task: str, step: int) -> "RunFolder":
         """The fine-tuning of a snapshot."""
@@ -164,9 +182,11 @@ class RunFolder:
     def contents(self) -> list[Path]:
         """What is here of a run's files. The results come first, so that clearing withdraws them first."""
         outputs = [self.checkpoints, self.model, self.adapter, self.predictions, self.metrics_file]
-        series = [self.snapshot(0).parent, self.candidate(0).path.parent, self.lightning_checkpoints]
+        series = [self.snapshot(0).parent, self.candidate("any").path.parent, self.lightning_checkpoints]
         others = [self.path / name for name in _OTHER_CONTENTS]
         others.append(self.out_of_fold_file)
+        if self.compression_file.exists():
+            others += [*self.compression_outputs, self.compression_file]
         records = [self.request_file, self.commits_file, self.history_file, self.log_file, self.config_file]
         return [path for path in (self.results_file, *outputs, *series, *others, *records) if path.exists()]
 

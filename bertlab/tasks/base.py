@@ -21,7 +21,7 @@ from bertlab.config.schema import Settings
 from bertlab.config.settings import COLLECTION_KEYS, DataSettings, ModelSettings, TrainSettings
 from bertlab.data.batch import Batch, starts_of
 from bertlab.data.columns import Columns, Given, candidates
-from bertlab.data.features import ColumnType, Encoded, Features
+from bertlab.data.features import ColumnType, Encoded, Features, Row
 from bertlab.data.reader import SplitReader
 from bertlab.data.sampler import Drawable
 from bertlab.data.sources import Benchmark, Source
@@ -262,6 +262,13 @@ class TextTask(Task):
         own, taught = ((self.distributions(x, batch) / temperature).log_softmax(1) for x in (logits, teacher))
         divergence = kl_div(own, taught, reduction="none", log_target=True).sum(1)  # KL(teacher || student)
         return temperature**2 * _sum_of_row_means(divergence)
+
+    def characters_of(self, row: Row) -> np.ndarray:
+        """For a head on each token, [tokens, 1 or outputs]: the character that a logit is about, or -1.
+
+        It pairs a student's tokens with those of a teacher that has another vocabulary.
+        """
+        raise UserError(f"task={self.name} needs a teacher with the student's vocabulary.")
 
     def agreement(self, own: Sequence[Any], taught: Sequence[Any]) -> float | None:
         """The share of predictions that equal a teacher's or, of numbers, their Pearson correlation."""

@@ -101,6 +101,8 @@ class SplitLoader(ABC):
             has_dev = not self._is_held_out("dev")
             whole = read("train", data.limit if has_dev and not data.holdout else None)
             split = Partition(data, by_passage, self.seen).part(whole, name, has_dev=has_dev)
+        if data.dev_size and name.startswith(("dev", "holdout")):
+            split = split.drawn(0, data.dev_size, by_passage=by_passage)
         if name == "train":
             self._train = split
         elif (train := self._train) and not (data.out_of_fold and self._is_held_out(name)):
@@ -176,6 +178,11 @@ class Splits(SplitLoader):
                 break
         return found
 
+    def examples(self, split: str, count: int) -> list[Any]:
+        """The first ones of the files that this split comes from."""
+        reader = self._text_reader("train" if self._is_held_out(split) else split).aside()
+        return list(islice(self.task.read(reader), count))
+
     def whole(self, names: list[str], encoder: InputEncoder) -> list[Features]:
         """All rows of the files that these splits come from."""
         own = dict.fromkeys("train" if self._is_held_out(name) else name for name in names)
@@ -201,6 +208,10 @@ class Splits(SplitLoader):
             else:
                 names.append(companion)
         return names
+
+    def files(self, split: str) -> list[str] | None:
+        """None for a part of train."""
+        return None if self._is_held_out(split) else list(map(str, self._source(split).files))
 
     def digests(self) -> list[str]:
         """Of the files that train and dev come from."""

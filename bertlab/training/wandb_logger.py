@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # The longest that an outage holds a run up, at its start and at its end. W&B's own variables override them.
 _WAIT_SECONDS = {"init_timeout": 30, "finish_timeout": 60}
+_COMPRESSION_KEYS = ("chosen", "kept", "speedup")
 
 
 class RunWandbLogger(WandbLogger):
@@ -71,7 +72,7 @@ class RunWandbLogger(WandbLogger):
         if results["status"] == "interrupted" and self._folder.prune_request.exists():
             summary["status"] = "pruned"
         with self._surviving("finish"):
-            if tables := _tables(results, self._sends_texts):
+            if tables := _tables(results, self._sends_texts) | _plots(self._folder):
                 run.log({"step": results["steps"], **tables})
             run.summary.update(summary)
             run.finish(exit_code=0 if summary["status"] in ("finished", "pruned") else 1)
@@ -137,6 +138,7 @@ def _summary(results: Mapping[str, Any], parameters: int | None) -> dict[str, An
     if teacher := (distillation := results.get("distillation", {})).get("teacher"):
         summary |= {f"teacher_{key}": teacher.get(key) for key in ("objective", "parameters")}
         summary |= {key: distillation.get(key) for key in ("retained", "speedup", "flop_speedup")}
+    summary |= {f"compression/{key}": results.get("compression", {}).get(key) for key in _COMPRESSION_KEYS}
     return {key: value for key, value in summary.items() if value is not None}
 
 
@@ -155,7 +157,7 @@ def _tables(results: Mapping[str, Any], with_texts: bool) -> dict[str, Any]:
     """For each split: the scores by class and by confidence, and perhaps the most confident mistakes."""
     import wandb
 
-    records = {}
+    records = {"compression/candidates": results.get("compression", {}).get("candidates")}
     for split, classes in results.get("classes", {}).items():
         records[f"{split}/classes"] = [
             {"class": name, **{key: scores[key] for key in ("examples", "precision", "recall", "f1")}}
@@ -173,6 +175,15 @@ def _tables(results: Mapping[str, Any], with_texts: bool) -> dict[str, Any]:
         for name, rows in records.items()
         if rows
     }
+
+
+def _plots(run: RunFolder) -> dict[str, Any]:
+    import wandb
+
+    file = next(
+        filter(Path.is_file, (run.path / name for name in ("compression.png", "sep_layers.png"))), None
+    )
+    return {"compression/plot": wandb.Image(str(file))} if file else {}
 
 
 def _run_id(run: RunFolder) -> str:

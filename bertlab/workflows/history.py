@@ -74,7 +74,7 @@ class Origin:
             return None
         for run in map(RunFolder, (path, *path.parents[:2])):
             is_own = path in (run.path, run.model) or path.parent in (run.snapshot(0).parent, run.checkpoints)
-            if is_own and run.command() == "train":
+            if is_own and run.command() in ("train", "compress"):
                 return cls(run, History.read(run) or _rebuilt_history(run))
         return None
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from bertlab.config.secrets import without_secrets
 from bertlab.config.settings import TrainSettings
 from bertlab.data.holdout import NO_HASHES
-from bertlab.distill.search import search_sep_layers
+from bertlab.distill.agreement import Agreement
+from bertlab.distill.separation import search_sep_layers
 from bertlab.distill.student import set_up_student
 from bertlab.distill.timing import measured_speedup
 from bertlab.errors import UserError
@@ -33,7 +34,7 @@ from bertlab.training.runtime.world import World
 from bertlab.training.setup import TrainingSetup
 from bertlab.workflows.extension import Extension
 from bertlab.workflows.history import History, Origin, refuse_changed_data, seen_by
-from bertlab.workflows.own_data.recipe import Recipe, with_length
+from bertlab.workflows.own_data.recipe import Recipe, familiar_to_student, with_length
 from bertlab.workflows.probes import Probes
 
 log = logging.getLogger(__name__)
@@ -197,8 +198,8 @@ def _calibrate_and_score(
     """What the selecting split calibrates goes with the model, and holds for the other splits."""
     selecting, *others = setup.scored
     task: Any = evaluator.task
-    familiar, familiarity = recipe.familiar(evaluator) if recipe else (None, None)
-    if isinstance(task, SequenceTask) and record.world.is_first:
+    familiar, familiarity = recipe.familiar(evaluator) if recipe else familiar_to_student(setup, evaluator)
+    if isinstance(task.task if isinstance(task, Agreement) else task, SequenceTask) and record.world.is_first:
         task.calibrate_abstention(scores, familiar, familiarity)
     record.add_scores(selecting.name, scores)
     if scores.calibration is not None:  # Only on the first process, which alone scores.

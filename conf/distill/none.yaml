@@ -7,8 +7,9 @@ sep_layers: null     # lower layers that see the two texts apart, or auto; defau
 keep: null           # with sep_layers=auto: the share of the teacher's score to keep; default 0.98
 positions: null      # the second text's position ids: offset (default) or restart
 teacher: null        # the teacher: a fine-tuned run, folder or Hub id; default: one is trained first and shared
+labeller: null       # an int8 export of the teacher, which works out its logits faster; beta is then 0
 teachers_dir: null   # where teachers that were trained first are kept; default: outputs/teachers
-start: null          # the student's first weights: teacher (default where they fit), pretrained, or upper
+start: null          # the student's first weights: teacher (default where they fit), pretrained, upper, or pruned to the model.* sizes
 join: null           # how the texts are compared where they meet: match (default) or plain
 lr: null             # the student's learning rate; default: `lr`
 joint_lr_scale: null # multiplies the student's rate from the first joint layer up; default: 5 with join=match and a teacher, else 1

@@ -183,7 +183,7 @@ def test_settings_that_cannot_work_are_refused_before_a_teacher_is_trained(
 @pytest.mark.parametrize(
     ("model_type", "labels", "message"),
     [
-        ("roberta", ["maybe", "no", "yes"], "another vocabulary"),
+        ("roberta", ["maybe", "no", "yes"], "only its logits can teach"),
         ("bert", ["bad", "fair", "good"], "has the labels bad"),
     ],
 )
@@ -191,7 +191,7 @@ def test_a_teacher_that_does_not_fit_is_refused(own_task, capsys, model_type, la
     tiny.save_model(
         "other", model_type, transformers.AutoModelForSequenceClassification, id2label=dict(enumerate(labels))
     )
-    assert message in refusal(capsys, "train", *own_task(), "distill.teacher=other")
+    assert message in refusal(capsys, "train", *own_task(), "distill.teacher=other", "distill.beta=1")
 
 
 def test_a_decomposed_model_trains_further_from_its_own_weights_and_layout(own_task, teacher, capsys):

@@ -10,7 +10,6 @@ import yaml
 
 import bertlab
 from bertlab.cli import main
-from bertlab.distill.search import largest_that_keeps
 from bertlab.distill.student import Student
 from bertlab.models.packed.network import PackedNetwork
 from bertlab.runs.folder import RunFolder
@@ -102,17 +101,12 @@ def test_logits_that_are_worked_out_once_teach_the_same(own_task, teacher, kind,
     monkeypatch.setattr(
         "bertlab.workflows.train.measured_speedup", lambda *_: 1.0
     )  # It runs the teacher too.
-    once, tokens, rows = run("train", "once", *keys), sum(seen), Student.rows
+    once, tokens = run("train", "once", *keys), sum(seen)
     seen.clear()
 
-    def live(lesson, criterion, *rest):
-        found = rows(lesson, criterion, *rest)
-        criterion.is_taught_ahead = False
-        return found
-
-    monkeypatch.setattr(Student, "rows", live)
+    monkeypatch.setattr(Student, "_stand_in", lambda _, teacher, *rest, **keys: teacher.network)
     assert_same_gradients(once, run("train", "live", *keys))
-    assert sum(seen) == 4 * tokens
+    assert sum(seen) == 3 * tokens
 
 
 @pytest.mark.slow
@@ -142,22 +136,13 @@ def test_layouts_share_one_teacher(own_task, kind):
     assert len(list(Path("outputs/teachers").glob("*/results.json"))) == 1
 
 
-@pytest.mark.parametrize("most", [1, 2, 5, 11, 23])
-def test_the_search_finds_the_last_k_that_keeps_the_score(most):
-    for limit in range(most + 1):
-        tried = []
-        found = largest_that_keeps(most, lambda k: tried.append(k) or k <= limit)  # noqa: B023
-        assert found == (limit or None)
-        assert len(set(tried)) == len(tried) <= most.bit_length() + 1
-
-
 @pytest.mark.slow
 def test_auto_ends_as_the_chosen_run_with_a_table_and_a_plot_and_can_be_resumed(
     own_task, monkeypatch, capsys
 ):
     keys = [*own_task("qa"), "distill.sep_layers=auto", "distill.keep=50"]  # Out of reach, so it tries all.
     unbroken = run("train", "unbroken", *keys)
-    assert "sep_layers=1" in capsys.readouterr().out
+    assert "sep_layers-1" in capsys.readouterr().out
     results = unbroken.read_results()
     search = results["distillation"]["search"]
     with (unbroken.path / "sep_layers.csv").open() as file:
@@ -178,9 +163,9 @@ def test_auto_ends_as_the_chosen_run_with_a_table_and_a_plot_and_can_be_resumed(
     with monkeypatch.context() as patch:
         signal_in_step(patch, 2)
         broken = run("train", "broken", *keys, status=143)
-    assert checkpoint(broken.candidate(2))["global_step"] == 2
+    assert checkpoint(broken.candidate("sep_layers-2"))["global_step"] == 2
     assert main(["train", "resume=broken"]) == 0
-    for k in (1, 2):
+    for k in ("sep_layers-1", "sep_layers-2"):
         assert_same_weights(broken.candidate(k), unbroken.candidate(k))
 
 

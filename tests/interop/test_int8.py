@@ -20,12 +20,13 @@ from sentence_transformers.sentence_transformer import modules as st
 from bertlab.cli import main
 from bertlab.config.settings import DataSettings
 from bertlab.data.tokenizer import InputEncoder
-from bertlab.inference.gate import Gate, _Judge, _vector_agreement
+from bertlab.inference.gate import Gate, _Judge
 from bertlab.interop.onnx import quantise
 from bertlab.interop.onnx.manifest import Manifest
 from bertlab.interop.onnx.runner import GraphRunner
 from bertlab.interop.onnx.runtimes import RUNTIMES, open_session
 from bertlab.tasks import Classification
+from bertlab.tasks.ranking.embedding import vector_agreement
 from tests.interop.test_export import assert_nothing_local
 from tests.running import refusal
 from tests.tiny import read_lines, save_model, sentence
@@ -96,8 +97,8 @@ def test_the_layer_that_errs_most_comes_first():
 
 def test_vectors_that_all_lie_near_the_mean_do_not_agree():
     exact = 20 + normal(40, WIDTH)
-    assert _vector_agreement(exact + 0.02 * normal(40, WIDTH, seed=1), exact) > 0.99
-    assert _vector_agreement(20 + normal(40, WIDTH, seed=1), exact) < 0.3
+    assert vector_agreement(exact + 0.02 * normal(40, WIDTH, seed=1), exact) > 0.99
+    assert vector_agreement(20 + normal(40, WIDTH, seed=1), exact) < 0.3
 
 
 def scramble(monkeypatch, is_chosen):

@@ -59,7 +59,8 @@ def _write_description(folder: Path, model: Any, tokenizer: Any, recipe: Recipe,
         tokenizer.save_pretrained(folder)
     if config.problem_type == "regression":
         # sentence-transformers' CrossEncoder would add a sigmoid, and read as much as the tokenizer allows.
-        values["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
+        activation = "activation.Sigmoid" if recipe.task.get("sigmoid") else "linear.Identity"
+        values["sentence_transformers"] = {"activation_fn": f"torch.nn.modules.{activation}"}
         values.pop("sbert_ce_default_activation_function", None)
         file = folder / "tokenizer_config.json"
         atomic.write_json(file, json.loads(file.read_bytes()) | {"model_max_length": recipe.max_length})

@@ -280,7 +280,7 @@ def _lowers_case(tokenizer: Any) -> bool:
 def scores_by_sigmoid(stored: StoredModel) -> bool:
     """Whether a cross-encoder names a sigmoid. A model that names nothing may as well be a regression."""
     if stored.recipe:
-        return False
+        return bool(stored.recipe.task.get("sigmoid"))
     config, settings = stored.config, stored.repository.read_json(_SETTINGS, {})
     has_prompt = (settings.get("prompts") or {}).get(settings.get("default_prompt_name"))
     if has_prompt or (settings and len(stored.repository.read_json("modules.json", [])) > 1):

@@ -199,7 +199,10 @@ def _model_folder(location: str) -> str:
     config = run.read_config()
     if run.command() == "eval":
         raise UserError(f"{location} is an evaluation and holds no model. It scored {config['checkpoint']}.")
-    raise UserError(f"The run {location} has no model yet. Finish it with: bertlab train resume={location}")
+    command = "compress" if run.command() == "compress" else "train"
+    raise UserError(
+        f"The run {location} has no model yet. Finish it with: bertlab {command} resume={location}"
+    )
 
 
 def migrate_model(values: Mapping[str, Any] | None, location: str) -> Recipe | None:

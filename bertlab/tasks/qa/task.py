@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import PositiveInt
 
 from bertlab.data.batch import Batch, pad
-from bertlab.data.features import Encoded, Features
+from bertlab.data.features import Encoded, Features, Row
 from bertlab.data.reader import SplitReader
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _TOLERATED_LONG_SHARE = 0.02  # SQuAD itself has a few answers beyond the usual limit.
+_NO_ANSWER = 2**31  # The place in the text that the first token's logits are about.
 
 
 class Span(TextTask):
@@ -151,6 +152,15 @@ class Span(TextTask):
 
     def distributions(self, logits: Tensor, batch: Batch) -> Tensor:
         return pad(logits, batch.inputs.lengths, EXCLUDED)  # [rows, longest, 2]
+
+    def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Batch, temperature: float) -> Tensor:
+        return super().imitation_loss(logits, teacher.nan_to_num(EXCLUDED), batch, temperature)
+
+    def characters_of(self, row: Row) -> np.ndarray:
+        characters, first = np.full((len(row["input_ids"]), 2), -1), row["segment_lengths"][0]
+        characters[0] = _NO_ANSWER
+        characters[first : first + len(row["may_start"])] = row["offsets"].reshape(-1, 2)
+        return characters
 
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         return self._prediction(example, self._answers(example, outputs))

@@ -40,6 +40,16 @@ if TYPE_CHECKING:
 _SCORE_STEPS = 10**6  # Targets are whole numbers, and only the order of the scores counts.
 _QUERY_KEYS = ("metric", "candidates", "negatives")  # They do not apply to scored pairs.
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")  # By the names that sentence-transformers looks for.
+_IS_LONE = "is_lone"
+_MOST_COMPARED = 1000  # Texts, each with each.
+
+
+class _LoneText(RankExample):
+    """A query without passages. Its prediction is its vector."""
+
+    @property
+    def passages(self) -> tuple[Candidate, ...]:
+        return ()
 
 
 class Embedding(Rank):
@@ -177,20 +187,34 @@ class Embedding(Rank):
 
     def read(self, reader: SplitReader) -> Iterator[RankExample]:
         if reader.labelled is False and not reader.source.beside and are_lone_texts(reader):
-            raise UserError(
-                f"{reader.source.description} has lone texts, and task={self.name} compares texts. For "
-                "their vectors, use bertlab embed. To train on them as queries, give data.corpus=FILE."
-            )
+            return (_LoneText(one.id, one.text, ()) for one in read_texts(reader, None, pairs=False))
         return super().read(reader)
 
     def encode(self, examples: Sequence[RankExample], encoder: InputEncoder) -> list[Encoded]:
         encoded = super().encode(list(map(self._as_the_model_reads, examples)), encoder)
         return [
-            one._replace(record=one.record | {"query": excerpt(example.query)})
+            one._replace(record=one.record | {"query": excerpt(example.query)} | _marks_of(example))
             for one, example in zip(encoded, examples, strict=True)
         ]
 
+    def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
+        if _IS_LONE in example.record:
+            return {"id": example.record["id"], "prediction": outputs[0][0].tolist()}
+        return super().decode(example, outputs)
+
+    def score(self, rows: Features, outputs: Sequence[np.ndarray], split: str) -> Scores:
+        if _are_lone(rows):
+            return Scores([self.decode(*pair) for pair in with_outputs(rows, outputs)])
+        return super().score(rows, outputs, split)
+
+    def agreement(self, own: Sequence[Any], taught: Sequence[Any]) -> float | None:
+        if own[0] and isinstance(own[0][0], float):
+            return vector_agreement(np.array(own), np.array(taught))
+        return super().agreement(own, taught)
+
     def training_rows(self, rows: Features, *, reads_labels: bool, is_taught: bool) -> Drawable:
+        if _are_lone(rows):
+            return rows
         lists = CandidateLists(
             rows,
             1 + self.negatives,
@@ -210,6 +234,8 @@ class Embedding(Rank):
         from bertlab.models.pooling import similarities
 
         places = positions_in(batch.sequences_per_row)
+        if not places.any():  # Lone texts teach only through a teacher.
+            return {"label": 0 * logits.sum()}
         queries, passages = (
             to_device(np.flatnonzero(one), logits.device) for one in (places == 0, places > 0)
         )
@@ -355,6 +381,31 @@ class Similarity(Embedding):
             scores.metrics = correlations(["spearman", "pearson"], found, labels)
             scores.metrics["loss"] = defined(_cosent(self._scale * found, labels))
         return scores
+
+
+def _marks_of(example: RankExample) -> dict[str, bool]:
+    return {_IS_LONE: True} if isinstance(example, _LoneText) else {}
+
+
+def _are_lone(rows: Features) -> bool:
+    return _IS_LONE in next(rows.examples()).record
+
+
+def vector_agreement(own: np.ndarray, exact: np.ndarray) -> float:
+    """The mean cosine with the `exact` vectors or, if lower, the correlation of the cosines between texts.
+
+    The first alone would pass a model that gives every text its mean vector, to which all may lie close.
+    """
+    step = 1 + len(own) // _MOST_COMPARED
+    own, exact = (
+        one / np.linalg.norm(one, axis=1, keepdims=True).clip(min=1e-12)
+        for one in (own[::step], exact[::step])
+    )
+    between = [(one @ one.T)[np.triu_indices(len(one), 1)] for one in (own, exact)]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return float(
+            np.minimum((own * exact).sum(1).mean(), np.corrcoef(between)[0, 1] if len(own) > 2 else 1)
+        )
 
 
 def similarities_to(vector: np.ndarray, others: np.ndarray, measure: Measure) -> np.ndarray:

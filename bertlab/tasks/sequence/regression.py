@@ -34,7 +34,7 @@ class Regression(SequenceTask):
         default=["pearson", "spearman"], min_length=1
     )
     submission_range: tuple[float, float] | None = None  # What the benchmark's server accepts.
-    _has_sigmoid: bool = False  # It belongs to a stored model, and so is no key.
+    sigmoid: bool | None = None  # Whether the score is the sigmoid of the logit. None: as the model has it.
     _may_rerank: bool = False  # A model from elsewhere with one output does not say what it is for.
 
     @classmethod
@@ -58,9 +58,7 @@ class Regression(SequenceTask):
         return self.but(pairs=has_pairs(reader) if self.pairs is None else self.pairs)
 
     def for_model(self, stored: StoredModel, labels: Sequence[str] | None = None) -> Self:
-        task = self.but()
-        task._has_sigmoid = stored.has_sigmoid
-        return task
+        return self.but(sigmoid=True) if self.sigmoid is None and stored.has_sigmoid else self
 
     def read(self, reader: SplitReader) -> Iterator[TextExample]:
         return read_texts(reader, None, pairs=self.has_pairs)
@@ -71,7 +69,8 @@ class Regression(SequenceTask):
     def losses(self, logits: Tensor, batch: Batch) -> Mapping[str, Tensor]:
         from torch.nn.functional import mse_loss
 
-        return {"label": mse_loss(logits[:, 0], batch.targets.to(logits.dtype), reduction="sum")}
+        scores = logits[:, 0].sigmoid() if self.sigmoid else logits[:, 0]
+        return {"label": mse_loss(scores, batch.targets.to(logits.dtype), reduction="sum")}
 
     def imitation_loss(self, logits: Tensor, teacher: Tensor, batch: Batch, temperature: float) -> Tensor:
         from torch.nn.functional import mse_loss
@@ -79,7 +78,7 @@ class Regression(SequenceTask):
         return mse_loss(logits, teacher, reduction="sum")
 
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
-        score = sigmoid(outputs[0]) if self._has_sigmoid else outputs[0]
+        score = sigmoid(outputs[0]) if self.sigmoid else outputs[0]
         return {"id": example.record["id"], "prediction": float(score[0])}
 
     def ranking_key(self, label: str | None) -> RankingKey:

@@ -10,12 +10,13 @@ from pydantic import Field, PositiveInt
 from tokenizers import Encoding
 
 from bertlab.data.batch import Batch, pad
-from bertlab.data.features import Encoded, Features
+from bertlab.data.features import Encoded, Features, Row
 from bertlab.data.reader import SplitReader
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.errors import UserError
 from bertlab.models.heads import Head
 from bertlab.models.io.stored import StoredModel
+from bertlab.runs.metrics import answers_in
 from bertlab.tasks.base import OutputKind, TextTask, refuse_repeats, with_outputs
 from bertlab.tasks.calibration import log_softmax
 from bertlab.tasks.metrics import defined, score_sets
@@ -124,13 +125,24 @@ class Tag(TextTask):
         """The mean over each row's words, summed over the rows."""
         from torch.nn.functional import kl_div
 
-        own, taught = ((values / temperature).log_softmax(1) for values in (logits, teacher))
+        own, taught = ((values / temperature).log_softmax(1) for values in (logits, teacher.nan_to_num()))
         divergence = kl_div(own, taught, reduction="none", log_target=True).sum(1)  # [tokens]
-        is_word = (batch.targets != _UNTAGGED).to(divergence.dtype)
+        is_word = ((batch.targets != _UNTAGGED) & ~teacher[:, 0].isnan()).to(divergence.dtype)
         totals, words = (
             pad(values, batch.inputs.lengths, 0).sum(1) for values in (divergence * is_word, is_word)
         )
         return temperature**2 * (totals / words.clamp(min=1)).sum()
+
+    def characters_of(self, row: Row) -> np.ndarray:
+        characters = np.full((len(row["input_ids"]), 1), -1)
+        characters[row["firsts"], 0] = row["edges"][::2]
+        return characters
+
+    def agreement(self, own: Sequence[Any], taught: Sequence[Any]) -> float | None:
+        """The F1 of the entities. A share of equal texts would count all those that have none."""
+        pairs = list(zip(map(answers_in, own), map(answers_in, taught), strict=True))
+        found = sum(len(ours) + len(theirs) for ours, theirs in pairs)
+        return 2 * sum(len(ours & theirs) for ours, theirs in pairs) / found if found else 1.0
 
     def decode(self, example: Encoded, outputs: Sequence[np.ndarray]) -> dict[str, Any]:
         record, windows = example.record, zip(example.rows, outputs, strict=True)

@@ -9,14 +9,16 @@ from typing import Any, Self
 import numpy as np
 
 from bertlab.config.settings import LoraSettings, TrainSettings
-from bertlab.data.holdout import FEW_ROWS
+from bertlab.data.holdout import FEW_ROWS, Split
 from bertlab.errors import UserError, counted
+from bertlab.interop.load import open_model
 from bertlab.models.mean_layer import has_mean_layer
 from bertlab.reports.recording import Recording
 from bertlab.runs.folder import RunFolder
 from bertlab.runs.scores import first_few
 from bertlab.tasks.abstention import Familiar
 from bertlab.tasks.base import Task
+from bertlab.tasks.registry import create_task
 from bertlab.tasks.sequence.base import SequenceTask
 from bertlab.training.criterion import Scores
 from bertlab.training.evaluation import Evaluator
@@ -42,6 +44,7 @@ _FROM_A_FITTED_HEAD, _FROM_A_RANDOM_HEAD = (40, 10), (300, 30)
 _USUAL_EPOCHS, _EPOCHS_FOR_MANY_ROWS = 4, 3
 # For few rows: tokens through a layer in training, without the folds. With them, two minutes on two cores.
 _TOKEN_LAYERS = 330_000
+_FAMILIAR_ROWS = 4000  # For a student, which pays a pass over them.
 
 
 def with_length(setup: TrainingSetup) -> TrainingSetup:
@@ -174,6 +177,27 @@ class Recipe:
             )
         elif not self.start.lacks_classes:  # Else the baselines have fewer classes to confuse.
             results["warnings"][:0] = below_baselines(results)
+
+
+def familiar_to_student(
+    setup: TrainingSetup, evaluator: Evaluator
+) -> tuple[Familiar | None, np.ndarray | None]:
+    """As `Recipe.familiar`, if its teacher abstains on strange texts. Its own answers stand in for labels."""
+    task, teacher, train = create_task(setup.settings.task), setup.settings.distill.teacher, setup.train
+    is_taught_to = teacher and "familiar" in open_model(teacher).calibration
+    if not (is_taught_to and isinstance(task, SequenceTask) and isinstance(train, Split)):
+        return None, None
+    # Copies of one text would have its vector as their mean.
+    is_first = np.isin(np.arange(train.example_count), np.unique(train.texts, return_index=True)[1])
+    logits, states = outputs_and_states(
+        evaluator, setup.network, train.subset(is_first, "train").sample(_FAMILIAR_ROWS)
+    )
+    by_class = {name: logits.argmax(1) == number for number, name in enumerate(task.head.labels)}
+    groups = by_class or task.groups(logits[:, 0])
+    if (familiar := Familiar.of({name: states[rows] for name, rows in groups.items()})) is None:
+        return None, None
+    held_out = familiar.familiarity(outputs_and_states(evaluator, setup.network, setup.scored[0].rows)[1])
+    return familiar.calibrated(held_out, None), held_out
 
 
 def _is_better(outputs: np.ndarray, others: np.ndarray, setup: TrainingSetup) -> bool:
