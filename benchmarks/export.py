@@ -114,8 +114,10 @@ class Rerank(Work):
         for row in table(folder / "qrels/train.tsv"):
             relevant[claims[row["query-id"]]][corpus[row["corpus-id"]]] = 1
         passages, chosen = PassageList(corpus.items()), list(relevant)[::6]
-        self.inputs = [(claim, text) for claim in chosen[:ROUNDS] for _, text in passages.best(claim, 100)]
-        lists = {claim: [text for _, text in passages.best(claim, 6)] for claim in chosen[ROUNDS:]}
+        self.inputs = [
+            (claim, text) for claim in chosen[:ROUNDS] for _, text, *_ in passages.best(claim, 100)
+        ]
+        lists = {claim: [text for _, text, *_ in passages.best(claim, 6)] for claim in chosen[ROUNDS:]}
         self.records = [
             {"query": claim, "passages": texts, "labels": [int(text in relevant[claim]) for text in texts]}
             for claim, texts in lists.items()
