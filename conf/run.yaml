@@ -7,8 +7,9 @@ data:
   train: null        # the training data: a file, folder, glob, [list] or Hub data set
   dev: null          # the validation data; default: a share of train is held out
   test: null         # the test data, which eval scores with split=test
-  corpus: null       # for ranking: the passages, among which BM25 finds each query's candidates
+  corpus: null       # for ranking: the passages, or a folder of documents, among which BM25 finds each query's candidates
   queries: null      # for ranking: the queries' texts, where the splits only have their ids
+  retriever: null    # for ranking: an embedding model whose vectors are fused with BM25; also plain retriever=
   run: null          # for ranking: a first stage's TREC run, in place of BM25
   label: null        # the column of the label; default: found by its usual name
   skip_broken: false # skip and count broken train and dev rows instead of stopping
