@@ -177,7 +177,7 @@ class DistillSettings(Settings):
     teacher: Annotated[Location | None, Role.MODEL]
     teachers_dir: Annotated[Location | None, Role.PLACEMENT]
     start: Literal["teacher", "pretrained", "upper", "pruned"] | None
-    join: Literal["auto", "plain", "match"] | None = None
+    join: Literal["auto", "plain", "match", "frozen"] | None = None
     epochs: PositiveInt | PositiveFloat | None = None
     lr: NonNegativeFloat | None = None
     joint_lr_scale: PositiveFloat | None = None

@@ -27,6 +27,7 @@ from bertlab.interop.load import open_model, with_converted_weights
 from bertlab.models.decomposed.network import DecomposedNetwork, Decomposition
 from bertlab.models.io.initialise import StartingPoint
 from bertlab.models.io.stored import StoredModel
+from bertlab.models.kinds import PER_TOKEN
 from bertlab.models.network import Network
 from bertlab.resources import cache_root
 from bertlab.runs.folder import OUTPUTS
@@ -318,7 +319,7 @@ def _with_layout(given: DistillSettings, task: TextTask, depth: int) -> DistillS
     if not sep_layers:
         if given.positions:
             raise UserError("distill.positions numbers separated texts, and distill.sep_layers is 0.")
-        if given.join == "match" or given.joint_lr_scale:
+        if given.join in ("match", "frozen") or given.joint_lr_scale:
             raise UserError(
                 "distill.join and joint_lr_scale are for separated texts, and distill.sep_layers is 0."
             )
@@ -331,6 +332,11 @@ def _with_layout(given: DistillSettings, task: TextTask, depth: int) -> DistillS
             f"{depth} layers."
         )
     join = "match" if given.join == "auto" else given.join or "plain"
+    if join == "frozen" and task.head_kind in PER_TOKEN:
+        raise UserError(
+            f"task={task.name} finds its answer among the passage's tokens, and distill.join=frozen never "
+            "updates those. Use distill.join=match."
+        )
     return given.but(sep_layers=sep_layers, positions=given.positions or _DEFAULT_POSITIONS, join=join)
 
 

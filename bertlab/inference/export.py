@@ -19,7 +19,7 @@ from bertlab.inference.gate import Gate
 from bertlab.inference.predictor import Predictor
 from bertlab.interop.onnx import graphs
 from bertlab.interop.onnx.export import OnnxExport
-from bertlab.interop.onnx.manifest import DECOMPOSED, WHOLE, Manifest
+from bertlab.interop.onnx.manifest import Manifest, graph_names
 from bertlab.models.encoder import load_encoder
 from bertlab.models.io.load import longest_input, trained_model
 from bertlab.models.io.sentence_transformers import SentenceRecipe
@@ -51,7 +51,7 @@ def export(stored: StoredModel, checkpoint: str, folder: Path, int8: Gate | None
     texts = int8 and int8.read(task, onnx.encoder)  # Before the slow part, as the files may be wrong.
     about = {
         "checkpoint": public_name(checkpoint),
-        "graphs": DECOMPOSED if stored.decomposition else WHOLE,
+        "graphs": graph_names(stored.decomposition and stored.decomposition.join),
         "max_length": onnx.encoder.max_length,
         "input_length": onnx.encoder.max_length,
         "longest_input": longest_input(stored.config),
@@ -86,10 +86,7 @@ def _of_logits(stored: StoredModel, task: TextTask) -> tuple[OnnxExport, TextTas
     made: list[graphs.Graph]
     if layout is not None:
         special_ids = predictor.tokenizer.all_special_ids
-        made = [
-            graphs.PassageGraph(model, head, reads_types, layout),
-            graphs.QuestionGraph(model, head, reads_types, layout, special_ids, first_state=first_state),
-        ]
+        made = graphs.decomposed_graphs(model, head, reads_types, layout, special_ids, first_state)
         described["decomposition"] = layout.model_dump() | _segment_templates(encoder)
         described["cache_model"] = predictor.indexer.fingerprint
     elif cuts_windows:

@@ -17,6 +17,7 @@ from bertlab.data.corpus.ngrams import NgramMatcher
 from bertlab.errors import UserError, first_line
 from bertlab.models.architectures.base import HeadKind, encoder_prefix
 from bertlab.models.architectures.registry import architecture_of, known_architectures
+from bertlab.models.decomposed.frozen import FrozenNetwork
 from bertlab.models.decomposed.matching import MATCHING_MODULE, load_matching
 from bertlab.models.decomposed.network import DecomposedNetwork, Decomposition
 from bertlab.models.heads import (
@@ -98,7 +99,8 @@ def build_network(
                 f"{model.config.model_type} has only relative positions, so distill.positions=restart would "
                 "change nothing. Leave it out."
             )
-        return DecomposedNetwork(model, head, reads_types, architecture, layout, tokenizer.all_special_ids)
+        kind = FrozenNetwork if layout.join == "frozen" else DecomposedNetwork
+        return kind(model, head, reads_types, architecture, layout, tokenizer.all_special_ids)
     return PackedNetwork(model, head, reads_types, architecture)
 
 
@@ -128,7 +130,7 @@ def load_weights(stored: StoredModel, config: Any, head: Head, *, shortened: boo
     model.name_or_path = stored.location  # With its revision, for an adapter to name.
     if getattr(stored.config, "ngrams", None):
         attach_ngram_encoder(model, stored.module_weights(NGRAM_MODULE))
-    if stored.decomposition and stored.decomposition.join == "match":
+    if stored.decomposition and stored.decomposition.has_matching:
         load_matching(model, stored.module_weights(MATCHING_MODULE))
 
     def in_encoder(name: str) -> bool:

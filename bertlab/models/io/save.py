@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bertlab.models.architectures.registry import architecture_of
 from bertlab.models.io.repository import write_checksums
-from bertlab.models.io.stored import MATCHING_MODEL_FORMAT, Recipe, Variant, variant_of, weights_file
+from bertlab.models.io.stored import JOIN_FORMATS, Recipe, Variant, variant_of, weights_file
 from bertlab.models.pooling import pooling_of, write_sentence_files
 from bertlab.runs import atomic
 
@@ -49,8 +49,8 @@ def _write_description(folder: Path, model: Any, tokenizer: Any, recipe: Recipe,
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     config.dtype = dtype
     values = json.loads(config.to_json_string()) | {"bertlab": recipe.model_dump(mode="json")}
-    if recipe.decomposition and recipe.decomposition.join == "match":
-        values["bertlab"]["format"] = MATCHING_MODEL_FORMAT
+    if recipe.decomposition:
+        values["bertlab"]["format"] = JOIN_FORMATS[recipe.decomposition.join]
     if variant := variant_of(config, recipe):
         values["model_type"] = f"bertlab-{variant}"
     if architecture := architecture_of(config):

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-MODEL_FORMAT, MATCHING_MODEL_FORMAT = 1, 2  # Only a model with join=match needs the second.
+MODEL_FORMAT = 1
+JOIN_FORMATS = {"plain": MODEL_FORMAT, "match": 2, "frozen": 3}  # Only these joins need a later one.
 CALIBRATION_FILE, _ADAPTER_CONFIG = "calibration.json", "adapter_config.json"
 
 # Run as an ordinary model, such weights give plausible but wrong answers. An unknown model
@@ -209,9 +210,9 @@ def migrate_model(values: Mapping[str, Any] | None, location: str) -> Recipe | N
     """The `bertlab` entry of any release's config. Format 2 added `join`, whose default is format 1's."""
     if values is None:
         return None
-    if values.get("format") not in (MODEL_FORMAT, MATCHING_MODEL_FORMAT):
+    if values.get("format") not in JOIN_FORMATS.values():
         raise UserError(
             f"{location} has model format {values.get('format')}, and this version reads up to "
-            f"{MATCHING_MODEL_FORMAT}. Upgrade bertlab."
+            f"{max(JOIN_FORMATS.values())}. Upgrade bertlab."
         )
     return validate(Recipe, values, prefix=f"{location}/config.json: bertlab.")

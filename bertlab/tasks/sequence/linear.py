@@ -11,9 +11,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import sparse
 from scipy.special import log_softmax, logit
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression, Ridge
 
 from bertlab.data.holdout import stratified_folds
 
@@ -91,6 +88,8 @@ class Problem:
 
     def by_tfidf(self, texts: Texts, others: Sequence[Texts]) -> list[np.ndarray]:
         """The outputs for each of the `others`, from the character n-grams of these rows' texts."""
+        from sklearn.feature_extraction.text import TfidfVectorizer
+
         words = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True, max_features=2**16)
         words.fit([*(text for example in texts for text in example), "ab"])  # Never without a feature.
 
@@ -109,6 +108,8 @@ class Problem:
     def _fit(self, features: Any, strength: float) -> Linear:
         weight, bias = np.zeros((self.outputs, features.shape[1]), np.float32), np.zeros(self.outputs)
         if self.has_scores:
+            from sklearn.linear_model import Ridge
+
             ridge = Ridge(10 / strength).fit(features, self.targets, self.weights)
             weight[0], bias[0] = ridge.coef_, ridge.intercept_
         elif self.has_classes and not sparse.issparse(features) and len(set(self.targets)) > 2:
@@ -144,6 +145,9 @@ def compared(sides: Sequence[Any]) -> Any:
 
 
 def _logistic(features: Any, targets: np.ndarray, weights: np.ndarray, strength: float) -> Any:
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
     solver = {"solver": "liblinear", "dual": True, "tol": 0.1} if sparse.issparse(features) else {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # The last digits change no answer.

@@ -13,7 +13,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from bertlab.config.settings import TrainSettings
 from bertlab.data.features import Features
@@ -74,6 +73,8 @@ def frozen_encoders(
 
 
 def _is_english(texts: Texts) -> bool:
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
     words = re.findall(r"\w+", " ".join(text for example in texts for text in example).lower())
     return sum(word in ENGLISH_STOP_WORDS for word in words) >= _LEAST_STOP_WORD_SHARE * len(words)
 
