@@ -1,7 +1,8 @@
 """Search by vectors, and its fusion with BM25.
 
-There is no graph, which would take longer to build than a collection stays unchanged. usearch scans a code of
-two bits a number, and then scores the nearest passages by their vectors.
+There is no graph, which would take longer to build than a collection stays unchanged. NumKong scans a code of
+two bits a number, and then scores the nearest passages by their vectors. USearch runs on the same kernels,
+but its own scan takes four times as long.
 """
 
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 _BLOCK = 1 << 14  # Vectors at a time in 32 bits.
-_MOST_SCANNED = 50_000  # Up to here, scoring all vectors is as fast as going by the codes.
-_RESCORED_PER_RESULT = 40
+_MOST_SCANNED = 100_000  # Up to here, scoring all vectors is as fast as going by the codes.
+_RESCORED_PER_RESULT = 100
 _FUSED = 100  # The fewest passages that each part brings to a fusion.
 
 
@@ -46,30 +47,30 @@ class VectorIndex(NamedTuple):
 
     def best(self, query: np.ndarray, count: int) -> np.ndarray:
         """The numbers of the best passages, in order."""
-        rescored = _RESCORED_PER_RESULT * max(count, _FUSED)
-        if len(self.vectors) <= max(_MOST_SCANNED, rescored):
-            return _nearest(self.vectors, query.astype(np.float16), count, "ip", "f16")
-        code = np.packbits((query - self.centre) @ self.planes > 0)
-        near = np.sort(_nearest(self.codes, code, rescored, "hamming", "b1"))
-        return near[_nearest(self.vectors[near], query.astype(np.float16), count, "ip", "f16")]
+        from numkong import cdist
+
+        numbers, vectors = np.arange(len(self.vectors)), self.vectors
+        if len(vectors) > max(_MOST_SCANNED, rescored := _RESCORED_PER_RESULT * max(count, _FUSED)):
+            code = np.packbits((query - self.centre) @ self.planes > 0)
+            distances = np.asarray(cdist(code[None], self.codes, "hamming", dtype="uint1"))[0]
+            vectors = vectors[numbers := np.sort(_lowest(distances, rescored))]
+        products = np.asarray(cdist(query.astype(np.float16)[None], vectors, "dot"))[0]
+        return numbers[_lowest(-products, count)]
 
 
 def fused(keyword_scores: np.ndarray, index: VectorIndex, query: np.ndarray, count: int) -> list[int]:
     """The best passages by the sum of both scores, each scaled to 0..1 among the best of either."""
-    depth = min(max(count, _FUSED), len(keyword_scores))
-    matches = np.flatnonzero(keyword_scores)
-    if len(matches) > depth:
-        matches = matches[np.argpartition(keyword_scores[matches], -depth)[-depth:]]
+    depth, matches = max(count, _FUSED), np.flatnonzero(keyword_scores)
+    matches = matches[_lowest(-keyword_scores[matches], depth)]
     pool = np.union1d(matches, index.best(query, depth))
     merits = sum(
         (scores - scores.min()) / (np.ptp(scores) or 1)
         for scores in (keyword_scores[pool], index.scores(query, pool))
     )
-    return pool[np.argsort(-merits, kind="stable")[:count]].tolist()
+    return pool[_lowest(-merits, count)].tolist()
 
 
-def _nearest(rows: np.ndarray, query: np.ndarray, count: int, metric: str, dtype: str) -> np.ndarray:
-    from usearch.index import search
-
-    found = search(rows, query, min(count, len(rows)), metric, exact=True, threads=1, dtype=dtype)
-    return found.keys.astype(np.int64)
+def _lowest(values: np.ndarray, count: int) -> np.ndarray:
+    """Their places, in order."""
+    places = np.argpartition(values, count)[:count] if count < len(values) else np.arange(len(values))
+    return places[np.argsort(values[places], kind="stable")]

@@ -4,7 +4,7 @@ import pytest
 from bertlab.data.vectors import VectorIndex, fused
 
 
-@pytest.mark.parametrize("size", [3, 2000, 60_000])
+@pytest.mark.parametrize("size", [3, 2000, 110_000])
 def test_the_best_are_those_of_a_full_scan_even_if_all_vectors_point_one_way(size):
     rng = np.random.default_rng(0)
     vectors = 2 + rng.standard_normal((size + 5, 60), np.float32)
