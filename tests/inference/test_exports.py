@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import sqlite3
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,7 @@ from tests.serving.conftest import serving
 from tests.stored.test_releases import assert_holds, assert_same_dev_results, assert_same_predictions
 from tests.tiny import read_lines
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("exports")]
+pytestmark = pytest.mark.slow
 
 TEXTS = ["gull barn", "heron heron jetty kelp north of the pier", "oak"]
 INPUTS = {"multilabel": "multilabel", "choice": "choice", "tag": "tag", "rank": "rank", "embedding": "rank"}
@@ -53,12 +55,17 @@ def test_each_family_answers_as_its_run_does_without_pytorch():
         for name, file in INPUTS.items()
     }
     commands["ask"] = "ask checkpoint=student{} index=cache_int8 input=inputs/questions.txt out=ask{}.jsonl"
+    commands["folder"] = "ask checkpoint=rank{} index=folder input=inputs/questions.txt out=folder{}.jsonl"
+    commands["folder"] += " retriever=embedding{} candidates=2"
+    Path("docs").mkdir()
+    Path("docs/a.md").write_text("".join(f"# {text}\n" for text in TEXTS))
     others = [
         "predict checkpoint=export input=inputs/classify.jsonl out=again",
         "embed checkpoint=embedding_export input=inputs/passages.txt out=vectors",
+        "index checkpoint=rank_export input=docs out=folder retriever=embedding_export",
     ]
     exported = [one.replace("{}", "_export") for one in commands.values()]
-    status, output = finish(start("-c", WITHOUT_TORCH, json.dumps(exported + others)))
+    status, output = finish(start("-c", WITHOUT_TORCH, json.dumps(others + exported)))
     assert status == 0, output
     for name, command in commands.items():
         assert main(command.replace("{}", "").split()) == 0
@@ -79,6 +86,23 @@ def test_a_run_and_its_export_share_their_caches(dtype):
     models = [bertlab.load(name, index="new") for name in ("student_export", "student")]
     assert_holds(*(one.ask("heron", top_k=None) for one in models))
     assert all(one.cache.misses == 0 < one.cache.hits for one in models)
+
+
+def test_a_deletion_from_a_released_cache_takes_the_states_along(capsys):
+    ((text,),) = rows_of_cache("SELECT text FROM passages WHERE id = '3'")
+    before, remove = rows_of_cache("SELECT states FROM segments"), ["index", "out=cache_fp32", "remove=3"]
+    assert "checkpoint=" in refusal(capsys, *remove)  # Only the model knows which states are that text's.
+    assert main([*remove, "checkpoint=student"]) == 0
+    gone = before - rows_of_cache("SELECT states FROM segments")
+    content = b"".join(file.read_bytes() for file in Path("cache_fp32").rglob("*.*"))
+    assert gone and not any(one in content for one in (text.encode(), *(one[:64] for (one,) in gone)))
+    model = bertlab.load("student", index="cache_fp32")
+    assert len(model.ask("heron", top_k=None)) == 15 and model.cache.misses == 0
+
+
+def rows_of_cache(statement):
+    with closing(sqlite3.connect("cache_fp32/passages.sqlite")) as database:
+        return set(database.execute(statement))
 
 
 @pytest.mark.parametrize("name", ["multilabel", "choice", "tag", "embedding"])
