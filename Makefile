@@ -4,9 +4,9 @@ INSTALLED := .venv/installed
 # A file stays on one worker, which builds its fixtures once. tests/conftest.py orders the files.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 # What the Dockerfile installs: enough to predict from an export and to serve it.
-SERVING := bm25s chardet fastapi filelock httptools hydra-core numpy onnxruntime prometheus-client pydantic \
-	pystemmer python-calamine pyyaml rich safetensors selectolax semantic-text-splitter tokenizers tqdm usearch \
-	uvicorn uvloop
+SERVING := bm25s chardet fastapi filelock httptools hydra-core numkong numpy onnxruntime prometheus-client \
+	pydantic pystemmer python-calamine pyyaml rich safetensors selectolax semantic-text-splitter tokenizers \
+	tqdm uvicorn uvloop
 
 .PHONY: demo test test-all test-image lint docs site lock serve-lock
 
