@@ -126,6 +126,7 @@ class DataSettings(InputSettings):
     queries: Annotated[Files | None, Role.DATA | Role.TABLES] = None
     run: Annotated[Files | None, Role.DATA | Role.TABLES] = None
     retriever: Annotated[Location | None, Role.DATA | Role.TABLES] = None
+    made_up: Annotated[PositiveInt | None, Role.SAMPLING | Role.TABLES] = None
     label: Annotated[str | Names | None, Role.READING | Role.TABLES]
     skip_broken: Annotated[bool, Role.TABLES]
     limit: Annotated[PositiveInt | None, Role.SAMPLING]
@@ -181,6 +182,7 @@ class DistillSettings(Settings):
     epochs: PositiveInt | PositiveFloat | None = None
     lr: NonNegativeFloat | None = None
     joint_lr_scale: PositiveFloat | None = None
+    train_separated: bool | None = None
     keep: PositiveFloat | None = None
     unlabelled: Annotated[Files | None, Role.DATA] = None
     losses: dict[str, dict[str, Any] | None] | None = None
