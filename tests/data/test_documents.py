@@ -83,6 +83,11 @@ def test_odd_documents_keep_their_words(tmp_path, name, content):
     assert [one.text for one in excerpts(tmp_path / name, content)] == ["kept words"]
 
 
+def test_a_tag_that_is_left_open_hides_nothing(tmp_path):
+    found = excerpts(tmp_path / "a.md", 'The <script> tag.\n\n<iframe src="x" />\n\n# Later\nwords')
+    assert found[0].text.startswith("The <script> tag.") and found[-1].text == "Later\nwords"
+
+
 def test_every_word_is_in_a_passage_that_fits(tmp_path):
     rng, numbers = random.Random(0), iter(range(10**6))
 

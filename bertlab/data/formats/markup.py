@@ -28,6 +28,10 @@ _INLINE_TAG = re.compile(
     r"small|span|strong|style|sub|summary|sup|tt|u|ul|var|wbr)(\s*/?>|\s[^>]*=)",
     re.IGNORECASE,
 )
+# Left open, as in "the <script> tag" or MDX's <iframe />, these would hide the rest of a document.
+_SWALLOWING_TAG = re.compile(
+    r"<(script|style|template|noscript|nav|svg|iframe|textarea|title)\b", re.IGNORECASE
+)
 _UNSEEN = "script, style, template, noscript, nav, svg, iframe, .headerlink"
 _HEADING = re.compile("h[1-6]")
 # What stands around an element's text. Passages end at the widest gap that they can.
@@ -110,7 +114,11 @@ def _rendered(markdown: str) -> str:
     # The parser drops what lies deeper than maxNesting.
     parser = MarkdownIt("commonmark", {"maxNesting": 100}).enable(["table", "strikethrough"])
     parser.add_render_rule("html_inline", inline_tag)
-    return parser.render(markdown)
+    html = parser.render(markdown)
+    closed = {found[1].lower(): found.start() for found in re.finditer(r"</(\w+)", html)}  # The last of each.
+    return _SWALLOWING_TAG.sub(
+        lambda tag: tag[0] if closed.get(tag[1].lower(), -1) > tag.start() else escape(tag[0]), html
+    )
 
 
 def _from_html(html: str, fields: dict[str, Any]) -> Document:
