@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -222,6 +223,16 @@ def test_a_running_server_follows_the_cache(stock, tiny_bert, save):
         shutil.rmtree("cache")
         index(stock, given="docs/cats.md")
         assert (sources("cat"), sources("dog")) == ({"docs/cats.md"}, set())
+
+
+def test_a_reader_that_may_not_write_follows_too(stock, save, monkeypatch):
+    index(stock)
+    reader = bertlab.load(stock, index="cache")
+    monkeypatch.setattr(reader.cache.database, "writing", Mock(side_effect=PermissionError))
+    assert not reader.ask("hill", candidates=2)
+    bertlab.load(stock).index(["a hill"], "cache")
+    assert [one["passage"] for one in reader.ask("hill", candidates=2)] == ["a hill"]
+    assert not list(Path("cache").glob("bm25*"))
 
 
 def test_a_stock_cache_answers_questions_and_takes_a_students_states(student):

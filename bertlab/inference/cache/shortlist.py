@@ -97,8 +97,9 @@ class CachedPassages:
                     stack.enter_context(self._database.writing(waits=False))
                 except Timeout:
                     self._opened = self._opened or self._open(stores=False)
-                except OSError:  # The cache is read-only.
-                    self._opened = self._open(stores=False)
+                except OSError:  # It is read-only here, so only its own state shows a writer.
+                    if self._opened is None or self._database.about.is_tidy:
+                        self._opened = self._open(stores=False)
                 else:
                     self._opened = self._open(stores=True)
             return self._opened
