@@ -46,6 +46,24 @@ wikiqa_k5:
   run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=5 logger=csv out=wikiqa_k5 resume=auto]
   rows:
     WikiQA, k=5: *ranking
+first_stage:
+  table: scores
+  run:
+    - "bertlab export checkpoint=sentence-transformers/all-MiniLM-L6-v2 int8=true data.train={DATA}/ranking/scifact/corpus.jsonl data.text=text data.limit=64 out=retriever"
+    - "first_stage.py {DATA}/ranking/scifact retriever"
+  find:
+    - '^BM25: (?P<bm25>.*)'
+    - '^vectors: (?P<vectors>.*)'
+    - '^fused: (?P<fused>.*)'
+    - '^Lead over BM25 on (?P<queries>\d+) queries: (?P<lead>.*)'
+    - '^clustered: (?P<clustered>.*)'
+    - '^unclustered: (?P<unclustered>.*)'
+  rows:
+    SciFact's first stage on 609 train queries that chose no setting, BM25: "{bm25}"
+    The same, vectors of `all-MiniLM-L6-v2` in int8: "{vectors}"
+    The same, fused: "{fused}; {lead} points of nDCG over BM25 (95% interval)"
+    Vector search on one core, among a million made-up vectors (those of SciFact plus Gaussian noise with their covariance): "{clustered}"
+    The same among that noise alone, which has no clusters: "{unclustered}"
 scifact_k3:
   table: students
   run: [bertlab train task=scifact distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=3 task.negatives=3 logger=csv out=scifact_k3 resume=auto]
