@@ -63,11 +63,12 @@ def fused(keyword_scores: np.ndarray, index: VectorIndex, query: np.ndarray, cou
     depth, matches = max(count, _FUSED), np.flatnonzero(keyword_scores)
     matches = matches[_lowest(-keyword_scores[matches], depth)]
     pool = np.union1d(matches, index.best(query, depth))
-    merits = sum(
-        (scores - scores.min()) / (np.ptp(scores) or 1)
-        for scores in (keyword_scores[pool], index.scores(query, pool))
-    )
-    return pool[_lowest(-merits, count)].tolist()
+    keywords, meanings = _scaled(keyword_scores[pool]), _scaled(index.scores(query, pool))
+    return pool[_lowest(-keywords - meanings, count)].tolist()
+
+
+def _scaled(scores: np.ndarray) -> np.ndarray:
+    return (scores - scores.min()) / (np.ptp(scores) or 1)
 
 
 def _lowest(values: np.ndarray, count: int) -> np.ndarray:

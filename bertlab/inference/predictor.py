@@ -120,9 +120,8 @@ class Predictor(Pipeline[TextTask]):
             self.network = stored.network(task.head, tokenizer).to(precision.device, precision.weights)
             runner = NetworkRunner(self.network, precision, batch_size, module=self.network)
         super().__init__(task, tokenizer, encoder, runner)
-        self.indexer = Indexer(
-            stored.decomposition and LowerLayers(runner, stored.location, self._windows_of)
-        )
+        layers = LowerLayers(runner, stored.location, self._windows_of) if stored.decomposition else None
+        self.indexer = Indexer(layers)
 
     def predict(self, inputs: Iterable[Any]) -> list[Prediction]:
         """One prediction for each input, in order, as the lines of `predictions.jsonl`.

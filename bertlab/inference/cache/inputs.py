@@ -89,10 +89,10 @@ class InputReader:
                     raise UserError(f"{path} is a broken link, a pipe or a device.")
                 inputs.entries += self._entries(file, is_alone=False)
                 inputs.replaced.append(file)
-            except UserError as problem:
+            except UserError as error:
                 if not has_documents:
                     raise
-                problems.append(problem)
+                problems.append(error)
         if len(inputs.entries) == before and seen.isdisjoint(known):
             cause = problems[0] if problems else "It should hold Markdown, HTML, text or tables."
             raise UserError(f"The folder {folder} has no passages, so nothing is changed. {cause}")

@@ -53,8 +53,9 @@ def beir_part(judgements: Path, name: str) -> Path | None:
     return next(filter(Path.is_file, files), None)
 
 
-def open_corpus(given: str | Sequence[str], encoding: str | None = None) -> Source:
+def open_corpus(given: str | Path | Sequence[str], encoding: str | None = None) -> Source:
     """As `open_files`, but Markdown and HTML are documents, as is all text in a folder mainly of such."""
+    given = list(map(str, as_list(given)))
     folders, files = folders_and_files(given)
     inside = [file for folder in folders for file in walk(folder) if not is_note(file)]
     kinds = Counter(map(format_suffix, (*files, *inside)))
@@ -64,7 +65,7 @@ def open_corpus(given: str | Sequence[str], encoding: str | None = None) -> Sour
     found |= {file: file for file in map(normal, files) if format_suffix(file) in MARKUP_SUFFIXES}
     names = {file: source_name(file, start) for file, start in found.items()}
     tables = [file for file in files if normal(file) not in found]
-    return Source((*found, *tables), ", ".join(as_list(given)), encoding, documents=names)
+    return Source((*found, *tables), ", ".join(given), encoding, documents=names)
 
 
 def read_queries(reader: SplitReader) -> Iterator[tuple[Id, str]]:
