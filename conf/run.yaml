@@ -11,6 +11,7 @@ data:
   queries: null      # for ranking: the queries' texts, where the splits only have their ids
   retriever: null    # for ranking: an embedding model whose vectors are fused with BM25; also plain retriever=
   run: null          # for ranking: a first stage's TREC run, in place of BM25
+  made_up: null      # for ranking with a teacher: queries to make up from the corpus; default: 2000 if there are no others
   label: null        # the column of the label; default: found by its usual name
   skip_broken: false # skip and count broken train and dev rows instead of stopping
   limit: null        # use only the first N examples of each split

@@ -16,6 +16,7 @@ from torch import nn
 
 from bertlab.data.batch import PackedBatch, Planner, starts_of, to_device
 from bertlab.data.features import Encoded, Features
+from bertlab.data.sampler import Rows
 from bertlab.errors import UserError
 from bertlab.models.kinds import PER_TOKEN
 from bertlab.models.network import Output
@@ -67,7 +68,7 @@ class Memo(_StandIn):
             self._known.update(zip(new, self._run(list(new.values()), batch.device), strict=True))
         return Output(to_device(np.concatenate([self._known[key] for key in keys]), batch.device), [])
 
-    def fill(self, rows: Features, evaluator: Evaluator) -> None:
+    def fill(self, rows: Rows, evaluator: Evaluator) -> None:
         """In fixed batches. Those of training would round otherwise after a resume."""
         evaluator.outputs(self, rows, "teacher")  # type: ignore[arg-type]
         for known in evaluator.world.exchange(self._known):

@@ -239,7 +239,7 @@ def _teacher_settings(student: TrainSettings) -> TrainSettings:
     return TrainSettings.model_construct(**own_keys).but(
         model=model,
         distill=DistillSettings.model_validate(dict.fromkeys(DistillSettings.model_fields)),
-        data=student.data.but(test=None),
+        data=student.data.but(test=None, made_up=None),
         checkpoints=student.checkpoints.but(snapshot_every=None),
         logger=LoggerSettings(name="csv"),
         overwrite=False,

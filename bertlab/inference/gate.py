@@ -60,7 +60,7 @@ class Gate:
     unlabelled: str | list[str] | None = None  # As for `Splits`.
 
     def read(self, task: TextTask, encoder: InputEncoder) -> Texts:
-        if not (self.data.train or task.source or self.unlabelled):
+        if not (self.data.train or task.source or self.unlabelled or self.data.made_up):
             raise UserError(
                 "int8=true is calibrated on texts like those that the model will get. Give a few hundred as "
                 "data.train=FILE. They need no labels."

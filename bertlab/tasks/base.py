@@ -229,7 +229,7 @@ class TextTask(Task):
 
     def locate(self, split: str, data: DataSettings) -> Source:
         """A split's files, together with any that their rows refer to."""
-        if given := [key for key in (*COLLECTION_KEYS, "retriever") if getattr(data, key)]:
+        if given := [key for key in (*COLLECTION_KEYS, "retriever", "made_up") if getattr(data, key)]:
             raise UserError(f"data.{given[0]} is for task=rank, and task={self.name} does not read it.")
         return locate_split(self, split, data)
 

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 USUAL_SPLITS = ("train", "dev", "test")
+MADE_UP = "made_up"  # The split of the inputs that a task makes up itself.
 
 _READERS_VERSION = 5  # Raise it when a file may read otherwise, or the feature cache would keep the old rows.
 _TEXT_HASH = "text_hash"  # A column of each row.
@@ -140,8 +141,9 @@ class Splits(SplitLoader):
         unlabelled: str | list[str] | None = None,
         seen: np.ndarray = NO_HASHES,
     ) -> None:
-        """Where there is no train split, the `unlabelled` files take its place."""
-        has_labels = not unlabelled or bool(data.train or task.source)
+        """Where there is no train split, the `unlabelled` files take its place, or else made-up inputs."""
+        has_labels = not (unlabelled or data.made_up) or bool(data.train or task.source)
+        self._unlabelled = unlabelled
         super().__init__(data if has_labels else data.but(train=unlabelled), seen, has_labels=has_labels)
         self.task = with_columns(task, text=data.text, text_pair=data.text_pair, label=data.label, id=data.id)
         self._sources: dict[str, Source | SplitNotFound] = {}
@@ -188,6 +190,17 @@ class Splits(SplitLoader):
         own = dict.fromkeys("train" if self._is_held_out(name) else name for name in names)
         return [self._read(encoder, name, self.data.limit).rows for name in own]
 
+    def further(self, encoder: InputEncoder) -> list[Split]:
+        """The inputs without labels that a student reads beside train."""
+        found = (
+            [self.load_unlabelled(self._unlabelled, encoder)] if self._unlabelled and self.has_labels else []
+        )
+        if self.data.made_up and (self.data.train or self.task.source):
+            layout = dict.fromkeys(["text", "text_pair", "label", "id", "columns", "sheet", "group"])
+            own = Splits(self.task.but(columns=Columns()), self.data.but(**layout))
+            found.append(own.load(MADE_UP, encoder))
+        return found
+
     def load_unlabelled(self, files: str | list[str], encoder: InputEncoder) -> Split:
         """`data.columns` and `data.sheet` describe the labelled files, and this one has another shape."""
         data = self.data.but(train=files, columns=None, sheet=None, id=None, group=None)
@@ -218,7 +231,8 @@ class Splits(SplitLoader):
         return [self._source(name).fingerprint() for name in ("train", "dev") if not self._is_held_out(name)]
 
     def _lacks_dev_files(self) -> bool:
-        may_lack_them = self.data.train or (self.task.source and "dev" not in self.task.source.files)
+        source = self.task.source
+        may_lack_them = self.data.train or ("dev" not in source.files if source else self.data.made_up)
         return bool(may_lack_them) and isinstance(self._find("dev"), SplitNotFound)
 
     def _reads_data_root(self) -> bool:

@@ -22,7 +22,7 @@ from bertlab.runs.trust import TARGET, check_stored_task
 from bertlab.tasks.base import TextTask
 from bertlab.tasks.registry import create_task
 from bertlab.tasks.setup import stored_input_encoder
-from bertlab.tasks.splits import Splits
+from bertlab.tasks.splits import MADE_UP, Splits
 from bertlab.training.setup import NamedSplit
 
 
@@ -141,13 +141,8 @@ def _splits_today(
         for name in names:
             yield task.set_up_evaluation(stored, data, name, None, seen).splits[0]
         return
-    unlabelled = config.get("distill", {}).get("unlabelled")
-    splits = Splits(task, data, unlabelled, seen)
+    splits = Splits(task, data, config.get("distill", {}).get("unlabelled"), seen)
     encoder = stored_input_encoder(task, stored, stored.tokenizer(), data.max_length)
+    further = {one.name: one for one in splits.further(encoder)} if {"unlabelled", MADE_UP} & {*names} else {}
     for name in names:
-        is_extra = name == "unlabelled"
-        yield (
-            splits.load_unlabelled(unlabelled, encoder)
-            if is_extra
-            else splits.load(name, encoder, quietly=True)
-        )
+        yield further[name] if name in further else splits.load(name, encoder, quietly=True)

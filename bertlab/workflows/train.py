@@ -94,7 +94,7 @@ def _set_up_apart(
     recipe = Recipe.choose(task, settings, seen, record.run, world, precision) if settings.fit_head else None
     setup = recipe.setup if recipe else set_up(task, settings, world, precision, seen)
     record.results["model"] = setup.settings.model.label
-    if settings.distill.unlabelled and not setup.also_read:  # Its train split has no labels.
+    if settings.distill.requested and not (settings.data.train or settings.task.get("source")):  # No labels.
         return setup, recipe, History(seen)
     for origin in origins if settings.data.overlap == "avoid" else ():
         origin.check_held_out(setup.scored, task.name, " To go on all the same, add data.overlap=allow.")
