@@ -35,6 +35,7 @@ nav:
       - predict.md
       - serving.md
       - export.md
+      - compress.md
   - Experiments:
       - sweeps.md
       - compare.md

@@ -1,6 +1,5 @@
 """How much faster than transformers an export answers, from texts to predictions, on this machine."""
 
-import random
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,19 +7,22 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 
+from bertlab.data.features import chunked
 from bertlab.inference.network_runner import NetworkRunner
 from bertlab.inference.pipeline import Pipeline
 from bertlab.inference.predictor import Predictor
 from bertlab.interop.exported import ExportedModel
 from bertlab.models.io.load import build_network, trained_model
+from bertlab.runs import logs
 from bertlab.tasks import Rank
 from bertlab.tasks.base import TextTask
 from bertlab.training.runtime.precision import Precision
 from bertlab.workflows.compress.original import Original
 
-_BATCH_SIZE = 32
+_BATCH_SIZE, _FEWEST_BATCHES = 32, 4
 _POOL, _MOST_EXAMPLES, _FIRST_INPUTS = 1024, 256, 16
 _ROUNDS = 3
 _SHARE_OF_A_ROUND = 0.5  # A candidate repeats the examples for this much of the time that the reference took.
@@ -36,17 +38,21 @@ class Stopwatch:
         # transformers cannot run a model that has separated layers already.
         self.reference_name = "transformers in fp32" if layout is None else "the original without its cache"
         model = trained_model(stored, self._task.head)
-        network = build_network(model, tokenizer, self._task.head_kind, layout, packed=layout is not None)
+        with logs.quietly():
+            network = build_network(model, tokenizer, self._task.head_kind, layout, packed=layout is not None)
         runner = NetworkRunner(
             network, Precision.choose("32", torch.device("cpu")), _BATCH_SIZE, module=network
         )
         self._reference = Pipeline(self._task, tokenizer, original.encoder, runner)
 
-        pool = original.splits().examples("dev", _POOL)
-        random.Random(0).shuffle(pool)
-        first = pool[: max(1, _FIRST_INPUTS // max(1, self._task.input_count(pool[0])))]
+        pool = next(chunked(original.splits().examples("dev", _POOL), _POOL, self._task.input_count))
+        encoded = self._task.encode(pool, original.encoder)
+        pool = [
+            pool[n] for n in np.argsort([sum(len(row["input_ids"]) for row in one.rows) for one in encoded])
+        ]
+        first = _typical(pool, _FIRST_INPUTS // max(1, self._task.input_count(pool[0])))
         _rate(self._reference, first[:1])  # The first pass makes its kernels.
-        self.examples = pool[: max(1, min(_MOST_EXAMPLES, int(seconds * _rate(self._reference, first))))]
+        self.examples = _typical(pool, min(_MOST_EXAMPLES, int(seconds * _rate(self._reference, first))))
         self.reference_rate = _rate(self._reference, self.examples)
 
     def speedup(self, export: Path) -> tuple[float, float]:
@@ -63,6 +69,14 @@ class Stopwatch:
                 seconds = _SHARE_OF_A_ROUND * len(self.examples) / reference
                 rates.append((_rate(predictor, self.examples, seconds), reference))
         return median(own / reference for own, reference in rates), median(own for own, _ in rates)
+
+
+def _typical(by_length: Sequence[Any], count: int) -> list[Any]:
+    """About so many, as evenly spread batches of the whole. A random few would cost transformers more padding."""
+    size = max(1, min(_BATCH_SIZE, count // _FEWEST_BATCHES))
+    batches = list(chunked(by_length, size))
+    taken = min(len(batches), max(1, count // size))
+    return [one for number in range(taken) for one in batches[(2 * number + 1) * len(batches) // (2 * taken)]]
 
 
 def _rate(pipeline: Pipeline[Any], examples: Sequence[Any], seconds: float = 0.0) -> float:
