@@ -7,17 +7,17 @@ from bertlab.errors import UserError
 from bertlab.resources import VERSION
 
 if TYPE_CHECKING:
-    from bertlab.api import Run, evaluate, train
+    from bertlab.api import Run, compress, evaluate, train
     from bertlab.inference.embedder import Embedder, embed
     from bertlab.inference.predictor import load
 
 __version__ = VERSION
-__all__ = ["Embedder", "Run", "UserError", "embed", "evaluate", "load", "train"]
+__all__ = ["Embedder", "Run", "UserError", "compress", "embed", "evaluate", "load", "train"]
 
 _MODULE_OF = {
     "load": "inference.predictor",
     **dict.fromkeys(["embed", "Embedder"], "inference.embedder"),
-    **dict.fromkeys(["train", "evaluate", "Run"], "api"),
+    **dict.fromkeys(["train", "evaluate", "compress", "Run"], "api"),
 }
 
 

@@ -1,4 +1,4 @@
-"""`bertlab.train` and `bertlab.evaluate`: the commands, called from Python."""
+"""`bertlab.train`, `bertlab.evaluate` and `bertlab.compress`: the commands, called from Python."""
 
 import hashlib
 import json
@@ -14,6 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from bertlab.commands import compress as compressing
 from bertlab.compose.application import RECIPES
 from bertlab.compose.hydra_settings import is_sweep
 from bertlab.compose.request import Request
@@ -49,10 +50,11 @@ class Run:
         return self.results["metrics"]
 
     def load(self, **options: Any) -> Any:
-        """The model that it trained or scored, as from `bertlab.load`."""
+        """The model that it trained, scored or chose, as from `bertlab.load`."""
         from bertlab.inference.predictor import load
 
-        return load(RunFolder(self.path).read_config().get("checkpoint") or self.path, **options)
+        run = RunFolder(self.path)
+        return load(run.read_config()["checkpoint"] if run.command() == "eval" else self.path, **options)
 
 
 def train(*overrides: str, **keys: Any) -> Run:
@@ -68,6 +70,11 @@ def train(*overrides: str, **keys: Any) -> Run:
 def evaluate(*overrides: str, **keys: Any) -> Run:
     """Score a model, with the keys of `bertlab eval` in any form that `train` takes."""
     return _run("eval", overrides, keys)
+
+
+def compress(*overrides: str, **keys: Any) -> Run:
+    """Find the fastest model that keeps the score, with the keys of `bertlab compress`."""
+    return _run("compress", overrides, keys)
 
 
 def _run(name: str, overrides: tuple[str, ...], keys: dict[str, Any]) -> Run:
@@ -88,7 +95,8 @@ def _run(name: str, overrides: tuple[str, ...], keys: dict[str, Any]) -> Run:
             from bertlab.workflows import evaluate as evaluating
             from bertlab.workflows import train as training
 
-            workflow: Any = training.train if name == "train" else evaluating.evaluate
+            workflows = {"train": training.train, "eval": evaluating.evaluate, "compress": compressing.workflow}
+            workflow: Any = workflows[name]
             try:
                 with launch(settings, starts_processes=False) as world:
                     return Run(workflow(settings, world).path)

@@ -1,21 +1,26 @@
 """`bertlab compress`: the fastest model that keeps a share of the score."""
 
-from functools import partial
+from typing import Any
 
 from bertlab.commands import Command
 from bertlab.commands.export import check_exporters
 from bertlab.compose.from_run import compression_config
 from bertlab.compose.request import Request
 from bertlab.config.settings import CompressSettings, TrainSettings
+from bertlab.runs.folder import RunFolder
+
+
+def workflow(settings: CompressSettings, world: Any) -> RunFolder:
+    from bertlab.workflows.compress.workflow import compress
+
+    return compress(settings, world, usual=Request("train", TrainSettings, ("~task",)).compose())
 
 
 def run(settings: CompressSettings) -> None:
     check_exporters()
     from bertlab.reports.recording import run_and_report
-    from bertlab.workflows.compress.workflow import compress
 
-    usual = Request("train", TrainSettings, ("~task",)).compose()
-    run_and_report(partial(compress, usual=usual), settings)
+    run_and_report(workflow, settings)
 
 
 COMMAND = Command(

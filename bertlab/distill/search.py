@@ -8,12 +8,14 @@ from bertlab.config.schema import Settings
 
 USUAL_KEEP = 0.98
 
+Verdict = Literal["keeps", "falls short", "too few rows", "failed"]
+
 
 class Trial(Settings):
     """A candidate, and what came of it."""
 
     name: str
-    verdict: Literal["keeps", "falls short", "too few rows", "failed"]
+    verdict: Verdict
     kept: float | None = None
     interval: tuple[float, float] | None = None
     speedup: float | None = None

@@ -70,6 +70,8 @@ class RunRecord:
     @property
     def model(self) -> str:
         get = self.settings.get
+        if get("command") == "compress":  # Its `model` is only an encoder to try.
+            return f"{get('checkpoint')}, compressed"
         name = model_label(
             get("model.name"), get("model.base"), get("model.pretrained") or get("model.config")
         )
@@ -97,7 +99,8 @@ class RunRecord:
 
     @property
     def model_location(self) -> str:
-        return str(self.settings.get("checkpoint") or self.folder.path)
+        is_own = self.settings["command"] == "compress"  # Its checkpoint is the original.
+        return str(self.folder.path if is_own else self.settings.get("checkpoint") or self.folder.path)
 
     def file_name(self, split: str) -> str | None:
         """Of the split's own file, if it has just one."""

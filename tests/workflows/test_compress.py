@@ -23,6 +23,7 @@ from bertlab.workflows.compress.speed import Stopwatch
 from tests import tiny
 from tests.contract.test_contract import signal_in_step
 from tests.running import refusal, run
+from tests.sweep.wandb_files import offline_runs
 from tests.tiny import examples, read_lines, write_lines
 
 QUICK = ["model.pretrained=null", "progress_bar=false"]
@@ -120,8 +121,13 @@ def test_the_chosen_student_is_what_the_folder_serves_after_an_interruption(
 
 def test_a_few_rows_are_said_to_be_few_and_train_no_student(original, timed_by_size):
     Path("texts.txt").write_text("\n".join(row["text"] for row in pets(60, "few")))
-    folder = run("compress", "small", f"checkpoint={original.model}", "data.train=texts.txt", *QUICK)
-    results = folder.read_results()
+    compressed = bertlab.compress(*QUICK, checkpoint=original.model, data={"train": "texts.txt"})
+    folder, results = RunFolder(compressed.path), compressed.results
+    assert compressed.load().stored.location == str(folder.export)
+    assert main(["compare", f"runs=[{folder.path},{original.path}]"]) == 0
+    (logged,) = offline_runs(folder.path)
+    assert logged.summary["compression/kept"] == results["compression"]["kept"]
+    assert {file.suffix for file in folder.path.glob("wandb/*run-*/files/media/**/compression/*")} == {".json", ".png"}
     assert [one["name"] for one in results["compression"]["candidates"]] == ["original", "int8"]
     assert results["compression"]["metric"] == "agreement"
     assert any("too few to tell 98% from 95%" in warning for warning in results["warnings"])

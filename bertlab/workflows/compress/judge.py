@@ -13,6 +13,7 @@ import torch
 from bertlab.data.holdout import Split
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.distill.agreement import AGREEMENT
+from bertlab.distill.search import Verdict
 from bertlab.errors import UserError
 from bertlab.interop.exported import ExportedModel
 from bertlab.runs.metrics import scorer
@@ -40,7 +41,7 @@ class Kept(NamedTuple):
     share: float
     interval: tuple[float, float]  # 95%
 
-    def verdict(self, keep: float) -> Any:
+    def verdict(self, keep: float) -> Verdict:
         if self.share < keep:
             return "falls short"
         return "keeps" if self.interval[0] >= keep - MARGIN else "too few rows"
@@ -117,9 +118,9 @@ def share_kept(task: TextTask, own: Scores, original: Scores) -> Kept:
         shares = ours[0] / theirs[0] * (1 - theirs / theirs[0]) + ours / theirs[0]
     else:
         name, whole = AGREEMENT, 1.0
-        ours, theirs = ([line["prediction"] for line in one.predictions] for one in (own, original))
+        answers, taught = ([line["prediction"] for line in one.predictions] for one in (own, original))
         shares = np.nan_to_num(
-            [task.agreement([ours[n] for n in draw], [theirs[n] for n in draw]) or 0.0 for draw in draws]
+            [task.agreement([answers[n] for n in draw], [taught[n] for n in draw]) or 0.0 for draw in draws]
         )
     reach = math.hypot(_STANDARD_ERRORS * shares[1:].std(), _UNSEEN_ERRORS / count / whole)
     share, most = float(shares[0]), 1.0 if name == AGREEMENT else math.inf

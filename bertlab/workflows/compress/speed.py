@@ -72,7 +72,7 @@ class Stopwatch:
 
 
 def _typical(by_length: Sequence[Any], count: int) -> list[Any]:
-    """About so many, as evenly spread batches of the whole. A random few would cost transformers more padding."""
+    """About so many, as evenly spread batches of the whole. A random few would need more padding."""
     size = max(1, min(_BATCH_SIZE, count // _FEWEST_BATCHES))
     batches = list(chunked(by_length, size))
     taken = min(len(batches), max(1, count // size))
