@@ -95,7 +95,11 @@ def _run(name: str, overrides: tuple[str, ...], keys: dict[str, Any]) -> Run:
             from bertlab.workflows import evaluate as evaluating
             from bertlab.workflows import train as training
 
-            workflows = {"train": training.train, "eval": evaluating.evaluate, "compress": compressing.workflow}
+            workflows = {
+                "train": training.train,
+                "eval": evaluating.evaluate,
+                "compress": compressing.workflow,
+            }
             workflow: Any = workflows[name]
             try:
                 with launch(settings, starts_processes=False) as world:

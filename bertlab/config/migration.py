@@ -25,7 +25,11 @@ def migrate_config(stored: Mapping[str, Any]) -> dict[str, Any]:
     Such a key takes the default of its field, which is what runs did before there was a key. The default
     in `conf/` is for new runs, and may be another.
     """
-    marks: dict[str, type[Settings]] = {"mode": BenchmarkSettings, "lr": TrainSettings, "time_budget": CompressSettings}
+    marks: dict[str, type[Settings]] = {
+        "mode": BenchmarkSettings,
+        "lr": TrainSettings,
+        "time_budget": CompressSettings,
+    }
     schema = next((own for key, own in marks.items() if key in stored), EvalSettings)
     config, flat = merge(_field_defaults(schema), stored), flatten(stored)
     distils = any(value is not None for key, value in flat.items() if key.startswith("distill."))

@@ -186,6 +186,7 @@ class DistillSettings(Settings):
     keep: PositiveFloat | None = None
     unlabelled: Annotated[Files | None, Role.DATA] = None
     losses: dict[str, dict[str, Any] | None] | None = None
+    augment: Annotated[float, Field(gt=0, le=1)] | None = None
     labeller: Annotated[Location | None, Role.MODEL] = None
 
     @property

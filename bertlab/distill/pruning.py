@@ -107,9 +107,9 @@ def layer_importance(network: Network, batches: Sequence[PackedBatch]) -> np.nda
         logits = network(batch).logits
         outputs, steps = zip(*changes, strict=True)
         gradients = torch.autograd.grad(logits, outputs, torch.randn(logits.shape, generator=generator))
-        importance[1:-1] += np.array([
-            (a * b).sum(1).square().sum().item() for a, b in zip(gradients, steps, strict=True)
-        ])
+        importance[1:-1] += np.array(
+            [(a * b).sum(1).square().sum().item() for a, b in zip(gradients, steps, strict=True)]
+        )
         changes.clear()
     importance[[0, -1]] = np.inf
     return importance

@@ -13,6 +13,7 @@ from bertlab.config.secrets import without_secrets
 from bertlab.config.settings import TrainSettings
 from bertlab.data.holdout import NO_HASHES
 from bertlab.distill.agreement import Agreement
+from bertlab.distill.augment import with_augmentation
 from bertlab.distill.separation import search_sep_layers
 from bertlab.distill.student import set_up_student
 from bertlab.distill.timing import measured_speedup
@@ -78,7 +79,8 @@ def set_up(
 ) -> TrainingSetup:
     """From a new head, or from a teacher's."""
     if settings.distill.requested:
-        return set_up_student(task, settings, seen, world, precision, train).with_weights_to_train()
+        setup = set_up_student(task, settings, seen, world, precision, train)
+        return with_augmentation(setup).with_weights_to_train()
     setup = task.set_up(settings.but(model=settings.model.settled()), seen)
     return with_length(setup).with_weights_to_train()
 

@@ -15,4 +15,5 @@ lr: null             # the student's learning rate; default: `lr`
 joint_lr_scale: null # multiplies the student's rate from the first joint layer up; default: 5 with join=match and a teacher, else 1
 epochs: null         # the student's epochs; default: `epochs`
 unlabelled: null     # a file, folder, glob or [list] of further inputs, for the teacher to label
+augment: null        # from the second epoch on, this share of the updates has altered texts, which the teacher labels
 losses: null         # your own terms: distill.losses.NAME._target_=CLASS, distill.losses.NAME.weight=1

@@ -127,7 +127,10 @@ def test_a_few_rows_are_said_to_be_few_and_train_no_student(original, timed_by_s
     assert main(["compare", f"runs=[{folder.path},{original.path}]"]) == 0
     (logged,) = offline_runs(folder.path)
     assert logged.summary["compression/kept"] == results["compression"]["kept"]
-    assert {file.suffix for file in folder.path.glob("wandb/*run-*/files/media/**/compression/*")} == {".json", ".png"}
+    assert {file.suffix for file in folder.path.glob("wandb/*run-*/files/media/**/compression/*")} == {
+        ".json",
+        ".png",
+    }
     assert [one["name"] for one in results["compression"]["candidates"]] == ["original", "int8"]
     assert results["compression"]["metric"] == "agreement"
     assert any("too few to tell 98% from 95%" in warning for warning in results["warnings"])
