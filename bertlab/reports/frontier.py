@@ -62,7 +62,6 @@ def write_plot(compression: Compression, title: str, file: Path) -> None:
 
 def draw_frontier(compression: Compression) -> Any:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter
 
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")
     axes, keep = figure.subplots(), compression["keep"]
@@ -80,7 +79,7 @@ def draw_frontier(compression: Compression) -> Any:
     axes.set_ylabel(f"share of the original's {compression['metric']}", parse_math=False)
     axes.set_xlim(0, 1.3 * max((one["speedup"] for one in measured), default=1))
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
     axes.margins(y=0.15)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)

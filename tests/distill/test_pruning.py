@@ -17,12 +17,14 @@ from bertlab.config.settings import ModelSettings
 from bertlab.data.batch import PackedBatch
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.distill.logits import Memo, Translator
+from bertlab.distill.loss import Distillation
 from bertlab.distill.pruning import PrunedStart, keep_neurons
 from bertlab.models.heads import Head
 from bertlab.models.io.initialise import StartingPoint
 from bertlab.models.network import Output, layer_stack
 from bertlab.tasks import Span, Tag
 from tests import tiny
+from tests.contract.test_contract import GRADIENTS, assert_same_gradients
 from tests.running import refusal, run
 
 TEXTS = ["the cat sleeps near the river", "a dog runs under a red house", "what bird sings where"] * 20
@@ -148,4 +150,21 @@ def test_a_student_gives_a_sigmoid_where_its_teacher_does(own_task):
     assert (
         "Sigmoid"
         in json.loads((student.model / "config.json").read_text())["sentence_transformers"]["activation_fn"]
+    )
+
+
+def test_altered_texts_begin_with_the_second_epoch_and_have_no_labels(own_task, monkeypatch):
+    teacher, seen, forward = run("train", "teacher", *own_task()), [], Distillation.forward
+    monkeypatch.setattr(Distillation, "forward", lambda *given: seen.append(given[2]) or forward(*given))
+    keys = [*own_task(), f"distill.teacher={teacher.path}", "distill.augment=1"]
+    whole = run("train", "whole", *keys, *GRADIENTS, "epochs=2", "batch_size=11")
+    real, altered = (batch.inputs.host_tokens[0] for batch in seen)
+    specials = tiny.wordpiece().all_special_ids
+    assert [batch.labelled is None for batch in seen] == [False, True]
+    assert (
+        np.where(np.isin(real, specials), real, -1) == np.where(np.isin(altered, specials), altered, -1)
+    ).all()
+    assert 0.1 < (real != altered).mean() < 0.5
+    assert_same_gradients(
+        run("train", "split", *keys, *GRADIENTS, "epochs=2", "batch_size=11", "micro_batch_size=2"), whole
     )

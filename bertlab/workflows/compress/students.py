@@ -31,7 +31,8 @@ _FIRST_GAIN, _LEAST_GAIN_OF_AN_ENCODER = 3, 2
 _SLACK = 1.2  # An encoder that is this near to a size stands for it, uncut.
 _MOST_TOKEN_GROWTH, _MOST_UNKNOWN_SHARE = 1.3, 0.01  # Beyond these, its vocabulary is of another language.
 _LR_TIMES_SIZE = 0.45  # Over width x depth: 2e-4 for MiniLM. Smaller models bear, and need, higher rates.
-_MOST_EPOCHS, _TOKENS_PER_UPDATE, _SAMPLED_ROWS = 10, 1024, 64
+_MOST_EPOCHS, _TOKENS_PER_UPDATE, _SAMPLED_ROWS = 20, 1024, 64
+_AUGMENTED_SHARE = 0.7
 
 
 class Shape(NamedTuple):
@@ -48,12 +49,16 @@ class Source:
     hidden: int
     shape: Shape
     longest_input: int | None
+    has_its_tokens: bool  # Whether its vocabulary is the original's.
 
     @classmethod
-    def of(cls, family: str, location: str, stored: StoredModel) -> Self:
+    def of(cls, family: str, location: str, stored: StoredModel, original: StoredModel) -> Self:
         config = stored.config
         shape = Shape(depth_of(config), width_of(config))
-        return cls(family, location, config.hidden_size, shape, stored.longest_input)
+        has_its_tokens = (
+            stored is original or stored.tokenizer().get_vocab() == original.tokenizer().get_vocab()
+        )
+        return cls(family, location, config.hidden_size, shape, stored.longest_input, has_its_tokens)
 
     def cuts(self) -> Iterator[Shape]:
         """A lone layer cannot stand between the embeddings and the head. Widths suit the int8 kernels."""
@@ -104,7 +109,7 @@ class Students:
 
     @cached_property
     def whole(self) -> Source:
-        return Source.of("pruned", self.original.location, self.original.stored)
+        return Source.of("pruned", self.original.location, self.original.stored, self.original.stored)
 
     @property
     def gains(self) -> list[float]:
@@ -143,6 +148,7 @@ class Students:
             keys["data.max_length"] = source.longest_input
         # In the same time, logits that are worked out once teach more than states that cost a pass each.
         keys |= {"lr": _rate(source.hidden, shape.depth), "distill.beta": 0}
+        keys |= {"distill.augment": _AUGMENTED_SHARE} if source.has_its_tokens else {}
         keys |= {"distill.labeller": labeller} if labeller and self.on_cpu else {}
         return Student(f"{source.family}-{shape.depth}x{shape.width}", keys, replace(source, shape=shape))
 
@@ -169,9 +175,8 @@ class Students:
             return None
         try:
             stored = open_model(model.pretrained)
-            source = Source.of(
-                model.name if model.pretrained == model.base else "encoder", model.pretrained, stored
-            )
+            family = model.name if model.pretrained == model.base else "encoder"
+            source = Source.of(family, model.pretrained, stored, self.original.stored)
             reason = self._objection(stored, source)
         except UserError as error:
             reason = f"it does not open ({first_line(error)})"
