@@ -25,6 +25,7 @@ from bertlab.models.network import Output, layer_stack
 from bertlab.tasks import Span, Tag
 from tests import tiny
 from tests.contract.test_contract import GRADIENTS, assert_same_gradients
+from tests.models.test_score_bias import CONFIGS
 from tests.running import refusal, run
 
 TEXTS = ["the cat sleeps near the river", "a dog runs under a red house", "what bird sings where"] * 20
@@ -32,7 +33,9 @@ TEXTS = ["the cat sleeps near the river", "a dog runs under a red house", "what 
 
 @pytest.mark.parametrize("model_type", ["bert", "distilbert", "modernbert", "mpnet", "deberta-v2"])
 def test_idle_layers_and_neurons_go_and_transformers_loads_the_rest(model_type):
-    config, tokenizer = tiny.config_and_tokenizer(model_type, num_hidden_layers=5)
+    config, tokenizer = tiny.config_and_tokenizer(
+        model_type, num_hidden_layers=5, **CONFIGS.get(model_type, {})
+    )
     torch.manual_seed(0)
     model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
     for number, layer in enumerate(layer_stack(model)):
