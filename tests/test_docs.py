@@ -121,7 +121,7 @@ def test_the_page_on_distillation_runs(follow):
     student = follow(*train, data=[f"data.train={file}", f"data.dev={file}", "distill.sep_layers=2"])
     follow(*index)
     follow(*predict)
-    (answer,) = run_python("docs/distillation.md", student)
+    (answer,) = run_python("docs/search.md", student)
     passages = [one["context"] for one in questions]
     passages += ["The Nile flows north.", "The Alps span eight countries."]
     uncached = bertlab.load(student.path).predict(("Which way does the Nile flow?", one) for one in passages)

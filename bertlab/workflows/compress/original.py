@@ -48,7 +48,7 @@ class Original:
         if not (isinstance(task, TextTask) and isinstance(own, TextTask)):
             raise UserError(f"compress is for text models with a task, and task={task.name} is none.")
         unlabelled = as_list(settings.distill.unlabelled) or None
-        if not (data.train or task.source or unlabelled):
+        if not (data.train or task.source or unlabelled or data.made_up):
             raise UserError(
                 "Smaller models learn from texts like those that this one will get. Give a few thousand as "
                 "data.train=FILE. They need no labels."
@@ -90,9 +90,7 @@ class Original:
     def taught(self) -> list[Split]:
         """Train, and any further inputs."""
         splits = self.splits()
-        further = self.unlabelled if splits.has_labels else None
-        train = splits.load("train", self.encoder)
-        return [train, splits.load_unlabelled(further, self.encoder)] if further else [train]
+        return [splits.load("train", self.encoder), *splits.further(self.encoder)]
 
     @cached_property
     def dev(self) -> Split:
