@@ -76,11 +76,27 @@ def test_html_is_read_in_any_encoding_without_its_scripts(tmp_path, encoding):
         ("a.md", "---\nkept words\n---\n"),
         ("a.md", "> " * 30 + "kept words"),
         ("a.html", "<div>" * 3000 + "kept words"),
+        ("a.xhtml", '<head><title/><script src="a.js"/></head><body>kept words'),
+        ("a.html", "<nav><main>kept words</main>"),
     ],
-    ids=["rules", "quotes", "depth"],
+    ids=["rules", "quotes", "depth", "empty tags", "open nav"],
 )
 def test_odd_documents_keep_their_words(tmp_path, name, content):
     assert [one.text for one in excerpts(tmp_path / name, content)] == ["kept words"]
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ("Text[^1].\n\n[^1]: 脚注です。\n\n[link]: /unseen", "Text[^1].\n\n[^1]: 脚注です。"),
+        ("<pre><span>one<br></span><div>two</div>three</pre>", "one\ntwo\nthree"),
+        ("Open <style>.\n\nClose </style>.", "Open <style>.\n\nClose </style>."),
+        ('---\ntitle: "\\ud83d\\ude00 \\ud83d"\n---\nwords', "😀 \ufffd\nwords"),
+    ],
+    ids=["footnote", "code", "tags", "emoji"],
+)
+def test_markdown_loses_and_joins_no_words(tmp_path, content, text):
+    assert [one.text for one in excerpts(tmp_path / "a.md", content)] == [text]
 
 
 def test_a_tag_that_is_left_open_hides_nothing(tmp_path):

@@ -1,6 +1,7 @@
 """Markdown, HTML and plain text as a document: the words that a reader sees, under their headings."""
 
 import codecs
+import json
 import logging
 import re
 import tomllib
@@ -24,22 +25,24 @@ DOCUMENT_SUFFIXES = (*MARKUP_SUFFIXES, ".txt", ".text", ".rst")
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n(?!\n)(.*?)^(?:\1|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
 # Any other tag within a line of Markdown is text, as in List<String> or <your name>.
 _INLINE_TAG = re.compile(
-    r"<!--|</?(a|abbr|b|big|br|cite|code|del|details|div|em|font|i|img|ins|kbd|li|mark|ol|p|s|samp|script|"
-    r"small|span|strong|style|sub|summary|sup|tt|u|ul|var|wbr)(\s*/?>|\s[^>]*=)",
+    r"<!--|</?(a|abbr|b|big|br|cite|code|del|details|div|em|font|i|img|ins|kbd|li|mark|ol|p|s|samp|"
+    r"small|span|strong|sub|summary|sup|tt|u|ul|var|wbr)(\s*/?>|\s[^>]*=)",
     re.IGNORECASE,
 )
 # Left open, as in "the <script> tag" or MDX's <iframe />, these would hide the rest of a document.
 _SWALLOWING_TAG = re.compile(
     r"<(script|style|template|noscript|nav|svg|iframe|textarea|title)\b", re.IGNORECASE
 )
-_UNSEEN = "script, style, template, noscript, nav, svg, iframe, .headerlink"
+# XHTML and MDX close them by a slash, which HTML ignores.
+_EMPTY_TAG = re.compile(rf"{_SWALLOWING_TAG.pattern}[^<>]*/>", re.IGNORECASE)
+_UNSEEN = "script, style, template, noscript, nav:not(:has(main, article)), svg, iframe, .headerlink"
 _HEADING = re.compile("h[1-6]")
 # What stands around an element's text. Passages end at the widest gap that they can.
 _PARAGRAPHS = (
     *("address", "article", "aside", "blockquote", "caption", "details", "div", "dl", "fieldset", "figure"),
     *("footer", "form", "header", "hr", "main", "ol", "p", "pre", "section", "table", "ul"),
 )
-_LINES = ("br", "dd", "dt", "figcaption", "legend", "li", "option", "summary", "tr")
+_LINES = ("br", "button", "center", "dd", "dt", "figcaption", "legend", "li", "option", "summary", "tr")
 _GAPS = dict.fromkeys(_PARAGRAPHS, "\n\n") | dict.fromkeys(_LINES, "\n") | {"td": " | ", "th": " | "}
 _WIDTHS = ("", " ", " | ", "\n", "\n\n")
 
@@ -102,11 +105,19 @@ def _without_front_matter(text: str) -> tuple[dict[str, Any], str]:
         for name, value in given.items()
         if all(isinstance(one, str) for one in (value if isinstance(value, list) else [value]))
     }
-    return fields, text[found.end() :]
+    # YAML leaves the halves of an escaped emoji apart.
+    whole = json.dumps(fields, ensure_ascii=False).encode("utf-16", "surrogatepass")
+    return json.loads(whole.decode("utf-16", "replace")), text[found.end() :]
 
 
 def _rendered(markdown: str) -> str:
     from markdown_it import MarkdownIt
+    from markdown_it.rules_block import reference
+
+    def link_definition(state: Any, line: int, end: int, silent: bool) -> bool:
+        """A footnote without spaces would pass for one."""
+        is_footnote = state.src.startswith("[^", state.bMarks[line] + state.tShift[line])
+        return not is_footnote and reference(state, line, end, silent)
 
     def inline_tag(_: Any, tokens: list[Any], place: int, *__: Any) -> str:
         return tag if _INLINE_TAG.match(tag := tokens[place].content) else escape(tag)
@@ -114,6 +125,7 @@ def _rendered(markdown: str) -> str:
     # The parser drops what lies deeper than maxNesting.
     parser = MarkdownIt("commonmark", {"maxNesting": 100}).enable(["table", "strikethrough"])
     parser.add_render_rule("html_inline", inline_tag)
+    parser.block.ruler.at("reference", link_definition)
     html = parser.render(markdown)
     closed = {found[1].lower(): found.start() for found in re.finditer(r"</(\w+)", html)}  # The last of each.
     return _SWALLOWING_TAG.sub(
@@ -124,7 +136,7 @@ def _rendered(markdown: str) -> str:
 def _from_html(html: str, fields: dict[str, Any]) -> Document:
     from selectolax.lexbor import LexborHTMLParser
 
-    page = LexborHTMLParser(html)
+    page = LexborHTMLParser(_EMPTY_TAG.sub(" ", html))
     named = page.css_first("head > title")
     for node in reversed(page.css(_UNSEEN)):  # Inner ones first, while they still have a parent.
         node.decompose()
@@ -151,11 +163,11 @@ def _headed_texts(body: Any) -> Iterator[tuple[int, str, str]]:
         node, words = pending.pop(), ""
         if isinstance(node, str):
             gap = max(gap, node, key=_WIDTHS.index)
-        elif _HEADING.fullmatch(node.tag or "") and (name := _words_of_heading(node)):
+        elif _HEADING.fullmatch(node.tag or "") and (name := " ".join(_lines_of(node).split())):
             yield level, heading, "".join(parts)
             level, heading, parts = int(node.tag[1]), name, []
         elif node.tag == "pre":
-            words, gap = node.text().strip("\n").rstrip(), "\n\n"
+            words, gap = _lines_of(node).strip("\n").rstrip(), "\n\n"
             pending.append("\n\n")
         elif node.is_text_node or node.tag == "img":
             text = node.text_content if node.is_text_node else f" {node.attributes.get('alt') or ''} "
@@ -170,7 +182,7 @@ def _headed_texts(body: Any) -> Iterator[tuple[int, str, str]]:
     yield level, heading, "".join(parts)
 
 
-def _words_of_heading(node: Any) -> str:
-    for line_break in node.css("br"):
-        line_break.replace_with(" ")
-    return " ".join(node.text().split())
+def _lines_of(node: Any) -> str:
+    for line in node.css("br, div"):
+        line.insert_after("\n")
+    return node.text()
