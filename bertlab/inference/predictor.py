@@ -219,7 +219,7 @@ class Predictor(Pipeline[TextTask]):
         room = self._room
         if length is not None and length < _SHORTEST_PASSAGE:
             raise UserError(f"passage_length={length} should be at least {_SHORTEST_PASSAGE}.")
-        most = min(length or PASSAGE_LENGTH, room)
+        most = min(length or PASSAGE_LENGTH, room, retriever.spare_tokens("") if retriever else room)
 
         def size(text: str) -> int:
             return len(self.encoder.tokenize([text])[0])
