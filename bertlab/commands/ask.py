@@ -81,7 +81,7 @@ def _answer_line(answer: dict[str, Any]) -> str:
     found = answer["prediction"]
     found = f"{found:.3f}" if isinstance(found, float) else repr(found)
     lead, _, body = answer["passage"].partition("\n")
-    is_headed = body and answer["heading"] and lead.endswith(answer["heading"])
+    is_headed = body and answer["heading"] and lead.endswith(str(answer["heading"]))
     passage = " ".join((f"{lead}: {body}" if is_headed else answer["passage"]).split())
     ending = "..." * (len(passage) > _SHOWN_CHARACTERS)
     mark = " (truncated)" if answer["truncated"] else ""

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import sqlite3
+import struct
 from contextlib import closing
 from pathlib import Path
 from unittest.mock import Mock
@@ -14,8 +15,10 @@ import transformers
 
 import bertlab
 from bertlab.cli import main
+from bertlab.errors import UserError
 from bertlab.inference.cache.database import Database
-from bertlab.inference.cache.indexer import LowerLayers
+from bertlab.inference.cache.indexer import Indexer, LowerLayers
+from bertlab.inference.cache.inputs import Inputs
 from bertlab.inference.cache.store import PassageCache
 from bertlab.tasks.ranking.retriever import Retriever
 from tests import tiny
@@ -93,7 +96,7 @@ def test_neither_model_cuts_a_document_and_a_long_row_answers_once(student, save
     answers = bertlab.load(student, index="cache").ask("what", top_k=None)
     assert not any(one["truncated"] for one in answers) and [one["id"] for one in answers].count("row") == 1
     texts = query("SELECT text FROM passages WHERE source = 'long/a.md' ORDER BY rowid")
-    assert " ".join(text.removeprefix("hill\n") for text in texts) == words
+    assert " ".join(text.split("hill\n")[1] for text in texts) == words
     assert max(map(len, tiny.wordpiece()(texts).input_ids)) <= 20
     assert " ".join(query("SELECT text FROM passages WHERE source LIKE '%rows%'")) == words.replace(
         "cat", "dog"
@@ -155,6 +158,7 @@ def test_a_folder_removes_only_its_own_and_only_what_is_surely_gone(stock, save,
     shutil.rmtree("docs2")
     assert "No file matches" in refusal(capsys, *command)
     assert "Did you mean docs/cats.md" in refusal(capsys, "index", "out=cache", "remove=[docs2,docs/cat.md]")
+    assert "Did you mean docs2/a.md" in refusal(capsys, "index", "out=cache", "remove=a.md")
     assert "no source '.'" in refusal(capsys, "index", "out=cache", "remove=.")
     assert held() == before
     assert main(["index", "out=cache", "remove=[docs,other/docs/cats.md,7]"]) == 0
@@ -174,6 +178,28 @@ def test_folders_of_one_name_stay_apart_and_may_move_with_their_cache(stock, sav
     (moved / "b/docs/x.md").write_text("the c")
     model.index(moved / "b/docs", (moved / "cache").rename("alone"))
     assert held("alone") == {"docs/x.md#1": "the a", "b/docs/x.md#1": "the c"}
+
+
+def test_a_folder_that_moved_alone_is_pointed_out(stock, caplog):
+    index(stock)
+    Path("docs/cats.md").rename("docs/kittens.md")
+    index(stock)
+    assert "no longer be found" not in caplog.text
+    index(stock, given=Path("docs").rename("handbook"))
+    assert "3 files that can no longer be found, such as docs/README.txt" in caplog.text
+
+
+def test_a_table_of_additions_without_rows_deletes_nothing(stock, save):
+    for rows in ("a,red\n", ""):
+        save("new.csv", f"id,text\n{rows}")
+        index(stock, given="[docs,new.csv]")
+    assert held()["a"] == "red"
+
+
+def test_a_number_may_be_a_heading(stock, save, capsys):
+    save("rows.jsonl", json.dumps({"heading": 7, "text": "a cat\nsleeps"}))
+    assert main(["ask", f"checkpoint={stock}", "passages=rows.jsonl", "question=cat"]) == 0
+    assert "a cat sleeps" in capsys.readouterr().out
 
 
 def test_a_named_table_adds_its_ids_and_a_folder_takes_none_from_it(stock, save, capsys):
@@ -196,13 +222,46 @@ def test_a_stop_loses_nothing_and_the_next_run_finishes(student, tiny_bert, save
     before = set(held().values())
     save("docs/cats.md", "# cat\n\nthe green hill\n\n## red\n\nthe red cat runs\n\n## new\n")
     with monkeypatch.context() as stopped, pytest.raises(ZeroDivisionError):
-        stopped.setattr(*step, lambda *_: 1 / 0)
+        stopped.setattr(*step, lambda *_, **__: 1 / 0)
         model.index(Path("docs"), "cache")
     found = {one["passage"] for one in bertlab.load(student, index="cache").ask("a", candidates=9, top_k=9)}
     model.index(Path("docs"), "cache")
     assert found >= before or found == set(held().values())
     assert b"the cat sleeps" not in on_disk()
     assert query("SELECT count(*) FROM segments UNION SELECT count(*) FROM vectors") == [len(held())] == [5]
+
+
+def test_a_removal_that_was_stopped_is_finished_and_spares_other_files(stock, save, monkeypatch, capsys):
+    index(stock)
+    own = [Path(save(f"cache/{name}", "mine")) for name in ("vectors-2024-05.npy", "bm25-100-run.trec")]
+    with monkeypatch.context() as stopped, pytest.raises(ZeroDivisionError):
+        stopped.setattr("bertlab.inference.cache.indexer.remove_outdated_indices", lambda _: 1 / 0)
+        Indexer().index(Inputs(), Path("cache"), remove=["docs/README.txt"])
+    assert b"river" in on_disk()
+    assert "no source" in refusal(capsys, "index", "out=cache", "remove=docs/README.txt")
+    assert b"river" not in on_disk() and all(map(Path.exists, own))
+
+
+def test_a_reader_of_a_replaced_file_spares_the_next_writer():
+    Database.create(Path("cache"), has_large_rows=False)
+    reader, writer = Database(Path("cache")), Database(Path("cache"))
+    writer.compact(is_tidy=True)
+    writer.query("PRAGMA synchronous = OFF")  # Its journal is valid at once, as it otherwise is in a commit.
+    with writer.transaction():
+        writer.query("INSERT INTO passages (id, digest, text) VALUES (1, 2, 3)")
+        assert reader.last_row == 0
+    assert reader.last_row == 1
+
+
+def test_a_journal_that_came_with_a_cache_deletes_no_file():
+    Database.create(Path("cache"), has_large_rows=False)
+    name, magic = bytes(Path("docs/cats.md")), bytes.fromhex("d9d505f920a163d7")
+    header = magic + struct.pack(">5I", 0, 0, *query("PRAGMA page_count"), 512, 4096)
+    ending = name + struct.pack(">2I", len(name), sum(name)) + magic
+    Path("cache/passages.sqlite-journal").write_bytes(header.ljust(516, b"\0") + ending)
+    with pytest.raises(UserError, match="refers to another file"):
+        Database(Path("cache"))
+    assert Path("docs/cats.md").exists()
 
 
 def test_a_running_server_follows_the_cache(stock, tiny_bert, save):

@@ -54,6 +54,7 @@ class Changes:
                     "The cache keeps %s that %s no longer has. To delete them, add 'remove=[%s]'.",
                     counted(len(left), "passage"), source, source,
                 )  # fmt: skip
+        self._warn_of_moves()
 
     def __bool__(self) -> bool:
         return bool(self.added or self.changed or self.deleted)
@@ -124,6 +125,22 @@ class Changes:
                     if not (is_unseen or any(one.is_symlink() and not one.exists() for one in path.parents)):
                         yield name
 
+    def _warn_of_moves(self) -> None:
+        """What is deleted from a folder that has moved would go on answering under its old name."""
+        statement = "SELECT id, source FROM passages WHERE digest = ?"
+        holders = {
+            source
+            for text in {passage.text for passage in self.added.values()}
+            for key, source in self._query(statement, text_digest(text))
+            if source in self._paths and key not in self.deleted
+        }
+        if gone := sorted(one for one in holders if not any(map(os.path.exists, self._paths[one]))):
+            log.warning(
+                "The cache has some of this text from %s that can no longer be found, such as %s. If the "
+                "input has moved, delete its old name with remove=, or those passages go on answering.",
+                counted(len(gone), "file"), gone[0],
+            )  # fmt: skip
+
     def _remove(self, name: str, wanted: dict[str, Passage], named: set[str]) -> None:
         """Even if a folder that is being indexed has it. But a file that is `named` as input is replaced."""
         ids = {name, as_id(name, "remove")}  # A command line does not tell 7 from "7".
@@ -131,7 +148,8 @@ class Changes:
         keys += [key for own in ids for key in takewhile(wanted.get, map(partial(key_of, own), count()))]
         sources = set() if keys else self._sources_named(name)
         if not (keys or sources):
-            near = get_close_matches(name, self._paths, n=1)
+            endings = [one for one in self._paths if one.endswith(f"/{name}")]
+            near = endings or get_close_matches(name, self._paths, n=1)
             raise UserError(
                 f"The cache {self._cache.folder} has no id and no source {name!r}, so nothing is changed."
                 + (f" Did you mean {near[0]}?" if near else "")
@@ -143,16 +161,12 @@ class Changes:
             wanted.pop(key, None)
 
     def _sources_named(self, name: str) -> set[str]:
-        """By itself, its path or a folder of either, or else by an end that only one has."""
+        """By itself, its path or a folder of either."""
         place, stem = normal(name), name.rstrip("/")
         if Path.cwd().is_relative_to(place):  # A stray "." or "/" should not empty the cache.
             return set()
-        endings = {one for one in self._paths if one.endswith(f"/{stem}")}
-        return (
-            {one for one in self._paths if f"{one}/".startswith(f"{stem}/")}
-            or {one for path, one in self._names.items() if path.is_relative_to(place)}
-            or (endings if len(endings) == 1 else set())
-        )
+        by_name = {one for one in self._paths if f"{one}/".startswith(f"{stem}/")}
+        return by_name or {one for path, one in self._names.items() if path.is_relative_to(place)}
 
     def _keys_from(self, source: str) -> list[str]:
         return [key for (key,) in self._query("SELECT id FROM passages WHERE source = ?", source)]

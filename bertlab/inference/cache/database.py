@@ -11,7 +11,7 @@ import shutil
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from json import loads
 from pathlib import Path
 from typing import Any, Literal
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 CACHE_FORMAT = 3
 FILE_NAME = "passages.sqlite"
+_JOURNAL_MAGIC = bytes.fromhex("d9d505f920a163d7")
 
 StateType = Literal["fp32", "fp16", "int8", "compressed"]
 
@@ -98,6 +99,7 @@ class Database:
             if not self.file.is_file():
                 raise UserError(f"{self.folder} is not a passage cache. Make one with `bertlab index`.")
             if (inode := self.file.stat().st_ino) != self._inode:
+                _refuse_foreign_journal(self.file)
                 self._connection = sqlite3.connect(
                     self.file, timeout=600, check_same_thread=False, isolation_level=None
                 )
@@ -108,6 +110,10 @@ class Database:
 
     def query(self, statement: str, *parameters: Any) -> list[Any]:
         with self._lock, _explaining_faults(self.file):
+            # A connection to a replaced file would take the new one's journal for a crash's, and delete it.
+            with suppress(FileNotFoundError):
+                if not self._connection.in_transaction and self.file.stat().st_ino != self._inode:
+                    self.refresh()
             return self._connection.execute(statement, parameters).fetchall()
 
     def columns(self, table: str, *names: str) -> str:
@@ -124,7 +130,7 @@ class Database:
 
     @property
     def last_row(self) -> int:
-        return self.query("SELECT coalesce(max(rowid), 0) FROM passages")[0][0]
+        return self.query("SELECT CAST(coalesce(max(rowid), 0) AS INTEGER) FROM passages")[0][0]
 
     def damage(self, detail: str = "") -> UserError:
         return UserError(
@@ -173,7 +179,7 @@ class Database:
         """Not by a count, which a cache that is built anew in the same place would repeat."""
         self.query(f"PRAGMA user_version = {secrets.randbits(31):d}")
 
-    def compact(self) -> None:
+    def compact(self, *, is_tidy: bool) -> None:
         """Deleting zeroes a row, but not the copies that it left when it moved between pages.
 
         Readers go on with the old file meanwhile, which VACUUM in place would keep from them.
@@ -181,6 +187,10 @@ class Database:
         with atomic.atomic_path(self.file) as aside:
             aside.touch(0o600)
             self.query("VACUUM INTO ?", os.fspath(aside.absolute()))
+            # In the copy, so that no write follows while readers are still changing over to it.
+            about = self.about.model_copy(update={"is_tidy": is_tidy})
+            with _explaining_faults(self.file), closing(sqlite3.connect(aside)) as copy, copy:
+                copy.execute("UPDATE about SET settings = ?", [about.model_dump_json()])
             shutil.copymode(self.file, aside)
             self._connection.close()
             self._inode = None
@@ -206,6 +216,15 @@ def _complete_schema(connection: sqlite3.Connection) -> None:
             connection.execute(f"ALTER TABLE {table} ADD COLUMN {column} {kind}")
     for index in _INDICES:
         connection.execute(f"CREATE INDEX IF NOT EXISTS {index}")
+
+
+def _refuse_foreign_journal(file: Path) -> None:
+    """One that ends like this names a super-journal: any file, which SQLite would delete. Ours never do."""
+    path = Path(f"{file.resolve()}-journal")
+    with suppress(OSError), path.open("rb") as journal:
+        journal.seek(-len(_JOURNAL_MAGIC), os.SEEK_END)
+        if journal.read() == _JOURNAL_MAGIC:
+            raise UserError(f"{path} was not written by bertlab, and refers to another file. Delete it.")
 
 
 @contextmanager

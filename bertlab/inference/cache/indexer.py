@@ -23,7 +23,7 @@ from bertlab.inference.cache.compression import (
     FEWEST_TOKENS_PER_CHANNEL,
     Compression,
 )
-from bertlab.inference.cache.database import FILE_NAME, Database, RetrieverRecord, StateType
+from bertlab.inference.cache.database import CACHE_FORMAT, FILE_NAME, Database, RetrieverRecord, StateType
 from bertlab.inference.cache.inputs import Inputs
 from bertlab.inference.cache.retrievers import Retrievers
 from bertlab.inference.cache.shortlist import CachedPassages, remove_outdated_indices
@@ -116,8 +116,15 @@ class Indexer:
         with cache.database.writing():
             cache.refresh()
             self._check_states(cache, dtype, adds=bool(inputs.entries))
+            was_stopped = cache.database.about.format == CACHE_FORMAT and not cache.database.about.is_tidy
             cache.database.migrate()
-            changes = Changes(cache, inputs, remove)
+            try:
+                changes = Changes(cache, inputs, remove)
+            except UserError:
+                if was_stopped:  # Perhaps it had deleted the rows that `remove` names, but not their traces.
+                    remove_outdated_indices(cache)
+                    cache.database.compact(is_tidy=False)
+                raise
             dtype = dtype or cache.dtype
             lacks_code = dtype == "compressed" and not cache.database.query("SELECT 1 FROM compression")
             if self.layers and (cache.database.about.model is None or lacks_code):
@@ -193,8 +200,9 @@ class Indexer:
                 database.mark_change()
         remove_outdated_indices(cache)
         if sweeps:
-            database.compact()
-        database.set_about(is_tidy=True)
+            database.compact(is_tidy=True)
+        else:
+            database.set_about(is_tidy=True)
         return gained, size + gained - len(cache)
 
     def _store(

@@ -65,7 +65,8 @@ class InputReader:
         for path in (path for path in map(normal, files) if path not in seen):
             file = File(path, source_name(path, path), is_in_folder=False)
             inputs.entries += (entries := self._entries(file, is_alone=len(files) == 1 and not folders))
-            if all(one.id is None for one in entries):  # A table with ids may be just the latest additions.
+            # A table with ids may be just the latest additions, and so may one without rows.
+            if format_suffix(path) in MARKUP_SUFFIXES or {one.id for one in entries} == {None}:
                 inputs.replaced.append(file)
         holder = given if isinstance(given, str) else ", ".join(given)
         if not inputs.entries:

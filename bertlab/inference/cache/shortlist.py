@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -26,6 +27,9 @@ T = TypeVar("T")
 
 # With their formats. Since an index is derived, one of another format is simply built again.
 _KEYWORDS, _VECTORS = "bm25-2", "vectors-1"
+# Any release's, and what a killed writer leaves. The folder may be shared with other things.
+_INDEX = r"(bm25|vectors)-\d-\d+-\d+"
+_DERIVED = re.compile(rf"{_INDEX}|\.({_INDEX}|{re.escape(FILE_NAME)})\.\w+\.partial.*")
 _ROWS, _CHECKSUMS = "rows.npy", "checksums.json"
 _QUICKLY_BUILT = 10_000  # Passages.
 
@@ -152,11 +156,9 @@ class CachedPassages:
 def remove_outdated_indices(cache: PassageCache) -> None:
     """They have the words and vectors of passages that may be gone. For the one writer."""
     current = {f"{kind}-{cache.database.revision}" for kind in (_KEYWORDS, _VECTORS)}
-    # The folder may be shared with other things. A killed writer leaves the second kind.
-    for name in ("bm25-[0-9]*-*", "vectors-[0-9]*-*", FILE_NAME):
-        for path in (*cache.folder.glob(name), *cache.folder.glob(f".{name}.*.partial*")):
-            if path.name not in (*current, FILE_NAME):
-                atomic.remove(path)
+    for path in list(cache.folder.iterdir()):
+        if _DERIVED.fullmatch(path.name) and path.name not in current:
+            atomic.remove(path)
 
 
 def _kept(
