@@ -37,7 +37,12 @@ class Splitter:
 
         if len(text) < 20 * self.most and self.size(lead + text) <= self.most:
             return [text]
-        return TextSplitter.from_callback(lambda part: self.size(lead + part), self.most).chunks(text)
+        # The lead comes off the capacity, since the library takes it that no part has more tokens than bytes.
+        taken = self.size(lead)
+        splitter = TextSplitter.from_callback(
+            lambda part: max(self.size(lead + part) - taken, 0), self.most - taken
+        )
+        return splitter.chunks(text)
 
     def excerpts(self, document: Document) -> Iterator[Excerpt]:
         """No passage spans two sections, so an edit changes only those of its own."""

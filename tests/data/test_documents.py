@@ -116,6 +116,11 @@ def test_every_word_is_in_a_passage_that_fits(tmp_path):
     assert set(re.findall(r"w\d+", " ".join(one.text for one in found))) == set(re.findall(r"w\d+", text))
 
 
+def test_a_line_of_one_token_for_each_byte_fits_behind_its_heading():
+    parts = Splitter(len, 24).parts("- - - - - - - - - - -\nnext", "Heading\n")
+    assert parts == ["- - - - - - - -", "- - -\nnext"]
+
+
 def test_passages_end_with_paragraphs_and_sentences(tmp_path):
     text = "One two three.\n\nFour five six\nseven. Eight nine ten eleven.\n"
     found = [one.text for one in excerpts(tmp_path / "a.txt", text, most=6)]
