@@ -13,6 +13,7 @@ import numpy as np
 
 from bertlab.data.batch import starts_of
 from bertlab.data.sampler import Rows, TrainingRows
+from bertlab.distill.logits import OneOff
 from bertlab.errors import UserError
 from bertlab.interop.load import open_model
 from bertlab.training.setup import TrainingSetup
@@ -83,6 +84,5 @@ class _Altered:
         ids, types = batch.inputs.host_tokens
         sequences = np.split(ids, starts_of(batch.inputs.lengths)[1:])
         altered = np.concatenate([self.source.altered(one, self.entropy) for one in sequences])
-        return replace(
-            batch, inputs=replace(batch.inputs, host_tokens=np.stack([altered, types])), labelled=None
-        )
+        inputs = OneOff(np.stack([altered, types]), batch.inputs.segment_lengths)
+        return replace(batch, inputs=inputs, labelled=None)

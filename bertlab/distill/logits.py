@@ -25,7 +25,10 @@ from bertlab.tasks.base import TextTask
 from bertlab.training.evaluation import Evaluator
 
 _KEY_BYTES = 16
-_MOST_BYTES = 2**29  # Of logits. Altered texts never end, and never come again.
+
+
+class OneOff(PackedBatch):
+    """Its sequences will not come again, so their logits are not worth keeping."""
 
 
 class _Sequence(NamedTuple):
@@ -61,18 +64,13 @@ class Memo(_StandIn):
     def __init__(self, network: nn.Module, task: TextTask, file: Path | None = None) -> None:
         super().__init__(network, task)
         self._file, self._known = file, _read_logits(file) if file else {}
-        self._room = _MOST_BYTES - sum(logits.nbytes for logits in self._known.values())
 
     def forward(self, batch: PackedBatch) -> Output:
-        sequences = _sequences(batch)
-        keys, found = [one.key for one in sequences], {}
-        if new := {key: one for key, one in zip(keys, sequences, strict=True) if key not in self._known}:
-            found = dict(zip(new, self._run(list(new.values()), batch.device), strict=True))
-        logits = np.concatenate([found[key] if key in found else self._known[key] for key in keys])
-        if self._room > 0:
-            self._known |= found
-            self._room -= sum(one.nbytes for one in found.values())
-        return Output(to_device(logits, batch.device), [])
+        sequences, known = _sequences(batch), {} if isinstance(batch, OneOff) else self._known
+        keys = [one.key for one in sequences]
+        if new := {key: one for key, one in zip(keys, sequences, strict=True) if key not in known}:
+            known.update(zip(new, self._run(list(new.values()), batch.device), strict=True))
+        return Output(to_device(np.concatenate([known[key] for key in keys]), batch.device), [])
 
     def fill(self, rows: Rows, evaluator: Evaluator) -> None:
         """In fixed batches. Those of training would round otherwise after a resume."""

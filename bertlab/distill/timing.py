@@ -77,7 +77,8 @@ def _loaded(
     model: str, splits: Splits, name: str, count: int | None, size: int, precision: Precision, scratch: Path
 ) -> Iterator[_Round]:
     """Ready to run on `count` examples of the split `name`, from a real cache if it is decomposed."""
-    task, stored = splits.task, open_model(model)
+    stored = open_model(model)
+    task = splits.task.for_model(stored)
     tokenizer = stored.tokenizer()
     network = build_network(trained_model(stored, task.head), tokenizer, task.head_kind, stored.decomposition)
     network.to(precision.device, precision.weights)

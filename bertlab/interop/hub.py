@@ -21,12 +21,12 @@ from bertlab.runs.publishing import without_paths
 log = logging.getLogger(__name__)
 
 # What a model consists of. Any other file that lies in its folder is not for the world to see.
-_MODEL_FILES = (
+MODEL_FILES = (
     *("README.md", "config.json", "calibration.json", "model*.safetensors", "model.safetensors.index.json"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
 )
-_MODULE_FILES = (
+MODULE_FILES = (
     "config.json",
     "model.safetensors",
 )  # In the folder of each of sentence-transformers' modules.
@@ -65,7 +65,7 @@ def _public_files(stored: StoredModel, card_of: Callable[[Path], str | None]) ->
     folder = Path(stored.location)
     # Reading the chain refuses one that would not load from the files that are sent.
     modules = stored.repository.read_json("modules.json", []) if sentence_recipe(stored) else []
-    of_modules = {Path(module["path"], name).as_posix() for module in modules for name in _MODULE_FILES}
+    of_modules = {Path(module["path"], name).as_posix() for module in modules for name in MODULE_FILES}
     found = {one.relative_to(folder).as_posix(): one for one in sorted(folder.rglob("*")) if not one.is_dir()}
     files = {name: file for name, file in found.items() if _is_of_model(name) or name in of_modules}
     if not any(name.endswith(".safetensors") and "/" not in name for name in files):
@@ -111,4 +111,4 @@ def _upload(hub: HfApi, files: Files, repo: str, private: bool, overwrite: bool)
 
 
 def _is_of_model(name: str) -> bool:
-    return "/" not in name and any(fnmatch(name, pattern) for pattern in _MODEL_FILES)
+    return "/" not in name and any(fnmatch(name, pattern) for pattern in MODEL_FILES)

@@ -207,10 +207,23 @@ class Splits(SplitLoader):
         whole = Splits(self.task, data)
         whole.has_labels = False
         split = replace(whole._read(encoder, "train", self.data.limit), name="unlabelled")
+        if self.data.overlap == "avoid":
+            split = self._without_scored_texts(split, encoder)
         log.info(
             "unlabelled: %s examples, from %s", f"{split.example_count:,}", whole._source("train").description
         )
         return split
+
+    def _without_scored_texts(self, split: Split, encoder: InputEncoder) -> Split:
+        """A student that learnt its teacher's answers to these very texts would seem to keep all."""
+        whole = Splits(self.task, self.data.but(dev_size=None), seen=self.seen)
+        scored = [whole.load(name, encoder, quietly=True).texts for name in whole.scored_in_training()]
+        if not (is_scored := np.isin(split.texts, np.concatenate(scored))).any():
+            return split
+        if is_scored.all():
+            raise UserError("distill.unlabelled has only texts that the student is scored on. Give others.")
+        log.info("Leaving out %s unlabelled texts that the student is scored on.", f"{is_scored.sum():,}")
+        return split.subset(~is_scored, split.name)
 
     def with_companions(self, split: str) -> list[str]:
         names = [split]

@@ -209,3 +209,16 @@ def test_a_decomposed_model_refuses_another_layout(own_task, capsys):
     run("train", "first", *keys, "distill.sep_layers=1", "task.query_length=4", "max_steps=1")
     further = ["train", *keys, "model.pretrained=first", "task.query_length=9"]
     assert "Give task.query_length=4" in refusal(capsys, *further)
+
+
+def test_a_student_does_not_learn_from_the_texts_that_score_it(own_task, teacher):
+    both = write_lines(
+        Path("both.jsonl"),
+        [*read_lines(unlabelled("classify", 7, seed=1)), *read_lines(unlabelled("classify"))],
+    )
+    keys = [f"distill.teacher={teacher('classify').path}", f"distill.unlabelled={both}", "data.dev_size=3"]
+    assert run("train", "run", *own_task(), *keys).read_results()["examples"] == {
+        "train": 11,
+        "unlabelled": 20,
+        "dev": 3,
+    }

@@ -5,19 +5,23 @@ import json
 import random
 import shlex
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import transformers
 from scipy.stats import bootstrap
+from sklearn.metrics import f1_score
 
 import bertlab
 from bertlab.cli import main
 from bertlab.distill.search import Ladder, climb, separations
+from bertlab.errors import RunError
 from bertlab.runs.folder import RunFolder
 from bertlab.tasks import Classification, Tag
 from bertlab.training.objective import Scores
 from bertlab.workflows.compress import search
+from bertlab.workflows.compress.candidates import Candidates
 from bertlab.workflows.compress.judge import share_kept
 from bertlab.workflows.compress.speed import Stopwatch
 from tests import tiny
@@ -71,7 +75,8 @@ def test_the_chosen_student_is_what_the_folder_serves_after_an_interruption(
     keys = [f"checkpoint={original.path}", "keep=0.9", *QUICK]
     with monkeypatch.context() as patch:
         signal_in_step(patch, 5)
-        folder = run("compress", "small", *keys, status=143)
+        run("compress", "begun", *keys, status=143)
+    folder = RunFolder(Path("begun").rename("small"))
     assert "bertlab compress resume=" in refusal(
         capsys, "predict", "checkpoint=small", f"input={original.path.parent}/dev.jsonl"
     )
@@ -86,7 +91,6 @@ def test_the_chosen_student_is_what_the_folder_serves_after_an_interruption(
     found = results["compression"]
     *_, student = found["candidates"]
     assert [one["name"] for one in found["candidates"]] == ["original", "int8", found["chosen"]]
-    assert found["speedup"] == student["speedup"]
     assert found["interval"][0] < found["kept"] < found["interval"][1]
     assert found["kept"] == pytest.approx(results["objective"] / found["original"]["macro_f1"])
     assert found["kept"] > 0.9
@@ -113,9 +117,9 @@ def test_the_chosen_student_is_what_the_folder_serves_after_an_interruption(
         ]
     assert (folder.path / "compression.png").read_bytes().startswith(b"\x89PNG")
     assert "distill.start=pruned" in (folder.path / "report.html").read_text()
-    training = shlex.split(student["command"].partition(" && ")[0])
-    assert main([*training[1:-1], "out=again"]) == 0
-    assert RunFolder(Path("again")).read_config() == own.read_config()
+    for command in (found["candidates"][1]["command"], student["command"].partition(" && ")[0]):
+        assert main(shlex.split(command)[1:]) == 0
+    assert RunFolder(Path(student["name"])).read_config() == own.read_config()
     assert "holds a finished run" in refusal(capsys, "compress", *keys, "out=small")
 
 
@@ -145,9 +149,10 @@ def test_each_family_gets_students_without_labels(kind, own_task, timed_by_size,
     """One export is the costly part, so the graphs of int8 are left to their own tests."""
     monkeypatch.setattr("bertlab.workflows.compress.students._GAINS", (1.5,))
     monkeypatch.setattr("bertlab.workflows.compress.students._MOST_EPOCHS", 1)
-    monkeypatch.setattr(search.Search, "_quantise", lambda *_: (_ for _ in ()).throw(search.RunError("none")))
+    monkeypatch.setattr(Candidates, "_quantise", Mock(side_effect=RunError("It does not bear int8.")))
     rows = "rank" if kind == "embedding" else kind
-    run("train", "original", *own_task(rows), f"task={kind}")
+    prompts = ["task.prompts={query: 'what '}"] * (kind == "embedding")
+    run("train", "original", *own_task(rows), f"task={kind}", *prompts)
     unlabelled = [
         {key: value for key, value in row.items() if key not in ("label", "labels", "answers", "ner_tags")}
         for row in examples(rows, 40, seed=3)
@@ -211,6 +216,18 @@ def test_texts_without_entities_do_not_flatter_a_taggers_agreement():
         Scores([{"prediction": one} for one in [first, *[[]] * 99]]) for first in ([paris], [paris, rome])
     )
     assert share_kept(Tag(name="tag"), own, taught).share == pytest.approx(2 / 3)
+
+
+def test_a_student_that_only_knows_the_commonest_class_does_not_agree():
+    task, taught = Classification(name="c", labels=["ok", "spam"]), ["spam"] * 15 + ["ok"] * 985
+    constant, same, original = (
+        Scores([{"prediction": one} for one in own]) for own in (["ok"] * 1000, taught, taught)
+    )
+    assert share_kept(task, constant, original).share == pytest.approx(
+        f1_score(taught, ["ok"] * 1000, average="macro")
+    )
+    assert share_kept(task, same, original).verdict(0.98) == "too few rows"
+    assert share_kept(task, constant, constant).verdict(0.5) == "too few rows"
 
 
 @pytest.mark.parametrize("depth", [2, 3, 6, 12, 24])

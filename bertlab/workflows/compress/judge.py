@@ -1,6 +1,7 @@
 """The share of the original's score that an export keeps, on rows that trained neither."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ from bertlab.distill.agreement import AGREEMENT
 from bertlab.distill.search import Verdict
 from bertlab.errors import UserError
 from bertlab.interop.exported import ExportedModel
-from bertlab.runs.metrics import scorer
+from bertlab.runs.metrics import Answers, answers_in, scorer
 from bertlab.tasks.base import TextTask
 from bertlab.tasks.calibration import Calibration
 from bertlab.tasks.setup import stored_input_encoder
@@ -107,24 +108,36 @@ def share_kept(task: TextTask, own: Scores, original: Scores) -> Kept:
     count, (name, maximize, positive, _) = len(own.predictions), task.objective
     draws = np.random.default_rng(0).integers(count, size=(1 + _RESAMPLES, count))
     draws[0] = np.arange(count)
-    whole = original.metrics.get(name) or 0.0
-    scorers = [
-        scorer(_called(one.predictions), name, positive) for one in (own, original) if maximize and whole > 0
-    ]
+    weights = np.stack([np.bincount(draw, minlength=count) for draw in draws]).astype(float)
+    has_score = maximize and (original.metrics.get(name) or 0) > 0
+    scorers = [scorer(_called(one.predictions), name, positive) for one in (own, original) if has_score]
     if scorers and all(scorers):
-        weights = np.stack([np.bincount(draw, minlength=count) for draw in draws]).astype(float)
         ours, theirs = (score(weights) for score in filter(None, scorers))
         # To first order. The ratio itself would explode where a resample's score comes near 0.
-        shares = ours[0] / theirs[0] * (1 - theirs / theirs[0]) + ours / theirs[0]
+        shares, telling = ours[0] / theirs[0] * (1 - theirs / theirs[0]) + ours / theirs[0], count * theirs[0]
     else:
-        name, whole = AGREEMENT, 1.0
         answers, taught = ([line["prediction"] for line in one.predictions] for one in (own, original))
-        shares = np.nan_to_num(
-            [task.agreement([answers[n] for n in draw], [taught[n] for n in draw]) or 0.0 for draw in draws]
-        )
-    reach = math.hypot(_STANDARD_ERRORS * shares[1:].std(), _UNSEEN_ERRORS / count / whole)
+        name, (shares, telling) = AGREEMENT, _agreement(task, answers, taught, draws, weights)
+    reach = math.hypot(_STANDARD_ERRORS * shares[1:].std(), _UNSEEN_ERRORS / telling if telling else 1)
     share, most = float(shares[0]), 1.0 if name == AGREEMENT else math.inf
     return Kept(name, share, (max(0.0, share - reach), min(most, share + reach)))
+
+
+def _agreement(
+    task: TextTask, own: Sequence[Any], taught: Sequence[Any], draws: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, int]:
+    """On each resample, and how many rows can show a fault.
+
+    Where nearly all rows have one answer, as with spam, a student that never gives another would agree on
+    nearly all. So names are scored by F1, and the rarer answers decide how much the rows can tell.
+    """
+    if not task.names_outputs:
+        found = [task.agreement([own[n] for n in draw], [taught[n] for n in draw]) or 0.0 for draw in draws]
+        return np.nan_to_num(found), len(own)
+    lines = [{"prediction": ours, "label": theirs} for ours, theirs in zip(own, taught, strict=True)]
+    counts = Answers(lines).counts(weights)
+    others = len(own) - max(Counter(frozenset(answers_in(one)) for one in taught).values())
+    return counts.pooled().f1() if isinstance(own[0], list) else counts.macro_f1(), min(len(own), 2 * others)
 
 
 def _called(lines: Lines) -> Lines:

@@ -2,53 +2,44 @@
 
 import logging
 import math
-import shlex
-import shutil
 import time
-from collections.abc import Callable, Mapping
-from copy import deepcopy
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Self
+from typing import Literal, NamedTuple, Self
 
-from bertlab.config.schema import Settings, as_list, put, validate
-from bertlab.config.settings import CompressSettings, TrainSettings
+from bertlab.config.schema import Settings, validate
+from bertlab.config.settings import CompressSettings
 from bertlab.distill.search import Ladder, Trial, climb, separations
 from bertlab.errors import RunError, UserError, first_line
-from bertlab.inference.export import export
-from bertlab.inference.gate import Gate
-from bertlab.interop.load import open_model
-from bertlab.interop.onnx.manifest import Manifest
-from bertlab.reports.frontier import describe_interval
-from bertlab.reports.model_card import write_export_card
 from bertlab.runs import atomic
 from bertlab.runs.folder import RunFolder, read_json
-from bertlab.tasks.calibration import Calibration
-from bertlab.tasks.sequence.base import LabelledTask
-from bertlab.tasks.setup import stored_input_encoder
-from bertlab.training.runtime.world import World
+from bertlab.workflows.compress.candidates import INT8, ORIGINAL, Candidates
 from bertlab.workflows.compress.judge import Judge, can_vouch
 from bertlab.workflows.compress.speed import Stopwatch
 from bertlab.workflows.compress.students import Source, Student, Students
-from bertlab.workflows.train import train
 
 log = logging.getLogger(__name__)
 
-ORIGINAL, INT8 = "original", "int8"
-STATE_FORMAT = 1
 _SHARE_OF_TIME = 0.6  # Of what is left, for the next student. The first has the most to learn.
 _PASSES_TO_REPORT = 3  # In passes of the original over the rows that choose.
 
 
-class State(Settings):
-    """compression.json."""
+class Slot(NamedTuple):
+    """A student's part of the budget, in seconds."""
 
-    format: int = STATE_FORMAT
-    data: list[str]  # Digests.
+    start: float
+    length: int
+
+
+class State(Settings):
+    """compression.json. It has no path, so that the folder can move."""
+
+    format: Literal[1] = 1
+    inputs: list[str]  # Hashes of the original's weights and of the data.
     dev_size: int
     seconds: float = 0.0
     trials: dict[str, Trial] = {}
-    keys: dict[str, dict[str, Any]] = {}  # Of each student that has begun.
+    slots: dict[str, Slot] = {}
 
     @classmethod
     def read(cls, run: RunFolder) -> Self | None:
@@ -62,11 +53,10 @@ class Search:
 
     settings: CompressSettings
     run: RunFolder
-    world: World
     students: Students
+    candidates: Candidates
     judge: Judge
     stopwatch: Stopwatch
-    shared: Mapping[str, Any]  # The config that the students' keys change.
     state: State
     started: float  # When the budget's clock stood at 0.
     trials: dict[str, Trial] = field(default_factory=dict)
@@ -75,59 +65,53 @@ class Search:
     def fastest(self) -> Trial:
         """Of those that keep the score, as the original does."""
         self.save()
-        self._shared_folder.write_config(self.shared, "train")
-        self._trial(ORIGINAL, self._export_original)
-        self._trial(INT8, self._quantise_original)
+        self._trial(ORIGINAL, self.candidates.in_float)
+        self._trial(INT8, self.candidates.in_int8)
         if can_vouch(self.state.dev_size, self.settings.keep):
-            gains = self.students.gains
+            students, gains = self.students, self.students.gains
             climb(
-                separations(
-                    self.students.separable_layers, lambda k: self._attempt(self.students.separated(k))
-                ),
-                Ladder(gains, self._attempt_smaller, self.students.first_place if gains else 0),
+                separations(students.separable_layers, lambda k: self._attempt(students.separated(k))),
+                Ladder(gains, self._attempt_smaller, students.first_place if gains else 0),
             )
         return self._best
 
-    def export_of(self, name: str) -> Path:
-        return self.run.candidate(name).export
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
 
     def save(self) -> None:
-        self.state = self.state.but(seconds=time.monotonic() - self.started)
+        self.state = self.state.but(seconds=self.seconds)
         atomic.write_json(self.run.compression_file, self.state.model_dump(mode="json"))
 
     @property
     def _best(self) -> Trial:
         return max((one for one in self.trials.values() if one.keeps), key=lambda one: one.speedup or 0)
 
-    @property
-    def _shared_folder(self) -> RunFolder:
-        return self.run.candidate("shared")
-
     def _attempt_smaller(self, gain: float) -> bool | None:
-        fastest_per_flop = max(self.trials[name].speedup or 0 for name in (ORIGINAL, INT8))
-        if gain * fastest_per_flop < (self._best.speedup or 0):  # It could not win, so on to a smaller one.
+        uncut = max(self.trials[name].speedup or 0 for name in (ORIGINAL, INT8))
+        if gain * uncut < (self._best.speedup or 0):  # It could not win, so on to a smaller one.
             return True
-        labeller = str(self.export_of(INT8)) if self.trials[INT8].keeps else None
-        return self._attempt(self.students.smaller(gain, self._trained, labeller))
+        labeller = str(self.candidates.export_of(INT8)) if self.trials[INT8].keeps else None
+        student = self.students.smaller(gain, self._trained, labeller)
+        if (keeps := self._attempt(student)) is None and self.students.encoder:
+            self.students = replace(self.students, tries_encoder=False)  # The fault may be that one's alone.
+            return self._attempt_smaller(gain)
+        return keeps
 
     def _attempt(self, student: Student, *, may_go_on: bool = True) -> bool | None:
-        if student.name not in self.state.keys:
-            if (seconds := self._seconds_for_a_student()) is None:
+        """None if it failed, or if there is no time for it."""
+        if student.name not in self.state.slots:
+            if (length := self._seconds_for_a_student()) is None:
                 return None
-            # Another seed gives it other rows first than the student that it may be cut from.
-            own = {"time_budget": f"{seconds}s", "seed": self.settings.seed + len(self.state.keys)}
-            self.state = self.state.but(keys=self.state.keys | {student.name: student.keys | own})
+            self.state = self.state.but(slots=self.state.slots | {student.name: Slot(self.seconds, length)})
             self.save()
-        trial, run = (
-            self._trial(student.name, lambda: self._train(student.name)),
-            self.run.candidate(student.name),
-        )
+        trial, run = self._trial(student.name, lambda: self._train(student)), self.run.candidate(student.name)
         if trial.keeps and student.as_source:
             self._trained.append(replace(student.as_source, location=str(run.path)))
         is_near = (
             trial.verdict == "falls short" and trial.interval and trial.interval[1] >= self.settings.keep
         )
-        if is_near and may_go_on and run.read_results()["steps"] < self.shared["max_steps"]:
+        if is_near and may_go_on and run.read_results()["steps"] < self.candidates.shared["max_steps"]:
             # More training is likelier to help than a larger student, which would get less of it.
             return self._attempt(self.students.longer(student, str(run.path)), may_go_on=False)
         return None if trial.verdict == "failed" else trial.keeps
@@ -136,27 +120,36 @@ class Search:
         """Of training. None if there is no time for a student that would be worth its judging."""
         judging = self.trials[INT8].seconds or 0
         reporting = _PASSES_TO_REPORT * self.state.dev_size / self.stopwatch.reference_rate
-        left = self.settings.budget_seconds - (time.monotonic() - self.started) - judging - reporting
+        left = self.settings.budget_seconds - self.seconds - judging - reporting
         if left < judging:
             return None
         has_time_for_two = (1 - _SHARE_OF_TIME) * left > 2 * judging
         return math.ceil(left * (_SHARE_OF_TIME if has_time_for_two else 1))
 
+    def _train(self, student: Student) -> str:
+        slots = self.state.slots
+        # Another seed gives it other rows first than the student that it may be cut from.
+        seed, (start, length) = self.settings.seed + list(slots).index(student.name), slots[student.name]
+        command = self.candidates.student(
+            student.name, student.keys | {"time_budget": f"{length}s", "seed": seed}
+        )
+        trained = self.run.candidate(student.name).read_results()["seconds"]
+        self.started -= max(0, start + trained - self.seconds)  # A kill leaves no note of the time.
+        return command
+
     def _trial(self, name: str, make: Callable[[], str]) -> Trial:
-        """`make` writes the candidate's export, and returns the commands that would."""
         if name not in self.state.trials:
             log.info("Trying %s.", name)
             started = time.monotonic()
             try:
-                trial = self._judged(name, make())
-                interval = f" ({describe_interval(trial.interval)})" if trial.interval else ""
+                command = make()
+                trial = self._judged(name).but(command=command)
                 log.info(
-                    "%s keeps %.1f%%%s at %.1fx: %s.",
+                    "%s: %s, with %.1f%% at %.1fx.",
                     name,
-                    100 * (trial.kept or 0),
-                    interval,
-                    trial.speedup,
                     trial.verdict,
+                    100 * (trial.kept or 0),
+                    trial.speedup,
                 )
             except (UserError, RunError) as error:
                 if name == ORIGINAL:
@@ -169,85 +162,13 @@ class Search:
         self.trials[name] = self.state.trials[name]
         return self.trials[name]
 
-    def _judged(self, name: str, command: str) -> Trial:
-        speedup, _ = self.stopwatch.speedup(self.export_of(name))
+    def _judged(self, name: str) -> Trial:
+        export = self.candidates.export_of(name)
+        speedup, _ = self.stopwatch.speedup(export)
         if name == ORIGINAL:
-            return Trial(name=name, verdict="keeps", kept=1.0, speedup=speedup, command=command)
-        kept = self.judge.kept(self.judge.scores(self.export_of(name)))
+            return Trial(name=name, verdict="keeps", kept=1.0, speedup=speedup)
+        kept = self.judge.kept(self.judge.scores(export))
         verdict = kept.verdict(self.settings.keep)
         if name == INT8 and verdict == "too few rows":  # Its gate has found its outputs near the original's.
             verdict = "keeps"
-        return Trial(
-            name=name,
-            verdict=verdict,
-            kept=kept.share,
-            interval=kept.interval,
-            speedup=speedup,
-            command=command,
-        )
-
-    def _export_original(self) -> str:
-        location = self.students.original.location
-        _export(location, self.export_of(ORIGINAL))
-        return _command("export", {"checkpoint": location, "out": self.export_of(ORIGINAL)})
-
-    def _quantise_original(self) -> str:
-        original, keep = self.students.original, self.settings.keep
-        self._quantise(original.location, self.export_of(ORIGINAL), self.export_of(INT8), keep)
-        files = original.splits().files
-        keys = {"checkpoint": original.location, "int8": True, "keep": keep, "data.train": files("train")}
-        return _command("export", keys | {"data.dev": files("dev"), "out": self.export_of(INT8)})
-
-    def _train(self, name: str) -> str:
-        run, keys, config = self.run.candidate(name), self.state.keys[name], deepcopy(dict(self.shared))
-        for key, value in keys.items():
-            put(config, key, value)
-        place = (
-            {"out": None, "resume": str(run.path)} if run.request_file.exists() else {"out": str(run.path)}
-        )
-        train(validate(TrainSettings, config | place), self.world)
-        atomic.remove(run.checkpoints)  # Three times the model's size, and its run is finished.
-        _export(str(run.path), run.export)
-        keep = round((1 + self.settings.keep) / 2, 4)  # int8 may cost half of what may be lost.
-        exporting: dict[str, Any] = {"checkpoint": run.path}
-        try:
-            self._quantise(str(run.path), run.export, run.export, keep)
-            exporting |= {"int8": True, "keep": keep}
-        except RunError:
-            log.info("%s does not bear int8, so it stays in float.", name)
-        training = _command("train", keys | {"out": run.path}, "--config-path", str(self._shared_folder.path))
-        return f"{training} && {_command('export', exporting | {'out': run.export})}"
-
-    def _quantise(self, location: str, in_float: Path, folder: Path, keep: float) -> None:
-        original, stored = self.students.original, open_model(location)
-        task = original.task.for_model(stored)
-        if isinstance(task, LabelledTask):  # The gate reads a graph's outputs in their own order.
-            task = task.but(labels=[name.removeprefix("LABEL_") for name in stored.labels])
-        task = task.calibrated(Calibration.of(stored))
-        data = original.data.but(dev_size=self.state.dev_size)
-        gate = Gate(data, keep, original.history.seen, unlabelled=original.unlabelled)
-        length = None if stored.recipe else data.max_length
-        texts = gate.read(task, stored_input_encoder(task, stored, stored.tokenizer(), length))
-        with atomic.atomic_path(folder) as aside:
-            shutil.copytree(in_float, aside)
-            about = gate.quantise(aside, Manifest.read(aside), texts).write(aside)
-            write_export_card(aside, about, Path(stored.location))
-
-
-def _export(location: str, folder: Path) -> None:
-    stored = open_model(location)
-    with atomic.atomic_path(folder) as aside:
-        aside.mkdir()
-        write_export_card(aside, export(stored, location, aside), Path(stored.location))
-
-
-def _command(name: str, keys: Mapping[str, Any], *flags: str) -> str:
-    """As a shell and then Hydra read it."""
-
-    def typed(value: Any) -> str:
-        if isinstance(value, list):
-            return f"[{','.join(repr(str(one)) for one in value)}]" if value[1:] else typed(value[0])
-        return str(value).lower() if isinstance(value, bool) else str(value)
-
-    given = (f"{key}={typed(value)}" for key, value in keys.items() if as_list(value))
-    return shlex.join(["bertlab", name, *flags, *given])
+        return Trial(name=name, verdict=verdict, kept=kept.share, interval=kept.interval, speedup=speedup)

@@ -40,6 +40,7 @@ class Stopwatch:
         model = trained_model(stored, self._task.head)
         with logs.quietly():
             network = build_network(model, tokenizer, self._task.head_kind, layout, packed=layout is not None)
+        self.weights_hash = network.fingerprint()
         runner = NetworkRunner(
             network, Precision.choose("32", torch.device("cpu")), _BATCH_SIZE, module=network
         )

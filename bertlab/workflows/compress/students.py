@@ -13,6 +13,7 @@ import numpy as np
 from bertlab.config.schema import merge
 from bertlab.config.settings import CompressSettings
 from bertlab.data.batch import bucket
+from bertlab.data.tokenizer import unknown_token_warnings
 from bertlab.distill.pruning import depth_of, width_of
 from bertlab.errors import UserError, first_line
 from bertlab.interop.load import open_model
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 _GAINS = (1.5, 2, 3, 4, 5.5, 7.5, 10, 14, 19, 26, 35)
 _FIRST_GAIN, _LEAST_GAIN_OF_AN_ENCODER = 3, 2
 _SLACK = 1.2  # An encoder that is this near to a size stands for it, uncut.
-_MOST_TOKEN_GROWTH, _MOST_UNKNOWN_SHARE = 1.3, 0.01  # Beyond these, its vocabulary is of another language.
+_MOST_TOKEN_GROWTH = 1.3  # Beyond it, an encoder's vocabulary is of another language.
 _LR_TIMES_SIZE = 0.45  # Over width x depth: 2e-4 for MiniLM. Smaller models bear, and need, higher rates.
 _MOST_EPOCHS, _TOKENS_PER_UPDATE, _SAMPLED_ROWS = 20, 1024, 64
 _AUGMENTED_SHARE = 0.7
@@ -79,6 +80,7 @@ class Students:
     original: Original
     settings: CompressSettings
     on_cpu: bool
+    tries_encoder: bool = True
 
     def shared_config(self, usual: Mapping[str, Any], dev_size: int) -> dict[str, Any]:
         """`usual` has the defaults of `bertlab train`. Students see only the rows that choose among them."""
@@ -171,7 +173,14 @@ class Students:
     def encoder(self) -> Source | None:
         """The smaller pretrained one, if it suits."""
         model = self.settings.model.settled()
-        if not model.pretrained or self.original.stored.decomposition:
+        has_own_space = (
+            self.original.task.head_kind == "embedding"
+        )  # Another encoder's vectors mean otherwise.
+        if (
+            not (self.tries_encoder and model.pretrained)
+            or has_own_space
+            or self.original.stored.decomposition
+        ):
             return None
         try:
             stored = open_model(model.pretrained)
@@ -188,25 +197,20 @@ class Students:
         original, task, tokenizer = self.original, self.original.task, stored.tokenizer()
         if self._gain(source) < _LEAST_GAIN_OF_AN_ENCODER:
             return "it is not much smaller than the original"
-        if task.head_kind == "embedding" and source.hidden != self.whole.hidden:
-            return "its vectors have another width"
         if (
             task.head_kind == "tokens"
             and _reads_case(original.stored.tokenizer())
             and not _reads_case(tokenizer)
         ):
             return "it ignores the capitals by which the original finds names"
-        encoder = input_encoder(
-            task, tokenizer, stored.config, min(original.encoder.max_length, source.longest_input or 10**9)
+        length = min(filter(None, [original.encoder.max_length, source.longest_input]))
+        dev = original.splits().load(
+            "dev", input_encoder(task, tokenizer, stored.config, length), quietly=True
         )
-        counts = original.splits().load("dev", encoder, quietly=True).rows.histogram()
-        unknown = counts[tokenizer.unk_token_id] if (tokenizer.unk_token_id or math.inf) < len(counts) else 0
-        is_longer = counts.sum() > _MOST_TOKEN_GROWTH * original.dev.rows.lengths.sum()
-        return (
-            "its vocabulary does not suit these texts"
-            if is_longer or unknown > _MOST_UNKNOWN_SHARE * counts.sum()
-            else None
-        )
+        is_longer = dev.rows.lengths.sum() > _MOST_TOKEN_GROWTH * original.dev.rows.lengths.sum()
+        if is_longer or unknown_token_warnings(dev.describe(), dev.name):
+            return "its vocabulary does not suit these texts"
+        return None
 
     @property
     def _can_cut(self) -> bool:
