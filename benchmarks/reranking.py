@@ -3,7 +3,7 @@
 python benchmarks/reranking.py CORPUS STUDENT [STUDENT ...] --plot quality_and_latency.png
 
 The queries and their candidates are those of the first student's dev split, or of the run in --queries.
-Caches and the bi-encoder's vectors are made before the clock starts.
+A student may be an export. Caches and the bi-encoder's vectors are made before the clock starts.
 """
 
 import argparse
@@ -35,28 +35,39 @@ def contestants(options: Any, texts: Mapping[Any, str], folder: Path) -> Iterato
             one["prediction"] for one in model.predict([(query, texts[n]) for n in ids])
         ]
 
+    def asker(model: Any) -> Scorer:
+        def scores(query: str, ids: Sequence[Any]) -> list[float]:
+            found = {one["id"]: one["prediction"] for one in model.ask(query, ids=ids, top_k=None)}
+            return [found[own] for own in ids]
+
+        return scores
+
     rival = CrossEncoder(options.teacher, device="cpu")
     yield RIVAL, lambda query, ids: rival.predict([(query, texts[n]) for n in ids], show_progress_bar=False)
     yield "bertlab, no cache", scorer(bertlab.load(options.teacher, device="cpu"))
-    for number, student in enumerate(options.students):
-        depth = bertlab.Run(Path(student)).results["distillation"]["sep_layers"]
+    for student in options.students:
         for dtype in options.dtypes:
-            model, cache, started = (
-                bertlab.load(student, device="cpu"),
-                folder / f"{number}{dtype}",
-                time.perf_counter(),
-            )
+            model: Any = bertlab.load(student, device="cpu")
+            name = f"{name_of(model)}, {dtype}"
+            # A run and its export share their cache.
+            cache, started = folder / f"{model.runner.cache_model}-{dtype}", time.perf_counter()
             model.index(texts, cache, dtype)
             size = sum(file.stat().st_size for file in cache.iterdir()) / 1e6
             seconds = time.perf_counter() - started
-            print(f"k={depth}, {dtype}: {len(texts):,} passages in {seconds:.0f} s, {size:.1f} MB")
-            yield f"k={depth}, {dtype}", scorer(model)
+            print(f"{name}: {len(texts):,} passages in {seconds:.0f} s, {size:.1f} MB")
+            yield name, asker(model)
     if options.bi_encoder:
         encoder = SentenceTransformer(options.bi_encoder, device="cpu")
         vectors = dict(
             zip(texts, encoder.encode(list(texts.values()), normalize_embeddings=True), strict=True)
         )
         yield "bi-encoder", lambda query, ids: np.stack([vectors[n] for n in ids]) @ encoder.encode(query)
+
+
+def name_of(model: Any) -> str:
+    layout, about = model.stored.decomposition, model.runner.describe()
+    export = "" if about["runtime"] == "pytorch" else f" as {about['model_dtype']} export"
+    return f"k={layout.sep_layers}{' frozen' * (layout.join == 'frozen')}{export}"
 
 
 def contest(scorers: Mapping[str, Scorer], lines: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, float]]:
@@ -120,10 +131,10 @@ def main() -> None:
     texts = {own: text for own, text in read_corpus(SplitReader(open_files(options.corpus))) if own in wanted}
     with tempfile.TemporaryDirectory(dir=".") as folder:
         figures = contest(dict(contestants(options, texts, Path(folder))), lines)
-    print(f"{f'{len(lines)} queries':<20}{'MAP':>8}{'nDCG@10':>9}{'ms a query':>12}{'lead':>8}")
+    print(f"{f'{len(lines)} queries':<40}{'MAP':>8}{'nDCG@10':>9}{'ms a query':>12}{'lead':>8}")
     for name, one in figures.items():
         quality = f"{100 * one['map']:8.2f}{100 * one['ndcg_at_10']:9.2f}"
-        print(f"{name:<20}{quality}{1000 * one['seconds']:12,.1f}{one['lead']:7.2f}x")
+        print(f"{name:<40}{quality}{1000 * one['seconds']:12,.1f}{one['lead']:7.2f}x")
     if options.plot:
         plot(figures, options.plot)
 

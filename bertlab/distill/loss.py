@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bertlab.data.batch import Batch
+from bertlab.data.batch import Batch, PackedBatch, counts_per_run, to_device
 from bertlab.distill.own_loss import WeightedLoss
 from bertlab.distill.rows import StudentBatch
 from bertlab.errors import UserError
@@ -56,6 +57,7 @@ class Distillation(Criterion):
         self.weights = weights
         # Inside a list the teacher is no submodule, so train(), DDP, the optimizer and checkpoints miss it.
         self._teacher = [] if teacher is None else [teacher.eval().requires_grad_(False)]
+        self._updated_rows = student.updated_rows
         self._stand_in: list[nn.Module] = []
         self._weights = {"logit": weights.alpha, "state": weights.beta}
         self._weights |= {name: one.weight for name, one in own.items()}
@@ -114,12 +116,12 @@ class Distillation(Criterion):
             terms["logit"] = self.task.imitation_loss(output.logits, taught.logits, batch, temperature)
         if beta:
             targets = [taught.states[self._teacher_layers.index(layer)] for layer in self._counterparts]
-            layers = zip(self.projections, output.states, targets, strict=True)
+            layers = zip(self.keep_states, self.projections, output.states, targets, strict=True)
             errors = [
-                nn.functional.mse_loss(self._comparable(project(own)), self._comparable(target))
-                for project, own, target in layers
+                self._state_error(project(own), target, batch.inputs, layer)
+                for layer, project, own, target in layers
             ]
-            terms["state"] = torch.stack(errors).mean() * batch.token_count
+            terms["state"] = torch.stack(errors).mean()
         for name, loss in self._own.items():
             if not isinstance(total := loss(output, taught, batch), Tensor) or total.ndim:
                 raise UserError(
@@ -127,6 +129,15 @@ class Distillation(Criterion):
                 )
             terms[name] = total.to(output.logits.dtype)
         return terms
+
+    def _state_error(self, own: Tensor, target: Tensor, inputs: PackedBatch, layer: int) -> Tensor:
+        """Summed over the tokens. In each input, those that the layer updates stand for all."""
+        own, target = self._comparable(own), self._comparable(target)
+        if (rows := self._updated_rows(inputs, layer)) is None:
+            return nn.functional.mse_loss(own, target) * inputs.token_count
+        counts = counts_per_run(rows, inputs.lengths)
+        shares = to_device((inputs.lengths / counts).repeat(counts).astype(np.float32), own.device)
+        return ((own - target)[to_device(rows, own.device)].square().mean(1) * shares).sum()
 
     def _comparable(self, states: Tensor) -> Tensor:
         """The error of states that grow a hundredfold with depth would drown the other terms."""

@@ -1,14 +1,16 @@
 """What a student trains on: labelled rows and unlabelled ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
 
 from bertlab.data.batch import Batch, PackedBatch
 from bertlab.data.sampler import Drawable, Rows, epoch_order
+
+Part = TypeVar("Part", bound=Sized)
 
 
 @dataclass(frozen=True)
@@ -23,44 +25,40 @@ class StudentBatch(Batch):
 
 @dataclass(frozen=True)
 class StudentRows:
-    """The labelled rows, then the unlabelled ones. An epoch mixes them."""
+    """Several parts end to end, which an epoch mixes."""
 
-    labelled: Drawable | None
-    unlabelled: Drawable | None
+    parts: Sequence[Drawable]
+    has_labels: bool  # In the first part. No other has any.
 
     def __len__(self) -> int:
-        return len(self.labelled or ()) + len(self.unlabelled or ())
+        return sum(map(len, self.parts))
 
     def draw(self, seed: int, epoch: int, start: int, stop: int) -> "_Drawn":
-        drawn, boundary = epoch_order(len(self), seed, epoch)[start:stop], len(self.labelled or ())
+        drawn = epoch_order(len(self), seed, epoch)[start:stop]
         rows = np.sort(drawn)
-        own = [(self.labelled, rows[rows < boundary]), (self.unlabelled, rows[rows >= boundary] - boundary)]
-        labelled, unlabelled = (
-            part.take(some, seed, epoch) if part and len(some) else None for part, some in own
+        parts = [part.take(own, seed, epoch) for part, own in _by_part(self.parts, rows)]
+        return _Drawn(
+            parts, self.has_labels and any(rows[:1] < len(self.parts[0])), np.searchsorted(rows, drawn)
         )
-        return _Drawn(labelled, unlabelled, np.searchsorted(rows, drawn))
 
 
 @dataclass(frozen=True)
 class _Drawn:
-    labelled: Rows | None
-    unlabelled: Rows | None
-    places: np.ndarray  # Of each row in the epoch's order, among the two parts end to end.
+    parts: Sequence[Rows]
+    has_labels: bool
+    places: np.ndarray  # Of each row in the epoch's order, among the parts end to end.
 
     def __len__(self) -> int:
         return len(self.places)
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.concatenate([part.lengths for part in (self.labelled, self.unlabelled) if part])[
-            self.places
-        ]
+        return np.concatenate([part.lengths for part in self.parts])[self.places]
 
     def collate(self, indices: Sequence[int] | np.ndarray) -> StudentBatch:
         """The rows in ascending order, which puts the labelled ones first."""
-        rows, boundary = np.sort(self.places[indices]), len(self.labelled or ())
-        own = [(self.labelled, rows[rows < boundary]), (self.unlabelled, rows[rows >= boundary] - boundary)]
-        parts = [part.collate(chosen) for part, chosen in own if part and len(chosen)]
+        rows = np.sort(self.places[indices])
+        parts = [part.collate(own) for part, own in _by_part(self.parts, rows)]
         inputs = PackedBatch(
             np.concatenate([part.inputs.host_tokens for part in parts], axis=1),
             np.concatenate([part.inputs.segment_lengths for part in parts]),
@@ -69,5 +67,13 @@ class _Drawn:
             inputs,
             torch.cat([part.targets for part in parts]),
             np.concatenate([part.sequences_per_row for part in parts]),
-            labelled=parts[0] if rows[0] < boundary else None,
+            labelled=parts[0] if self.has_labels and rows[0] < len(self.parts[0]) else None,
         )
+
+
+def _by_part(parts: Sequence[Part], rows: np.ndarray) -> Iterator[tuple[Part, np.ndarray]]:
+    """Each part that has any of these rows, with its own numbers for them."""
+    for part in parts:
+        if len(own := rows[(rows >= 0) & (rows < len(part))]):
+            yield part, own
+        rows = rows - len(part)

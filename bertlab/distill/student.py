@@ -1,4 +1,4 @@
-"""Setting up a distillation: what the `distill` keys resolve to, the student's start, and the comparison."""
+"""Setting up a distillation: the student's start, what it learns from, and the comparison."""
 
 import hashlib
 import logging
@@ -16,6 +16,7 @@ from bertlab.config.settings import DistillSettings, TrainSettings
 from bertlab.data.holdout import Split
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.distill.agreement import AGREEMENT, Agreement
+from bertlab.distill.defaults import in_layout_of, resolve, with_queries, without_states
 from bertlab.distill.logits import Memo, Translator
 from bertlab.distill.loss import Distillation, LossWeights, can_start_from, start_from
 from bertlab.distill.own_loss import WeightedLoss, own_losses
@@ -24,15 +25,16 @@ from bertlab.distill.rows import StudentRows
 from bertlab.distill.teacher import Teacher, Train, shared_teacher
 from bertlab.errors import UserError
 from bertlab.interop.load import open_model, with_converted_weights
+from bertlab.models.decomposed.memory import keep_separated_layers
 from bertlab.models.decomposed.network import DecomposedNetwork, Decomposition
 from bertlab.models.io.initialise import StartingPoint
 from bertlab.models.io.stored import StoredModel
-from bertlab.models.kinds import PER_TOKEN
 from bertlab.models.network import Network
 from bertlab.resources import cache_root
 from bertlab.runs.folder import OUTPUTS
 from bertlab.tasks.base import Task, TextTask
-from bertlab.tasks.setup import decomposition_for, input_encoder, training_length, training_setup
+from bertlab.tasks.ranking.sampler import CandidateLists, Lists
+from bertlab.tasks.setup import input_encoder, training_length, training_setup
 from bertlab.tasks.splits import Splits
 from bertlab.training.evaluation import Evaluator
 from bertlab.training.runtime.precision import Precision
@@ -41,13 +43,8 @@ from bertlab.training.setup import NamedSplit, TrainingSetup
 
 log = logging.getLogger(__name__)
 
-_PAPER_WEIGHTS = LossWeights(alpha=1.1, beta=0.5, gamma=0.7, temperature=2.0)  # DeFormer's, for SQuAD.
-_DEFAULT_POSITIONS = "offset"
-# With join=match. The joint layers have a new job to learn, and the teacher's states show them how. At their
-# rate, the separated layers would learn the labels by heart instead.
-_MATCHING_WEIGHTS = _PAPER_WEIGHTS._replace(beta=4.0)
-_JOINT_LR_SCALE = 5.0
 _POOR_SHARE = 0.9  # Of the teacher's score.
+_MOST_STATE_BYTES = 2**32  # Of the passages that a run keeps in memory.
 _ROWS_TO_CHECK = 16  # Of a labeller against its teacher.
 
 
@@ -62,6 +59,7 @@ def set_up_student(
         given.check_weights()
     if given.teacher and given.epochs and (settings.max_steps or settings.time_budget):
         raise UserError("distill.epochs replaces max_steps and time_budget. Give only one of them.")
+    settings = settings.but(data=with_queries(settings, task))
     splits = Splits(task.starting_from(settings.model), settings.data, given.unlabelled, seen)
     teacher = open_model(given.teacher) if given.teacher else None
     if given.labeller and teacher is None:
@@ -69,7 +67,7 @@ def set_up_student(
     if not splits.has_labels:
         splits.task = _as_taught(splits.task, teacher)
     start = StartingPoint.of(with_converted_weights(settings.model))
-    splits.task = task = _in_layout_of(start, splits.fit_task("train"), is_new=not settings.resume)
+    splits.task = task = in_layout_of(start, splits.fit_task("train"), is_new=not settings.resume)
     if teacher and not settings.resume and (other := task.head.other_task_of(teacher)):
         raise UserError(
             f"The teacher was tuned on task={other}, and this is task={task.name}, so its outputs may mean "
@@ -79,16 +77,15 @@ def set_up_student(
     encoder = input_encoder(task, start.tokenizer, start.config, length)
     settings = settings.but(task=task.as_node(), data=settings.data.but(max_length=encoder.max_length))
     translates = teacher is not None and teacher.tokenizer().get_vocab() != start.tokenizer.get_vocab()
-    student = Student.plan(_without_states(settings, translates), task, start, encoder)
+    student = Student.plan(without_states(settings, translates), task, start, encoder)
     student.translates = translates
     if given.start == "pruned":
         start = PrunedStart.measured_on(splits.load("train", encoder, quietly=True).rows, start)
     setup = training_setup(settings, splits, start, student.layout, teacher)
 
-    further = []
-    if settings.distill.unlabelled and splits.has_labels:
-        encoder = input_encoder(task, start.tokenizer, start.config, encoder.max_length, student.layout)
-        further.append(splits.load_unlabelled(settings.distill.unlabelled, encoder))
+    further = splits.further(
+        input_encoder(task, start.tokenizer, start.config, encoder.max_length, student.layout)
+    )
     criterion = student.prepare(setup, splits, world, precision, train)
     return replace(
         setup,
@@ -121,37 +118,9 @@ class Student:
     def plan(
         cls, settings: TrainSettings, task: TextTask, start: StartingPoint, encoder: InputEncoder
     ) -> Self:
-        given, earlier = settings.distill, start.decomposition
-        if earlier is not None:  # Training goes on from its weights and layout.
-            given = given.but(
-                sep_layers=earlier.sep_layers if given.sep_layers in (None, "none") else given.sep_layers,
-                positions=given.positions or ("offset" if earlier.second_position else "restart"),
-                join=earlier.join if given.join in (None, "auto") else given.join,
-                start=given.start or "pretrained",
-            )
-        resolved = _with_layout(given, task, start.config.num_hidden_layers)
-        chosen = given.model_dump(include=set(LossWeights._fields), exclude_none=True)
-        weights = (_MATCHING_WEIGHTS if resolved.join == "match" else _PAPER_WEIGHTS)._replace(**chosen)
-        resolved, needs_teacher = resolved.but(**weights._asdict()), given.needs_teacher
-        if not (weights.alpha and task.has_classes):
-            resolved = resolved.but(temperature=given.temperature)
-            if given.temperature is not None and not settings.resume:
-                raise UserError(f"distill.temperature softens classes, and task={task.name} has none.")
-        if earlier is not None and needs_teacher and not given.teacher:
-            raise UserError(
-                f"{settings.model.pretrained} is decomposed, so no teacher can be trained from it. Give "
-                "distill.teacher=RUN, or distill=labels_only."
-            )
-        if given.keep is not None:
-            raise UserError("distill.keep is the share that distill.sep_layers=auto looks for. Add that.")
-        if resolved.join == "match" and needs_teacher:
-            resolved = resolved.but(joint_lr_scale=given.joint_lr_scale or _JOINT_LR_SCALE)
-        layout = None
-        if resolved.positions:
-            layout = decomposition_for(task, encoder, int(resolved.sep_layers or 0), resolved.positions)
-            layout = layout.but(join=resolved.join)
+        resolved, weights, layout = resolve(settings, task, start, encoder)
         torch.manual_seed(settings.seed)  # A loss may make parameters.
-        return cls(settings, resolved, weights, layout, task, own_losses(given.losses or {}))
+        return cls(settings, resolved, weights, layout, task, own_losses(resolved.losses or {}))
 
     def prepare(
         self, setup: TrainingSetup, splits: Splits, world: World, precision: Precision, train: Train
@@ -179,6 +148,8 @@ class Student:
                 )
             self.teacher_results = teacher.assess(splits, evaluator)
         self.settings = settings.but(start=self._start(student, teacher))
+        if isinstance(student, DecomposedNetwork):
+            self._settle_separated_layers(student, world)
         shown = self.settings.model_dump(exclude_none=True, exclude={"teachers_dir"}) | {
             "teacher": location or "none"
         }
@@ -205,58 +176,75 @@ class Student:
             )
             for one in read
         ]
-        rows = (
-            StudentRows(*parts, *[None] * (2 - len(parts)))
-            if splits.has_labels
-            else StudentRows(None, *parts)
-        )
         if self.teacher is not None and self.weights.alpha and not criterion.keep_states:
+            if self._is_frozen:  # The teacher costs ten times what this student does.
+                parts = [one.fixed() if isinstance(one, CandidateLists) else one for one in parts]
             settings = self.run_settings.but(distill=self.settings).with_students_schedule()
-            steps = settings.max_steps
-            passes = steps * settings.batch_size / len(rows) if steps else float(settings.epochs)
-            repeats = passes > 1 and parts[0] is read[0].rows  # Lists are drawn anew for each epoch.
             evaluator = _evaluator(self.task, settings, world, precision)
-            stand_in = self._stand_in(self.teacher, splits, read, evaluator, settings, repeats=repeats)
+            stand_in = self._stand_in(self.teacher, splits, read, parts, evaluator, settings)
             if stand_in is not self.teacher.network:
                 criterion.take_logits_from(stand_in)
-        return rows
+        return StudentRows(parts, splits.has_labels)
 
     def _stand_in(
         self,
         teacher: Teacher,
         splits: Splits,
         read: Sequence[Split],
+        parts: Sequence[Any],
         evaluator: Evaluator,
         settings: TrainSettings,
-        *,
-        repeats: bool,
     ) -> nn.Module:
         """What gives the teacher's logits at the least cost, where nothing else is wanted of it."""
         taught = [one.rows for one in read]
         if self.translates:
-            taught = [splits.load("train", teacher.encoder, quietly=True).rows]
-            if read[1:] and (files := self.settings.unlabelled):
-                taught.append(splits.load_unlabelled(files, teacher.encoder).rows)
+            train = splits.load("train", teacher.encoder, quietly=True)
+            taught = [one.rows for one in (train, *splits.further(teacher.encoder))]
         network: nn.Module = teacher.network
         source = f"{teacher.fingerprint} {evaluator.precision.name}"
         if location := self.settings.labeller:
             sample = taught[0].take(np.arange(min(len(taught[0]), _ROWS_TO_CHECK)), 0, 0)
             network, self.inputs["labeller"] = teacher.exported(location, sample, evaluator)
             source += self.inputs["labeller"]
-        if (
-            settings.time_budget
-        ):  # Nobody knows which rows it will reach, and no two such runs are equal anyway.
-            name = hashlib.sha256(" ".join([source, *(one.digest for one in read)]).encode()).hexdigest()[:32]
-            network = self.memo = Memo(network, self.task, cache_root() / "teacher-logits" / f"{name}.npz")
+        source += "".join(f" {one.digest}" for one in read)
+        steps, is_whole = settings.max_steps, parts[0] is read[0].rows
+        passes = steps * settings.batch_size / sum(map(len, parts)) if steps else float(settings.epochs)
+        if settings.time_budget:  # Nobody knows which rows it will reach, and no two such runs are equal.
+            network = self.memo = Memo(network, self.task, _logits_file(source))
         elif location:  # An export's answers do not depend on their batch.
             network = Memo(network, self.task)
-        elif repeats:
-            log.info("The teacher labels %s rows, once for all epochs.", f"{sum(map(len, taught)):,}")
-            network = memo = Memo(network, self.task)
-            for rows in taught:
+        elif passes > 1 and (is_whole or (isinstance(parts[0], Lists) and not self.translates)):
+            labelled = taught if is_whole else parts
+            log.info("The teacher labels %s rows, once for all epochs.", f"{sum(map(len, labelled)):,}")
+            # They are most of what a frozen student costs, so other seeds and rates reuse them.
+            batching = evaluator.micro_batch_size, evaluator.world.size, [one.lengths.sum() for one in parts]
+            file = _logits_file(f"{source} {batching}") if self._is_frozen else None
+            network = memo = Memo(network, self.task, file)
+            for rows in labelled:
                 memo.fill(rows, evaluator)
+            memo.save()
         pairs = zip((one.rows for one in read), taught, strict=True)
         return Translator(network, self.task, pairs) if self.translates else network
+
+    def _settle_separated_layers(self, student: DecomposedNetwork, world: World) -> None:
+        """A frozen student that is a copy of its teacher keeps them, and then reads each passage once."""
+        given, settings = self.settings, self.run_settings
+        if given.train_separated is None and self._is_frozen:
+            depths = {len(one.layers) for one in (student, self.teacher.network if self.teacher else student)}
+            is_copy = given.start == "teacher" and len(depths) == 1
+            self.settings = given.but(train_separated=not (is_copy and given.needs_teacher))
+        if self.settings.train_separated is False:
+            # On a GPU they cost little. Sharded layers must run alike in all processes.
+            remembers = world.device.type == "cpu" and settings.strategy != "fsdp"
+            keep_separated_layers(student, _MOST_STATE_BYTES // world.size if remembers else 0)
+            if settings.model.dropout is None:  # It would only blur the teacher's answers.
+                for module in student.modules():
+                    if isinstance(module, nn.Dropout):
+                        module.p = 0.0
+
+    @property
+    def _is_frozen(self) -> bool:
+        return self.settings.join == "frozen"
 
     @property
     def _sep_layers(self) -> int:
@@ -312,75 +300,21 @@ class Student:
         return start or "teacher"
 
 
-def _with_layout(given: DistillSettings, task: TextTask, depth: int) -> DistillSettings:
-    """With `sep_layers` decided, and `positions` and `join` too if any layer is separated."""
-    usual = 3 * depth // 4 if task.has_pairs and given.sep_layers != "none" else 0
-    sep_layers = given.sep_layers if isinstance(given.sep_layers, int) else usual
-    if not sep_layers:
-        if given.positions:
-            raise UserError("distill.positions numbers separated texts, and distill.sep_layers is 0.")
-        if given.join in ("match", "frozen") or given.joint_lr_scale:
-            raise UserError(
-                "distill.join and joint_lr_scale are for separated texts, and distill.sep_layers is 0."
-            )
-        return given.but(sep_layers=0, join=None)
-    if not task.has_pairs:
-        raise UserError(f"task={task.name} has one text, so nothing to separate. Use distill.sep_layers=0.")
-    if sep_layers >= depth:
-        raise UserError(
-            f"distill.sep_layers={sep_layers}, but the two texts must meet in one of the model's "
-            f"{depth} layers."
-        )
-    join = "match" if given.join == "auto" else given.join or "plain"
-    if join == "frozen" and task.head_kind in PER_TOKEN:
-        raise UserError(
-            f"task={task.name} finds its answer among the passage's tokens, and distill.join=frozen never "
-            "updates those. Use distill.join=match."
-        )
-    return given.but(sep_layers=sep_layers, positions=given.positions or _DEFAULT_POSITIONS, join=join)
-
-
-def _without_states(settings: TrainSettings, translates: bool) -> TrainSettings:
-    """States can be compared only token for token, and an export gives none."""
-    given = settings.distill
-    if not (translates or given.labeller):
-        return settings
-    if given.beta or any((given.losses or {}).values()) or given.alpha == 0:
-        cause = "The teacher has another vocabulary" if translates else "distill.labeller is an export"
-        raise UserError(
-            f"{cause}, so only its logits can teach. Leave out distill.beta and distill.losses, and keep "
-            "distill.alpha above 0."
-        )
-    return settings.but(distill=given.but(beta=0.0))
-
-
 def _as_taught(task: TextTask, teacher: StoredModel | None) -> TextTask:
     """The task, with what would follow from labelled data taken from the teacher instead."""
     if teacher is None:
         raise UserError(
-            "distill.unlabelled has no labels to train a teacher on. Give distill.teacher=RUN, or "
-            "data.train=FILE."
+            "These inputs have no labels to train a teacher on. Give distill.teacher=RUN, or data.train=FILE."
         )
     known = teacher.recipe.task if teacher.recipe else {}
     unset = [key for key, value in task if value is None and key != "source"]
     return task.but(**{key: known[key] for key in unset if key in known}).for_model(teacher)
 
 
+def _logits_file(source: str) -> Path:
+    return cache_root() / "teacher-logits" / f"{hashlib.sha256(source.encode()).hexdigest()[:32]}.npz"
+
+
 def _evaluator(task: Any, settings: TrainSettings, world: World, precision: Precision) -> Evaluator:
     size = world.pass_size(settings.batch_size, settings.micro_batch_size)
     return Evaluator(task, world, precision, size, settings.progress_bar)
-
-
-def _in_layout_of(start: StartingPoint, task: TextTask, *, is_new: bool) -> TextTask:
-    """A decomposed model that goes on with the same kind of task keeps the layout that it has learnt."""
-    stored = start.stored
-    if not (stored and stored.recipe and stored.decomposition and stored.head == task.head_kind):
-        return task
-    kept = {key: stored.recipe.task[key] for key in ("cached", "query_length")}
-    for key, value in kept.items():
-        if is_new and getattr(task, key) not in (value, type(task).model_fields[key].default):
-            raise UserError(
-                f"The decomposed model has learnt its layout, so task.{key}={getattr(task, key)} cannot "
-                f"apply. Give task.{key}={value}."
-            )
-    return task.but(max_length=stored.recipe.max_length, **kept)

@@ -1,16 +1,20 @@
 """The frozen join, against transformers' own layers with the cached text's states put back after each."""
 
+import math
 import random
 from copy import deepcopy
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import cosine_similarity
 from torch.utils.flop_counter import FlopCounterMode
 
 from bertlab.data.batch import Bundle
 from bertlab.models.decomposed import frozen, matching
 from bertlab.models.decomposed import network as decomposition
+from bertlab.models.decomposed.overlap import NO_WORD, overlap
 from bertlab.models.io.load import build_network
 from bertlab.models.network import layer_stack
 from bertlab.models.packed import attention, plans
@@ -101,6 +105,53 @@ def test_relative_positions_count_across_both_texts(model_type):
     torch.testing.assert_close(network(batch).logits, torch.cat(expected), atol=1e-5, rtol=0)
 
 
+def defined_overlap(live, cached, vectors):
+    """Word by word. `vectors` are centred."""
+    own, other = ([place for place, one in enumerate(ids) if one != NO_WORD] for ids in (live, cached))
+    bands, bigrams = (0.1, 0.25, 0.4, 0.6, 0.84), {pair for pair in pairwise(cached) if NO_WORD not in pair}
+
+    def match(first, second, band):
+        return min(
+            1, max(0, (cosine_similarity(vectors[live[first]], vectors[cached[second]], 0) - band) / 0.15)
+        )
+
+    features = torch.zeros(len(live), 38)
+    for n in own:
+        best = [max([0, *(match(n, m, band) for m in other)]) for band in bands]
+        counts = [
+            math.log1p(sum(match(n, m, band) / (1 + slope * m) for m in other)) / 2
+            for band in bands
+            for slope in (0, 1 / 16)
+        ]
+        shared = bigrams & set(pairwise(live[max(0, n - 1) : n + 2]))
+        features[n, :16] = torch.tensor([*best, *counts, bool(shared)])
+    theirs = [sum(max(match(n, m, band) for n in own) for m in other) / max(1, len(other)) for band in bands]
+    summary = [*features[own, :16].mean(0), *theirs, math.log1p(len(other)) / 4]
+    features[[n for n in range(len(live)) if n not in own], 16:] = torch.tensor(summary)
+    return features
+
+
+def test_overlap_follows_its_definition():
+    words = torch.randn(9, 4, generator=torch.Generator().manual_seed(0)) + 3
+    live = [[-1, 3, 4, 5, 0, -1], [-1, 0, 8, -1, -1, -1], [-1, 2, -1, -1, -1, -1]]
+    cached = [[1, 3, 4, 7, 3, 8, -1], [2, 0, 6, -1, -1, -1, -1], [-1] * 7]
+    found = overlap(torch.tensor(live), torch.tensor(cached), words, words.mean(0))
+    expected = [defined_overlap(*pair, words - words.mean(0)) for pair in zip(live, cached, strict=True)]
+    torch.testing.assert_close(found, torch.stack(expected))
+
+
+@pytest.mark.parametrize("cached", ["first", "second"])
+def test_only_the_live_text_is_told_of_the_other(cached):
+    model, tokenizer = stock("bert", "sequence")
+    network = build_network(model, tokenizer, "sequence", layout(1).but(join="frozen", cached=cached))
+    batch, seen = pack(tokenizer, texts(cached)), []
+    matching.matching_of(model).register_forward_hook(lambda _, inputs, __: seen.append(inputs[1]))
+    network(batch)
+    is_live = np.tile([cached == "second", cached == "first"], 3).repeat(batch.segment_lengths.ravel())
+    features = seen[0][: batch.token_count]
+    assert not features[~is_live].any() and features[is_live].any(1).all()
+
+
 def test_absorbed_dropout_also_drops_the_values_bias():
     query, key, value = (torch.nn.Linear(8, 8) for _ in range(3))
     torch.nn.init.zeros_(value.weight), torch.nn.init.ones_(value.bias)
@@ -114,9 +165,11 @@ def test_flops_equal_pytorchs_count(monkeypatch):
     for module in (plans, decomposition, matching):  # and no filler.
         monkeypatch.setattr(module, "bucket", lambda count, *_: count)
     monkeypatch.setattr(attention, "_attend_fused", attention._attend_stepwise)
+    monkeypatch.setattr(frozen, "overlap", lambda live, *_: live[..., None])  # The join is not counted.
+    monkeypatch.setattr(matching.Matching, "forward", lambda _, states, __: states)
     model, tokenizer = stock("bert", "sequence", hidden_size=128)
     network = build_network(model, tokenizer, "sequence", layout(1).but(join="frozen"))
     batch = pack(tokenizer, texts())
     with FlopCounterMode(display=False) as counter:
         network(batch)
-    assert network.forward_flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.03)
+    assert network.forward_flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.005)

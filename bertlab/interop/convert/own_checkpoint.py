@@ -43,7 +43,7 @@ def unpack(path: Path, state: Mapping[str, Any], folder: Path) -> tuple[StoredMo
         write_sentence_files(folder, stored.config, stored.recipe.max_length)
     model = empty_model(stored.config)
     if stored.decomposition:
-        set_matching(model, stored.decomposition.has_matching)
+        set_matching(model, stored.decomposition.join)
     weights = {
         name.removeprefix(MODEL_PREFIX): one
         for name, one in entries.items()

@@ -12,7 +12,8 @@ from bertlab.interop.onnx.manifest import ID_BYTES
 from bertlab.models.architectures.grid import GridAttention
 from bertlab.models.architectures.registry import architecture_of
 from bertlab.models.decomposed.layout import Decomposition
-from bertlab.models.decomposed.matching import NO_WORD, compare, matching_of
+from bertlab.models.decomposed.matching import compare, matching_of
+from bertlab.models.decomposed.overlap import NO_WORD, centre_of, overlap
 from bertlab.models.kinds import PER_TOKEN, HeadKind
 from bertlab.models.network import layer_stack
 from bertlab.models.pooling import SentenceHead, mean
@@ -256,22 +257,24 @@ class _JoiningGraph(_DecomposedGraph):
         self._special_ids = list(special_ids)
         self.axes |= {name: ["batch", "passage_length"] for name in ("passage_states", "passage_mask")}
 
-    def _joined(self, inputs: Inputs) -> tuple[Tensor, GridAttention]:
-        """[tokens, hidden] as the first upper layer gets them, and their grid."""
+    def _joined(self, own: Tensor, passage: Tensor, inputs: Inputs) -> tuple[Tensor, GridAttention]:
+        """Both segments' states side by side, and their grid."""
+        masks = self._in_order(inputs["attention_mask"], inputs["passage_mask"])
+        return torch.cat(self._in_order(own, passage), 1), GridAttention.of(torch.cat(masks, 1))
 
-        def both(own: str, passage: str) -> list[Tensor]:
-            return [inputs[own], inputs[passage]][:: -1 if self.layout.cached == "first" else 1]
+    def _in_order(self, own: Tensor, passage: Tensor) -> tuple[Tensor, Tensor]:
+        return (passage, own) if self.layout.cached == "first" else (own, passage)
 
-        texts, masks = both("states", "passage_states"), both("attention_mask", "passage_mask")
-        states, grid = torch.cat(texts, 1), GridAttention.of(torch.cat(masks, 1))
-        if self.layout.has_matching:
-            ids = map(self._words, both("input_ids", "passage_ids"), masks)
-            states = matching_of(self.model).add(states, compare(*texts, *ids))
-        return grid.pack(states), grid
+    def _words(self, inputs: Inputs, passage_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The ids of the segment that is given, and of the passage."""
 
-    def _words(self, ids: Tensor, mask: Tensor) -> Tensor:
-        is_special = (ids[..., None] == torch.tensor(self._special_ids)).any(2)
-        return ids.masked_fill(is_special | (mask == 0), NO_WORD)
+        def words(ids: Tensor, mask: Tensor) -> Tensor:
+            is_special = (ids[..., None] == torch.tensor(self._special_ids)).any(2)
+            return ids.masked_fill(is_special | (mask == 0), NO_WORD)
+
+        return words(inputs["input_ids"], inputs["attention_mask"]), words(
+            passage_ids, inputs["passage_mask"]
+        )
 
 
 class QuestionGraph(_JoiningGraph):
@@ -280,11 +283,12 @@ class QuestionGraph(_JoiningGraph):
     def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
         passage, hidden = inputs["passage_states"], self.model.config.hidden_size
         own = self._lower_states(inputs, self.layout.start_of(self.layout.live))
-        inputs = inputs | {"states": own, "passage_states": passage[..., :hidden]}
+        states, grid = self._joined(own, passage[..., :hidden], inputs)
         if self.layout.has_matching:
-            inputs["passage_ids"] = (passage[..., hidden:].long() * _byte_values()).sum(2)
-        states, grid = self._joined(inputs)
-        return self._finish(states, self.layout.sep_layers, grid)
+            ids = self._words(inputs, (passage[..., hidden:].long() * _byte_values()).sum(2))
+            features = compare(*self._in_order(own, passage[..., :hidden]), *self._in_order(*ids))
+            states = matching_of(self.model)(states, features)
+        return self._finish(grid.pack(states), self.layout.sep_layers, grid)
 
 
 class SeparatedGraph(_DecomposedGraph):
@@ -305,12 +309,16 @@ class FrozenGraph(_JoiningGraph):
 
     def __init__(self, *arguments: Any, first_state: bool) -> None:
         super().__init__(*arguments, first_state=first_state)
+        self._centre = centre_of(self.model.get_input_embeddings().weight.detach())
         self.axes.pop("token_type_ids", None)
         self.axes |= {"states": self.axes["input_ids"], "passage_ids": self.axes["passage_mask"]}
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, ...]:
-        states, grid = self._joined(inputs)
-        columns = torch.arange(inputs["states"].shape[1])
+        words = self.model.get_input_embeddings().weight
+        features = overlap(*self._words(inputs, inputs["passage_ids"]), words, self._centre)
+        own = matching_of(self.model)(inputs["states"], features)
+        states, grid = self._joined(own, inputs["passage_states"], inputs)
+        states, columns = grid.pack(states), torch.arange(own.shape[1])
         if self.layout.cached == "first":  # The very first token is updated too.
             columns = functional.pad(columns + inputs["passage_states"].shape[1], (1, 0))
         live, last = grid.for_columns(columns), len(self._layers) - 1
@@ -319,8 +327,8 @@ class FrozenGraph(_JoiningGraph):
         if self.head not in self.architecture.averaging_heads:
             return self._finish(states, last, grid)
         assert live.chosen is not None
-        own, states = live.chosen[1], self._top(states, last, live, first_only=False)
-        return self._head_outputs(mean(own.spread(states), own.mask[:, None])[:, 0])
+        read, states = live.chosen[1], self._top(states, last, live, first_only=False)
+        return self._head_outputs(mean(read.spread(states), read.mask[:, None])[:, 0])
 
 
 def decomposed_graphs(

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from bertlab.data.batch import PackedBatch, counts_per_run, starts_of
+from bertlab.models.decomposed.matching import Pairs
 from bertlab.models.decomposed.network import DecomposedNetwork, DecomposedPlanner
+from bertlab.models.decomposed.overlap import centre_of, overlap
 from bertlab.models.kinds import PER_TOKEN
 from bertlab.models.packed.absorbed import AbsorbedAttention, absorbing_saves
 from bertlab.models.packed.attention import Attention
@@ -72,6 +75,13 @@ class FrozenNetwork(DecomposedNetwork):
             sizes = batch.lengths, counts_per_run(self.updated_rows(batch, number), batch.lengths)
             total += self.architecture.layer_flops(number, *sizes) - self.planner.saving(*sizes)
         return total
+
+    def _compared(self, states: Tensor, pairs: Pairs) -> Tensor:
+        is_first, words = self.layout.live == "first", self.word_vectors
+        live, cached = pairs.ids if is_first else pairs.ids[::-1]
+        with torch.autocast(states.device.type, enabled=False):  # The bands are narrow, and counts are large.
+            features = overlap(live, cached, words, centre_of(words))
+        return pad(features, (0, 0, 0, cached.shape[1]) if is_first else (0, 0, cached.shape[1], 0))
 
     def _finish(
         self, states: Tensor, first_layer: int, plan: Plan, keep_states: Sequence[int]

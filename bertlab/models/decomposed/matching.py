@@ -16,12 +16,12 @@ from torch.nn.functional import normalize, pad
 
 from bertlab.data.batch import PackedBatch, bucket, filled, positions_in, starts_of
 from bertlab.errors import UserError
+from bertlab.models.decomposed.overlap import NO_WORD, OVERLAP_FEATURES
 from bertlab.models.packed.attention import Indices
 
 MATCHING_MODULE = "matching"  # Its name under the transformers base model.
-NO_WORD = -1  # In place of the id of padding or of a special token, which match nothing.
 
-_FEATURES = 10  # See `compare`.
+_FEATURES = {"match": 10, "frozen": OVERLAP_FEATURES}  # By the join. See `compare` and `overlap`.
 _GAIN = 20.0  # Amounts to a higher learning rate: the vectors start at 0, and have few updates to grow in.
 _MOST_SPECIAL_TOKENS = 4  # In one segment.
 
@@ -51,20 +51,13 @@ class Pairs:
 
 
 class Matching(nn.Module):
-    def __init__(self, hidden_size: int) -> None:
+    def __init__(self, join: str, hidden_size: int) -> None:
         super().__init__()
-        self.vectors = nn.Parameter(torch.zeros(_FEATURES, hidden_size))
+        self.join = join
+        self.vectors = nn.Parameter(torch.zeros(_FEATURES[join], hidden_size))
 
-    def forward(self, states: Tensor, pairs: Pairs) -> Tensor:
-        """[tokens, hidden] to the same."""
-        first, second = (
-            states.index_select(0, rows.flatten()).unflatten(0, rows.shape) for rows in pairs.rows
-        )
-        features = compare(first, second, *pairs.ids).flatten(0, 1).index_select(0, pairs.slots)
-        return self.add(states, features)
-
-    def add(self, states: Tensor, features: Tensor) -> Tensor:
-        return states + (_GAIN * features) @ self.vectors
+    def forward(self, states: Tensor, features: Tensor) -> Tensor:
+        return states + (_GAIN * features.to(states.dtype)) @ self.vectors
 
 
 def compare(first: Tensor, second: Tensor, first_ids: Tensor, second_ids: Tensor) -> Tensor:
@@ -105,17 +98,17 @@ def matching_of(model: Any) -> Matching:
     return getattr(model.base_model, MATCHING_MODULE)
 
 
-def set_matching(model: Any, is_wanted: bool) -> None:
-    """A new one changes nothing until it is trained."""
-    if is_wanted and not hasattr(model.base_model, MATCHING_MODULE):
-        matching = Matching(model.config.hidden_size).to(model.device, model.dtype).train(model.training)
-        model.base_model.add_module(MATCHING_MODULE, matching)
-    elif not is_wanted and hasattr(model.base_model, MATCHING_MODULE):
+def set_matching(model: Any, join: str) -> None:
+    """Give the model the one that this join needs. A new one changes nothing until it is trained."""
+    if hasattr(model.base_model, MATCHING_MODULE) and matching_of(model).join != join:
         delattr(model.base_model, MATCHING_MODULE)
+    if join in _FEATURES and not hasattr(model.base_model, MATCHING_MODULE):
+        matching = Matching(join, model.config.hidden_size).to(model.device, model.dtype)
+        model.base_model.add_module(MATCHING_MODULE, matching.train(model.training))
 
 
-def load_matching(model: Any, weights: Mapping[str, Tensor]) -> None:
-    set_matching(model, True)
+def load_matching(model: Any, join: str, weights: Mapping[str, Tensor]) -> None:
+    set_matching(model, join)
     try:
         matching_of(model).load_state_dict(weights)
     except RuntimeError as error:

@@ -20,7 +20,7 @@ from bertlab.data.batch import (
 )
 from bertlab.models.architectures.base import Architecture, HeadKind
 from bertlab.models.decomposed.layout import Decomposition, Segment, SegmentStore
-from bertlab.models.decomposed.matching import Pairs, matching_of, set_matching
+from bertlab.models.decomposed.matching import Pairs, compare, matching_of, set_matching
 from bertlab.models.network import Output
 from bertlab.models.packed.attention import Attention, Indices
 from bertlab.models.packed.network import PackedNetwork
@@ -90,7 +90,7 @@ class DecomposedNetwork(PackedNetwork):
         super().__init__(model, head, reads_types, architecture)
         self.layout, self.special_ids = layout, tuple(special_ids)
         self.store: SegmentStore | None = None
-        set_matching(model, layout.has_matching)
+        set_matching(model, layout.join)
 
     @property
     def planner(self) -> DecomposedPlanner:
@@ -119,8 +119,9 @@ class DecomposedNetwork(PackedNetwork):
         states = self._separated(plan.tokens, plan.below.attention)
         states = torch.cat([states, *stored]).to(states.dtype) if stored else states
         states = states.index_select(0, plan.below.sources)
-        if plan.below.pairs is not None:
-            states = matching_of(self.model)(states, plan.below.pairs)
+        if (pairs := plan.below.pairs) is not None:
+            features = self._compared(states, pairs).flatten(0, 1).index_select(0, pairs.slots)
+            states = matching_of(self.model)(states, features)
         return self._finish(states, self.layout.sep_layers, plan, keep_states)
 
     def encode(self, segments: Sequence[Segment]) -> Sequence[Tensor]:
@@ -128,6 +129,13 @@ class DecomposedNetwork(PackedNetwork):
         lengths = _lengths(segments)
         states = self._separated(*Bundle.of(self.planner.lower(segments)).to(self.model.device).contents())
         return states[: lengths.sum()].split(lengths.tolist())
+
+    def _compared(self, states: Tensor, pairs: Pairs) -> Tensor:
+        """[pairs, both widths, features]"""
+        first, second = (
+            states.index_select(0, rows.flatten()).unflatten(0, rows.shape) for rows in pairs.rows
+        )
+        return compare(first, second, *pairs.ids)
 
     def _separated(self, tokens: TokenIds, attention: Attention) -> Tensor:
         states = self._embed(tokens)

@@ -131,7 +131,7 @@ def load_weights(stored: StoredModel, config: Any, head: Head, *, shortened: boo
     if getattr(stored.config, "ngrams", None):
         attach_ngram_encoder(model, stored.module_weights(NGRAM_MODULE))
     if stored.decomposition and stored.decomposition.has_matching:
-        load_matching(model, stored.module_weights(MATCHING_MODULE))
+        load_matching(model, stored.decomposition.join, stored.module_weights(MATCHING_MODULE))
 
     def in_encoder(name: str) -> bool:
         return name.startswith(encoder_prefix(model)) and "pooler" not in name.split(".")

@@ -48,34 +48,60 @@ class CandidateLists:
     def __len__(self) -> int:
         return len(self._queries)
 
+    def fixed(self) -> "Lists":
+        """The same lists for every epoch and seed, so that a teacher need score them only once."""
+        lists = [self._members(index, None) for index in range(len(self))]
+        return self._lists(np.arange(len(self)), lists)
+
     def draw(self, seed: int, epoch: int, start: int, stop: int) -> Rows:
         return self.take(epoch_order(len(self), seed, epoch)[start:stop], seed, epoch)
 
     def take(self, indices: np.ndarray, seed: int, epoch: int) -> Rows:
         lists = [self._members(index, np.random.default_rng([seed, epoch, index])) for index in indices]
+        return self._lists(indices, lists)
+
+    def _lists(self, indices: np.ndarray, lists: list[np.ndarray]) -> "Lists":
         if self._has_queries:
             lists = list(map(np.append, self._starts[self._queries[indices]], lists))
-        return _Lists(self._pairs, lists, np.array([self._tokens[members].sum() for members in lists]))
+        return Lists(self._pairs, lists, np.array([self._tokens[members].sum() for members in lists]))
 
-    def _members(self, index: int, rng: np.random.Generator) -> np.ndarray:
+    def _members(self, index: int, rng: np.random.Generator | None) -> np.ndarray:
+        """Without an `rng`, they are spread over the first stage's ranks."""
         query, leader = self._queries[index], self._leaders[index]
         rows = self._starts[query] + np.arange(self._counts[query])
         if leader == _NO_LEADER:
             rows = rows[self._is_candidate[rows]]
+            if rng is None:
+                return rows[spread_ranks(len(rows), self._size)]
             odds = 1 / np.arange(1, len(rows) + 1)
             return rng.choice(rows, min(self._size, len(rows)), replace=False, p=odds / odds.sum())
         below = rows[self._grades[rows] < self._grades[leader]]
+        if rng is None:
+            return np.append(leader, below[spread_ranks(len(below), self._size - 1)])
         return np.append(leader, rng.choice(below, min(self._size - 1, len(below)), replace=False))
 
 
+def spread_ranks(count: int, size: int) -> np.ndarray:
+    """Up to `size` of `count` places, from 0: the first few, and then with growing gaps."""
+    order = np.arange(min(size, count))
+    ranks = np.floor(np.geomspace(1, count, len(order) + 1)[:-1] + 0.5).astype(int) - 1
+    return np.minimum(np.maximum.accumulate(ranks - order), count - len(order)) + order
+
+
 @dataclass(frozen=True)
-class _Lists:
+class Lists:
     pairs: Features
     members: Sequence[np.ndarray]
     lengths: np.ndarray
 
     def __len__(self) -> int:
         return len(self.members)
+
+    def draw(self, seed: int, epoch: int, start: int, stop: int) -> Rows:
+        return self.take(epoch_order(len(self), seed, epoch)[start:stop], seed, epoch)
+
+    def take(self, indices: np.ndarray, seed: int, epoch: int) -> Rows:
+        return Lists(self.pairs, [self.members[index] for index in indices], self.lengths[indices])
 
     def collate(self, indices: Sequence[int] | np.ndarray) -> Batch:
         chosen = [self.members[index] for index in indices]

@@ -30,11 +30,12 @@ from bertlab.runs.scores import excerpt
 from bertlab.tasks.base import EXCLUDED, RankingKey, TextTask, passage_key, with_outputs, without_label
 from bertlab.tasks.metrics import defined
 from bertlab.tasks.ranking.collection import beir_judgements, beir_part, open_corpus, read_corpus
+from bertlab.tasks.ranking.made_up import made_up_file
 from bertlab.tasks.ranking.metrics import METRICS, best_first, measures, run_lines
 from bertlab.tasks.ranking.reader import Candidate, RankExample, read_rankings, unread_keys
 from bertlab.tasks.ranking.sampler import CandidateLists
 from bertlab.tasks.setup import Evaluation
-from bertlab.tasks.splits import USUAL_SPLITS, given_files, locate_split, with_columns
+from bertlab.tasks.splits import MADE_UP, USUAL_SPLITS, given_files, locate_split, with_columns
 from bertlab.training.objective import Objective, Scores
 
 if TYPE_CHECKING:
@@ -74,6 +75,8 @@ class Rank(TextTask):
         """A BEIR folder stands for its judgements of that split. As train, it brings its dev split along."""
         if data.group:
             raise UserError(f"task={self.name} keeps each query on one side by itself. Leave out data.group.")
+        if split == MADE_UP or (split == "train" and data.made_up and not (data.train or self.source)):
+            return self._made_up(data)
         given = given_files(split, data)
         folder = given or (data.train if split == "dev" else None)
         file = beir_judgements(Path(folder), split) if isinstance(folder, str) else None
@@ -90,9 +93,24 @@ class Rank(TextTask):
             raise UserError("data.run is a first stage's result, and retriever= would make one. Give either.")
         return replace(source, beside=beside, retriever=data.retriever)
 
+    def _made_up(self, data: DataSettings) -> Source:
+        corpus = open_corpus(data.corpus, data.encoding) if data.corpus else None
+        if corpus is None and (data.train or self.source):
+            corpus = self.locate("train", data).beside.get("corpus")
+        if corpus is None or not data.made_up:
+            raise UserError("Made-up queries need data.made_up=COUNT, and passages as data.corpus=FILE.")
+        file = made_up_file(corpus, data.made_up, 1 + self.negatives, data.seed)
+        return Source((file,), f"queries made up from {corpus.description}")
+
     def set_up(self, settings: TrainSettings, seen: np.ndarray) -> TrainingSetup:
+        data = settings.data
+        if data.made_up or (data.corpus and not (data.train or self.source)):
+            raise UserError(
+                "Queries that are made up from data.corpus need a teacher to label them. Give "
+                "distill.teacher=MODEL, or your own labelled queries alone as data.train=FILE."
+            )
         if not settings.resume:  # An older run may have such a key, and must go on.
-            self._refuse_unread_keys(settings.data, USUAL_SPLITS)
+            self._refuse_unread_keys(data, USUAL_SPLITS)
         return super().set_up(settings, seen)
 
     def set_up_evaluation(
