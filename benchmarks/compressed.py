@@ -65,7 +65,7 @@ def time_exports(original: str, file: str, exports: Sequence[str], most: int) ->
 
 
 def write_sentences(folder: Path, out: Path) -> None:
-    texts = (file.read_text("utf-8") for file in sorted(folder.glob("*.txt")))
+    texts = (file.read_text("utf-8") for file in sorted(folder.iterdir()))
     sentences = (one.strip() for text in texts for one in SENTENCE_END.split(text))
     out.write_text("\n".join(dict.fromkeys(one for one in sentences if 5 <= len(one.split()) <= 60)), "utf-8")
 

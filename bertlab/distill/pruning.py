@@ -130,7 +130,7 @@ def keep_neurons(widen: nn.Linear, narrow: nn.Linear, activations: Tensor, count
     ridge = (_RIDGE * len(inputs) * variance.mean()).clamp(min=1e-9) * torch.eye(count)
     refitted = weight[:, kept] + torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ lost).T
     if narrow.bias is not None:
-        narrow.bias += weight @ mean - refitted @ mean[kept]
+        narrow.bias.add_(weight @ mean - refitted @ mean[kept])
     # A gated layer has a second row for each neuron.
     rows = torch.cat([kept + start for start in range(0, widen.out_features, narrow.in_features)])
     narrow.weight, narrow.in_features = nn.Parameter(refitted.contiguous()), count

@@ -51,7 +51,7 @@ def export(stored: StoredModel, checkpoint: str, folder: Path, int8: Gate | None
     texts = int8 and int8.read(task, onnx.encoder)  # Before the slow part, as the files may be wrong.
     about = {
         "checkpoint": public_name(checkpoint),
-        "graphs": graph_names(stored.decomposition and stored.decomposition.join),
+        "graphs": graph_names(stored.decomposition),
         "max_length": onnx.encoder.max_length,
         "input_length": onnx.encoder.max_length,
         "longest_input": longest_input(stored.config),

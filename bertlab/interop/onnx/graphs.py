@@ -322,11 +322,11 @@ class FrozenGraph(_JoiningGraph):
         if self.layout.cached == "first":  # The very first token is updated too.
             columns = functional.pad(columns + inputs["passage_states"].shape[1], (1, 0))
         live, last = grid.for_columns(columns), len(self._layers) - 1
+        assert live.rows is not None and live.chosen is not None
         for number in range(self.layout.sep_layers, last):
             states = states.index_copy(0, live.rows, self._through(slice(number, number + 1), states, live))
         if self.head not in self.architecture.averaging_heads:
             return self._finish(states, last, grid)
-        assert live.chosen is not None
         read, states = live.chosen[1], self._top(states, last, live, first_only=False)
         return self._head_outputs(mean(read.spread(states), read.mask[:, None])[:, 0])
 

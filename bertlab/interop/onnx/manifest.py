@@ -108,7 +108,7 @@ class Manifest(Settings):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.graphs != (expected := graph_names(self.decomposition and self.decomposition.join)):
+        if self.graphs != (expected := graph_names(self.decomposition)):
             raise ValueError(f"graphs should be {expected}")
         if self.head == "embedding" and self.embedding is None:
             raise ValueError("embedding is missing")
@@ -170,9 +170,8 @@ class Manifest(Settings):
         return self.weights == "int8" and self.gate is None
 
 
-def graph_names(join: str | None) -> list[str]:
-    """`join` is None without separated layers."""
-    return WHOLE if join is None else FROZEN if join == "frozen" else DECOMPOSED
+def graph_names(layout: Decomposition | None) -> list[str]:
+    return WHOLE if layout is None else FROZEN if layout.join == "frozen" else DECOMPOSED
 
 
 def is_export(path: str | Path) -> bool:

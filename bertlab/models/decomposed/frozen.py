@@ -90,19 +90,20 @@ class FrozenNetwork(DecomposedNetwork):
         last, kept = len(self.layers) - 1, {}
         for number in range(first_layer, last):
             outputs = self._call(self.layers[number], states, plan.attention)
-            kept[number] = states = _merged(states, plan.attention.rows, outputs)
+            kept[number] = states = _merged(states, plan.attention, outputs)
         assert plan.last_attention is not None
         outputs = self._call(self.layers[last], states, plan.last_attention)
         outputs = self.architecture.final_norm(self.model, outputs)
         if last in keep_states or self.head in PER_TOKEN:
-            kept[last] = _merged(states, plan.last_attention.rows, outputs)
+            kept[last] = _merged(states, plan.last_attention, outputs)
         read = kept[last] if self.head in PER_TOKEN else outputs
         return [*self._logits(read, plan), *(kept[number] for number in keep_states)]
 
 
-def _merged(states: Tensor, rows: Tensor, outputs: Tensor) -> Tensor:
-    """`states`, with the `outputs` in those `rows`. Of a row that filler repeats, only the first counts."""
-    count = len(rows)
+def _merged(states: Tensor, attention: Attention, outputs: Tensor) -> Tensor:
+    """`states`, with the `outputs` in the attention's rows. Of a row that filler repeats, the first counts."""
+    rows, count = attention.rows, len(outputs)
+    assert rows is not None
     places = torch.arange(count + len(states), device=states.device)
     sources = places[count:].scatter_reduce(0, rows, places[:count], "amin")
     return torch.cat([outputs.to(states.dtype), states]).index_select(0, sources)
