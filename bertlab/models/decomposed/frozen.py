@@ -101,7 +101,7 @@ class FrozenNetwork(DecomposedNetwork):
 
 
 def _merged(states: Tensor, attention: Attention, outputs: Tensor) -> Tensor:
-    """`states`, with the `outputs` in the attention's rows. Of a row that filler repeats, the first counts."""
+    """`states`, with the `outputs` in the attention's rows. Of a row that filler repeats, one counts."""
     rows, count = attention.rows, len(outputs)
     assert rows is not None
     places = torch.arange(count + len(states), device=states.device)

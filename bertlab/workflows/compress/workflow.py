@@ -57,7 +57,7 @@ def _search(settings: CompressSettings, world: World, usual: Mapping[str, Any]) 
         state = (settings.resume and State.read(run)) or State(inputs=inputs, dev_size=dev_size)
         if state.inputs != inputs:
             raise UserError(
-                f"The original or the data changed since {run.path} began. Restore them, or choose another out=."
+                f"The original or the data changed since {run.path} began. Restore them, or give a new out=."
             )
         candidates = Candidates(original, settings, run, world, students.shared_config(usual, state.dev_size))
         # `eval` takes its task and data from here.
@@ -82,7 +82,7 @@ def _refuse_strangers(settings: CompressSettings) -> None:
 
 
 def _conclude(search: Search, chosen: Trial, record: Recording) -> None:
-    """The chosen one is timed anew and scored on other rows, since the figures that made it win flatter it."""
+    """The chosen one is timed anew and scored on other rows, as the figures that made it win flatter it."""
     original, judge = search.candidates.original, search.judge.with_other_rows()
     export, trials = search.candidates.export_of(chosen.name), list(search.trials.values())
     scores = judge.reference if chosen.name == ORIGINAL else judge.scores(export)
