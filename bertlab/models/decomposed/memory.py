@@ -12,8 +12,20 @@ from bertlab.models.decomposed.network import DecomposedNetwork
 def keep_separated_layers(network: DecomposedNetwork, most_bytes: int) -> None:
     """Stop training them, and remember up to `most_bytes` of the cached text's states."""
     network.freeze(network.layout.sep_layers)
+    for parameter in _shared_with_joint_layers(network):
+        parameter.requires_grad_(False)
     if most_bytes:
         network.store = _Memory(network, most_bytes)
+
+
+def _shared_with_joint_layers(network: DecomposedNetwork) -> list[torch.nn.Parameter]:
+    """The weights in training that the states still depend on, such as a table of relative positions."""
+    (states,) = network.encode([Segment("first", np.zeros((2, 1), np.int64).tobytes())])
+    if not states.requires_grad:
+        return []
+    trained = [one for one in network.parameters() if one.requires_grad]
+    gradients = torch.autograd.grad(states.sum(), trained, allow_unused=True)
+    return [one for one, gradient in zip(trained, gradients, strict=True) if gradient is not None]
 
 
 class _Memory:
