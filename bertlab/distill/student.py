@@ -60,6 +60,8 @@ def set_up_student(
     if given.teacher and given.epochs and (settings.max_steps or settings.time_budget):
         raise UserError("distill.epochs replaces max_steps and time_budget. Give only one of them.")
     settings = settings.but(data=with_queries(settings, task))
+    if settings.data.made_up and not given.needs_teacher:
+        raise UserError("Made-up queries need a teacher to label them, and distill.alpha and beta are 0.")
     splits = Splits(task.starting_from(settings.model), settings.data, given.unlabelled, seen)
     teacher = open_model(given.teacher) if given.teacher else None
     if given.labeller and teacher is None:
@@ -228,16 +230,16 @@ class Student:
 
     def _settle_separated_layers(self, student: DecomposedNetwork, world: World) -> None:
         """A frozen student that is a copy of its teacher keeps them, and then reads each passage once."""
-        given, settings = self.settings, self.run_settings
+        given, settings, teacher = self.settings, self.run_settings, self.teacher
         if given.train_separated is None and self._is_frozen:
-            depths = {len(one.layers) for one in (student, self.teacher.network if self.teacher else student)}
-            is_copy = given.start == "teacher" and len(depths) == 1
+            has_its_depth = teacher is not None and len(teacher.network.layers) == len(student.layers)
+            is_copy = given.start == "teacher" and has_its_depth
             self.settings = given.but(train_separated=not (is_copy and given.needs_teacher))
         if self.settings.train_separated is False:
             # On a GPU they cost little. Sharded layers must run alike in all processes.
             remembers = world.device.type == "cpu" and settings.strategy != "fsdp"
             keep_separated_layers(student, _MOST_STATE_BYTES // world.size if remembers else 0)
-            if settings.model.dropout is None:  # It would only blur the teacher's answers.
+            if given.needs_teacher and settings.model.dropout is None:  # It would only blur its answers.
                 for module in student.modules():
                     if isinstance(module, nn.Dropout):
                         module.p = 0.0

@@ -196,9 +196,9 @@ class Splits(SplitLoader):
             [self.load_unlabelled(self._unlabelled, encoder)] if self._unlabelled and self.has_labels else []
         )
         if self.data.made_up and (self.data.train or self.task.source):
-            layout = dict.fromkeys(["text", "text_pair", "label", "id", "columns", "sheet", "group"])
-            own = Splits(self.task.but(columns=Columns()), self.data.but(**layout))
-            found.append(own.load(MADE_UP, encoder))
+            split = self._without_scored_texts(self._read(encoder, MADE_UP, self.data.limit), encoder)
+            self._log(split, files=self._source(MADE_UP).description)
+            found.append(split)
         return found
 
     def load_unlabelled(self, files: str | list[str], encoder: InputEncoder) -> Split:
@@ -207,8 +207,7 @@ class Splits(SplitLoader):
         whole = Splits(self.task, data)
         whole.has_labels = False
         split = replace(whole._read(encoder, "train", self.data.limit), name="unlabelled")
-        if self.data.overlap == "avoid":
-            split = self._without_scored_texts(split, encoder)
+        split = self._without_scored_texts(split, encoder)
         log.info(
             "unlabelled: %s examples, from %s", f"{split.example_count:,}", whole._source("train").description
         )
@@ -216,12 +215,16 @@ class Splits(SplitLoader):
 
     def _without_scored_texts(self, split: Split, encoder: InputEncoder) -> Split:
         """A student that learnt its teacher's answers to these very texts would seem to keep all."""
+        if self.data.overlap == "allow":
+            return split
         whole = Splits(self.task, self.data.but(dev_size=None), seen=self.seen)
+        whole.has_labels = self.has_labels
         scored = [whole.load(name, encoder, quietly=True).texts for name in whole.scored_in_training()]
         if not (is_scored := np.isin(split.texts, np.concatenate(scored))).any():
             return split
         if is_scored.all():
-            raise UserError("distill.unlabelled has only texts that the student is scored on. Give others.")
+            key = "data.made_up" if split.name == MADE_UP else "distill.unlabelled"
+            raise UserError(f"{key} has only texts that the student is scored on. Give others.")
         log.info("Leaving out %s unlabelled texts that the student is scored on.", f"{is_scored.sum():,}")
         return split.subset(~is_scored, split.name)
 
@@ -297,7 +300,14 @@ class Splits(SplitLoader):
         texts = rows.column(_TEXT_HASH)[starts_of(rows.rows_per_example)]
         return Split(split, rows, digest, texts, rows.notes, token_kinds=encoder.token_kinds)
 
+    def _is_made_up(self, split: str) -> bool:
+        """Then the keys that describe the user's files do not apply to it."""
+        is_all = self.data.made_up and not (self.data.train or self.task.source)
+        return split == MADE_UP or (split == "train" and bool(is_all))
+
     def _text_reader(self, split: str) -> SplitReader:
+        if self._is_made_up(split):
+            return SplitReader(self._source(split), Columns(), labelled=False)
         return self._reader(split, self._source(split), self.task.columns, needs_id=bool(self.data.id))
 
     def _source(self, split: str) -> Source:
@@ -308,11 +318,15 @@ class Splits(SplitLoader):
     def _find(self, split: str) -> Source | SplitNotFound:
         if split not in self._sources:
             try:
-                source = self.task.locate(split, self.data)
-                self._sources[split] = source.laid_out(self.data.columns, self.data.sheet)
+                self._sources[split] = self._locate(split)
             except SplitNotFound as missing:
                 self._sources[split] = missing
         return self._sources[split]
+
+    def _locate(self, split: str) -> Source:
+        if self._is_made_up(split):
+            return self.task.locate(MADE_UP, self.data)
+        return self.task.locate(split, self.data).laid_out(self.data.columns, self.data.sheet)
 
 
 def _with_hashes(encoded: Encoded, texts: list[str], group: int) -> Encoded:

@@ -70,9 +70,10 @@ def _query(text: str, stranger: str, rng: Random) -> str:
 
     A real query is seldom found word for word, so some get a word or two from another passage.
     """
-    sentences = [words for one in _SENTENCE_END.split(text) if (words := _words(one))]
-    whole = [words for words in sentences if len(words) >= _FEWEST_WORDS]
-    words = sentences[0] if rng.random() < 0.25 or not whole else rng.choice(whole)
+    sentences = list(filter(_WORD.search, _SENTENCE_END.split(text)))
+    whole = [one for one in sentences if len(_words(one)) >= _FEWEST_WORDS]
+    sentence = sentences[0] if rng.random() < 0.25 or not whole else rng.choice(whole)
+    words = _words(sentence)
     length = min(len(words), rng.randint(_FEWEST_WORDS, _MOST_WORDS))
     if rng.random() < 0.5:
         start = rng.randint(0, len(words) - length)
@@ -81,7 +82,7 @@ def _query(text: str, stranger: str, rng: Random) -> str:
         words = [words[place] for place in sorted(rng.sample(range(len(words)), length))]
     for word in rng.choices(_words(stranger), k=rng.randint(0, min(2, length // _FEWEST_WORDS))):
         words.insert(rng.randint(0, len(words)), word)
-    return ("" if is_unspaced(text) else " ").join(words)
+    return ("" if is_unspaced(sentence) else " ").join(words)
 
 
 def _words(text: str) -> list[str]:

@@ -75,7 +75,7 @@ class Rank(TextTask):
         """A BEIR folder stands for its judgements of that split. As train, it brings its dev split along."""
         if data.group:
             raise UserError(f"task={self.name} keeps each query on one side by itself. Leave out data.group.")
-        if split == MADE_UP or (split == "train" and data.made_up and not (data.train or self.source)):
+        if split == MADE_UP:
             return self._made_up(data)
         given = given_files(split, data)
         folder = given or (data.train if split == "dev" else None)
@@ -99,6 +99,12 @@ class Rank(TextTask):
             corpus = self.locate("train", data).beside.get("corpus")
         if corpus is None or not data.made_up:
             raise UserError("Made-up queries need data.made_up=COUNT, and passages as data.corpus=FILE.")
+        idle = [key for key in ("queries", "run", "retriever") if getattr(data, key)]
+        if idle and not (data.train or data.dev or data.test or self.source):
+            raise UserError(
+                f"data.{idle[0]} has no effect, as all queries are made up and BM25 finds their passages. "
+                "Leave it out, or give queries of your own as distill.unlabelled=FILE."
+            )
         file = made_up_file(corpus, data.made_up, 1 + self.negatives, data.seed)
         return Source((file,), f"queries made up from {corpus.description}")
 

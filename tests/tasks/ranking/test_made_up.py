@@ -9,10 +9,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from bertlab.config.settings import DataSettings
+from bertlab.data.tokenizer import InputEncoder
 from bertlab.models.decomposed.network import DecomposedNetwork
 from bertlab.models.packed.network import PackedNetwork
+from bertlab.tasks import Rank
 from bertlab.tasks.ranking.made_up import make_queries
 from bertlab.tasks.ranking.sampler import spread_ranks
+from bertlab.tasks.splits import Splits
 from tests.running import assert_same_weights, refusal, run
 from tests.tiny import read_lines, save_model, sentence, write_lines
 
@@ -35,6 +39,13 @@ def test_a_small_corpus_runs_out_of_queries_and_chinese_needs_no_spaces():
     assert sorted(make_queries(["one", "two"], 50, random.Random(0))) == ["one", "two"]
     queries = make_queries(["北京是中国的首都。它有很多人口和公园。"] * 2, 5, random.Random(0))
     assert len(queries) == 5 and all(" " not in one and len(one) >= 6 for one in queries)
+
+
+def test_a_sentence_keeps_its_spaces_in_a_text_without_them():
+    queries = make_queries(
+        ["北京是中国的首都。它有很多人口和公园。\nrun the setup"] * 2, 40, random.Random(0)
+    )
+    assert "run the setup" in queries and "runthesetup" not in queries
 
 
 def test_ranks_are_spread_from_the_top():
@@ -98,6 +109,22 @@ def test_they_join_real_queries_but_are_never_held_out(keys):
     run("train", "run", f"resume={folder.path}")
 
 
+def test_they_add_no_query_of_dev_and_the_keys_of_that_file_do_not_apply(keys, tiny_bert):
+    write_lines(Path("corpus.jsonl"), [{"text": word} for word in ("red", "green", "blue")])
+    write_lines(Path("dev.jsonl"), [{"q": "Red", "passages": ["red", "blue"], "labels": [1, 0]}])
+    Path("queries.txt").write_text("cat\n")
+    data = dict.fromkeys(DataSettings.model_fields) | {"skip_broken": False, "seed": 0, "workers": 0}
+    data |= {"corpus": "corpus.jsonl", "dev": "dev.jsonl", "text": "q", "made_up": 9, "overlap": "avoid"}
+    task, data = Rank(name="rank"), DataSettings.model_validate(data)
+    encoder = InputEncoder(transformers.AutoTokenizer.from_pretrained(tiny_bert), 40)
+
+    def queries(split):
+        return {one.record["query"] for one in split.rows.examples()}
+
+    assert queries(*Splits(task, data, "queries.txt").further(encoder)) == {"green", "blue"}
+    assert queries(Splits(task, data).load("train", encoder)) == {"red", "green", "blue"}
+
+
 def test_what_they_need(keys, own_task, capsys):
     def message(*arguments):
         return refusal(capsys, "train", "logger=csv", *arguments)
@@ -105,5 +132,7 @@ def test_what_they_need(keys, own_task, capsys):
     assert "need a teacher" in message("task=rank", "data.corpus=corpus.jsonl", "model.pretrained=teacher")
     assert "data.corpus=FILE" in message("task=rank", "data.made_up=5", "distill.teacher=teacher")
     assert "data.made_up is for task=rank" in message(*own_task("classify"), "data.made_up=5")
+    assert "alpha and beta are 0" in message(*keys, "distill=labels_only")
+    assert "data.queries has no effect" in message(*keys, "data.queries=corpus.jsonl")
     Path("corpus.jsonl").write_text('{"text": "alone"}\n')
     assert "has 1 passage, too few" in message(*keys)
