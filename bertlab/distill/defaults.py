@@ -1,6 +1,6 @@
 """What the `distill` keys resolve to for a task and a starting model, before any teacher is loaded."""
 
-from bertlab.config.settings import DataSettings, DistillSettings, TrainSettings
+from bertlab.config.settings import CompressSettings, DataSettings, DistillSettings, TrainSettings
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.distill.loss import LossWeights
 from bertlab.errors import UserError
@@ -63,7 +63,7 @@ def resolve(
     return resolved, weights, layout
 
 
-def with_queries(settings: TrainSettings, task: TextTask) -> DataSettings:
+def with_queries(settings: TrainSettings | CompressSettings, task: TextTask) -> DataSettings:
     """A corpus that comes without any queries gets made-up ones."""
     data = settings.data
     has_inputs = data.train or task.source or settings.distill.unlabelled or data.made_up

@@ -157,11 +157,14 @@ def test_each_family_gets_students_without_labels(kind, own_task, timed_by_size,
         {key: value for key, value in row.items() if key not in ("label", "labels", "answers", "ner_tags")}
         for row in examples(rows, 40, seed=3)
     ]
-    write_lines(
-        Path("new.jsonl"),
-        [{"text": row["query"]} for row in unlabelled] if kind == "embedding" else unlabelled,
-    )
-    keys = ["checkpoint=original", "data.train=new.jsonl", "keep=0.01", f"cache={kind == 'rank'}", *QUICK]
+    if rows == "rank":
+        unlabelled = [{"text": row["passages"][1]} for row in unlabelled]
+    write_lines(Path("new.jsonl"), unlabelled)
+    data = ["data.train=new.jsonl"]
+    if kind == "rank":  # The queries are made up.
+        monkeypatch.setattr("bertlab.distill.defaults._MADE_UP_QUERIES", 40)
+        data = ["data.train=null", "data.dev=null", "data.corpus=new.jsonl"]
+    keys = ["checkpoint=original", *data, "keep=0.01", f"cache={kind == 'rank'}", *QUICK]
     monkeypatch.setattr(search, "separations", lambda depth, attempt: separations(min(depth, 2), attempt))
     found = run("compress", "small", *keys).read_results()["compression"]
     _, int8, *students = found["candidates"]

@@ -12,7 +12,6 @@ from bertlab.data.batch import PackedBatch, counts_per_run, starts_of
 from bertlab.models.decomposed.matching import Pairs
 from bertlab.models.decomposed.network import DecomposedNetwork, DecomposedPlanner
 from bertlab.models.decomposed.overlap import centre_of, overlap
-from bertlab.models.kinds import PER_TOKEN
 from bertlab.models.packed.absorbed import AbsorbedAttention, absorbing_saves
 from bertlab.models.packed.attention import Attention
 from bertlab.models.packed.plans import Plan, TokenIds, repeating_last, spans_of
@@ -30,7 +29,7 @@ class _FrozenPlanner(DecomposedPlanner):
     def rows(self, batch: PackedBatch, *, is_last: bool) -> np.ndarray:
         """The tokens that a layer updates: the live text's, and the very first, which a head reads."""
         firsts = starts_of(batch.lengths)
-        if is_last and not (self.averages or self.head in PER_TOKEN):
+        if is_last and not self.averages:
             return firsts
         is_live = np.tile([self.layout.live == "first", self.layout.live == "second"], len(firsts))
         return np.union1d(firsts, np.flatnonzero(is_live.repeat(batch.segment_lengths.ravel())))
@@ -94,10 +93,9 @@ class FrozenNetwork(DecomposedNetwork):
         assert plan.last_attention is not None
         outputs = self._call(self.layers[last], states, plan.last_attention)
         outputs = self.architecture.final_norm(self.model, outputs)
-        if last in keep_states or self.head in PER_TOKEN:
+        if last in keep_states:
             kept[last] = _merged(states, plan.last_attention, outputs)
-        read = kept[last] if self.head in PER_TOKEN else outputs
-        return [*self._logits(read, plan), *(kept[number] for number in keep_states)]
+        return [*self._logits(outputs, plan), *(kept[number] for number in keep_states)]
 
 
 def _merged(states: Tensor, attention: Attention, outputs: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from bertlab.config.schema import as_list
 from bertlab.config.settings import CompressSettings, DataSettings
 from bertlab.data.holdout import Split
 from bertlab.data.tokenizer import InputEncoder
+from bertlab.distill.defaults import with_queries
 from bertlab.errors import UserError, first_line
 from bertlab.inference.gate import as_reranker
 from bertlab.interop.load import open_model
@@ -41,13 +42,13 @@ class Original:
 
     @classmethod
     def open(cls, settings: CompressSettings) -> Self:
-        location, data = settings.checkpoint, settings.data
+        location = settings.checkpoint
         stored, origin = open_model(location), Origin.of(location)
         own = task_of(stored, location)
         task = create_task(settings.task) if settings.task else own
         if not (isinstance(task, TextTask) and isinstance(own, TextTask)):
             raise UserError(f"compress is for text models with a task, and task={task.name} is none.")
-        unlabelled = as_list(settings.distill.unlabelled) or None
+        data, unlabelled = with_queries(settings, task), as_list(settings.distill.unlabelled) or None
         if not (data.train or task.source or unlabelled or data.made_up):
             raise UserError(
                 "Smaller models learn from texts like those that this one will get. Give a few thousand as "
