@@ -108,9 +108,7 @@ class Search:
         trial, run = self._trial(student.name, lambda: self._train(student)), self.run.candidate(student.name)
         if trial.keeps and student.as_source:
             self._trained.append(replace(student.as_source, location=str(run.path)))
-        is_near = (
-            trial.verdict == "falls short" and trial.interval and trial.interval[1] >= self.settings.keep
-        )
+        is_near = not trial.keeps and trial.interval and trial.interval[1] >= self.settings.keep
         if is_near and may_go_on and run.read_results()["steps"] < self.candidates.shared["max_steps"]:
             # More training is likelier to help than a larger student, which would get less of it.
             return self._attempt(self.students.longer(student, str(run.path)), may_go_on=False)
