@@ -40,7 +40,7 @@ def _new_config(request: Request) -> dict[str, Any]:
         config["model"]["default_lr"] = None  # So the rate stays, whichever encoder is chosen.
     distill = config.get("distill", {})
     if any(value is not None for value in distill.values()):
-        distill["join"] = distill.get("join") or "auto"
+        distill["join"] = distill.get("join") or "by_task"
         if _asks_only_for_fewer_layers(request, config):
             distill["sep_layers"] = "none"
     if not (teacher := distill.get("teacher")):
@@ -69,7 +69,7 @@ def _asks_only_for_fewer_layers(request: Request, config: Mapping[str, Any]) -> 
         (config["model"]["num_hidden_layers"] or distill["start"] == "pruned")
         and "distill.sep_layers" not in request.given
         and all(distill.get(key) is None for key in ("sep_layers", "positions", "joint_lr_scale"))
-        and distill["join"] == "auto"
+        and distill["join"] == "by_task"
         and (distill["alpha"] != 0 or distill["beta"] != 0 or distill.get("losses"))
     )
 

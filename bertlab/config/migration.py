@@ -9,7 +9,7 @@ from bertlab.config.settings import BenchmarkSettings, CompressSettings, EvalSet
 # Today's defaults that an earlier release did not have. Its runs and sweeps go on with what they began with.
 CHANGED_DEFAULTS = {
     "precision": "auto",
-    "distill.join": "auto",
+    "distill.join": "by_task",
     "distill.sep_layers": "none",
     "select": "auto",
     "epochs": "auto",

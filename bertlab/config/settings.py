@@ -178,7 +178,8 @@ class DistillSettings(Settings):
     teacher: Annotated[Location | None, Role.MODEL]
     teachers_dir: Annotated[Location | None, Role.PLACEMENT]
     start: Literal["teacher", "pretrained", "upper", "pruned"] | None
-    join: Literal["auto", "plain", "match", "frozen"] | None = None
+    # New runs default to by_task. Stored ones may say null for plain, or auto for match.
+    join: Literal["by_task", "auto", "plain", "match", "frozen"] | None = None
     epochs: PositiveInt | PositiveFloat | None = None
     lr: NonNegativeFloat | None = None
     joint_lr_scale: PositiveFloat | None = None

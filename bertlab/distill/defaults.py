@@ -8,6 +8,7 @@ from bertlab.models.decomposed.layout import Decomposition
 from bertlab.models.io.initialise import StartingPoint
 from bertlab.models.kinds import PER_TOKEN
 from bertlab.tasks.base import TextTask
+from bertlab.tasks.ranking.task import Rank
 from bertlab.tasks.setup import decomposition_for
 
 _PAPER_WEIGHTS = LossWeights(alpha=1.1, beta=0.5, gamma=0.7, temperature=2.0)  # DeFormer's, for SQuAD.
@@ -28,7 +29,7 @@ def resolve(
         given = given.but(
             sep_layers=earlier.sep_layers if given.sep_layers in (None, "none") else given.sep_layers,
             positions=given.positions or ("offset" if earlier.second_position else "restart"),
-            join=earlier.join if given.join in (None, "auto") else given.join,
+            join=earlier.join if given.join in (None, "auto", "by_task") else given.join,
             start=given.start or "pretrained",
         )
         if earlier.join == given.join == "frozen" and given.teacher and given.train_separated is None:
@@ -90,7 +91,8 @@ def _with_layout(given: DistillSettings, task: TextTask, depth: int) -> DistillS
             f"distill.sep_layers={sep_layers}, but the two texts must meet in one of the model's "
             f"{depth} layers."
         )
-    join = "match" if given.join == "auto" else given.join or "plain"
+    defaults = {None: "plain", "auto": "match", "by_task": "frozen" if isinstance(task, Rank) else "match"}
+    join = defaults.get(given.join, given.join)
     if join == "frozen" and task.head_kind in PER_TOKEN:
         raise UserError(
             f"task={task.name} finds its answer among the passage's tokens, and distill.join=frozen never "

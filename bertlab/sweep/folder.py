@@ -144,8 +144,8 @@ def migrate_sweep(
         defaults |= {"epochs": "3", "fit_head": "false", "data.out_of_fold": "null"}
         if any(one.get("precision") == "32" for one in (state.get("settings", {}), *stored.values())):
             defaults["precision"] = "32"
-        if any("distill.alpha" in one and "distill.join" not in one for one in stored.values()):
-            defaults["distill.join"] = "plain"
+        is_first = any("distill.alpha" in one and "distill.join" not in one for one in stored.values())
+        defaults["distill.join"] = "plain" if is_first else "auto"
         digests = {key: name for key, name in state.pop("jobs", {}).items() if name in begun}
         state |= {"format": SWEEP_FORMAT, "defaults": defaults, "digests": digests}
     for key, name in [*state.get("digests", {}).items()]:

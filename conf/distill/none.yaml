@@ -10,7 +10,7 @@ teacher: null        # the teacher: a fine-tuned run, folder or Hub id; default:
 labeller: null       # an int8 export of the teacher, which works out its logits faster; beta is then 0
 teachers_dir: null   # where teachers that were trained first are kept; default: outputs/teachers
 start: null          # the student's first weights: teacher (default where they fit), pretrained, upper, or pruned to the model.* sizes
-join: null           # how the texts meet: match (default), plain, or frozen, which leaves the cached text as it is
+join: null           # how the texts meet: match, plain, or frozen, which leaves the cached text as it is; default: frozen for ranking, else match
 lr: null             # the student's learning rate; default: `lr`
 joint_lr_scale: null # multiplies the student's rate from the first joint layer up; default: 5 with a teacher, but 1 with join=plain
 train_separated: null # whether the separated layers learn; default: true, but with join=frozen they stay as the teacher's
