@@ -33,19 +33,29 @@ wnut17_trainer:
 
 wikiqa_k3:
   table: students
-  run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=3 logger=csv out=wikiqa_k3 resume=auto]
+  run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=3 distill.join=match logger=csv out=wikiqa_k3 resume=auto]
   rows:
     WikiQA, k=3: &ranking MAP {dev[map]:.1%} against the teacher's {distillation[teacher][metrics][map]:.1%}, nDCG@10 {dev[ndcg_at_10]:.1%} against {distillation[teacher][metrics][ndcg_at_10]:.1%}
 wikiqa_k4:
   table: students
-  run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=4 logger=csv out=wikiqa_k4 resume=auto]
+  run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=4 distill.join=match logger=csv out=wikiqa_k4 resume=auto]
   rows:
     WikiQA, k=4: *ranking
 wikiqa_k5:
   table: students
-  run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=5 logger=csv out=wikiqa_k5 resume=auto]
+  run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=5 distill.join=match logger=csv out=wikiqa_k5 resume=auto]
   rows:
     WikiQA, k=5: *ranking
+wikiqa_frozen:
+  table: students
+  run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 select=last seed=42 logger=csv out=wikiqa_frozen resume=auto]
+  rows:
+    WikiQA, k=4, frozen: *ranking
+wikiqa_frozen_43:
+  table: students
+  run: [bertlab train task=wikiqa distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 select=last seed=43 logger=csv out=wikiqa_frozen_43 resume=auto]
+  rows:
+    The same with another seed: *ranking
 first_stage:
   table: scores
   run:
@@ -66,15 +76,25 @@ first_stage:
     The same among that noise alone, which has no clusters: "{unclustered}"
 scifact_k3:
   table: students
-  run: [bertlab train task=scifact distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=3 task.negatives=3 logger=csv out=scifact_k3 resume=auto]
+  run: [bertlab train task=scifact distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=3 distill.join=match task.negatives=3 logger=csv out=scifact_k3 resume=auto]
   rows:
     SciFact, k=3, with 100 candidates a query and `task.negatives=3`: *ranking
 scifact_k4:
   table: students
-  run: [bertlab train task=scifact distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=4 logger=csv out=scifact_k4 resume=auto]
+  run: [bertlab train task=scifact distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 epochs=1 distill.sep_layers=4 distill.join=match logger=csv out=scifact_k4 resume=auto]
   rows:
     SciFact, k=4, with 100 candidates a query: *ranking
     SciFact, the order of BM25: MAP {dev[first_stage_map]:.1%}, nDCG@10 {dev[first_stage_ndcg_at_10]:.1%}
+scifact_frozen:
+  table: students
+  run: [bertlab train task=scifact distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 data.made_up=1000 select=last seed=42 logger=csv out=scifact_frozen resume=auto]
+  rows:
+    SciFact, k=4, frozen, with 1,000 made-up queries beside its 728: *ranking
+scifact_frozen_43:
+  table: students
+  run: [bertlab train task=scifact distill.teacher=cross-encoder/ms-marco-MiniLM-L6-v2 distill.gamma=0 data.made_up=1000 select=last seed=43 logger=csv out=scifact_frozen_43 resume=auto]
+  rows:
+    The same with another seed: *ranking
 scifact_cache:
   needs: [wikiqa_k3]
   table: students
@@ -184,6 +204,20 @@ reranking_speed:
   rows:
     Reranking 100 SciFact abstracts without a cache, median of six queries: "{uncached} `CrossEncoder.predict`, with its scores to {gap}"
     The same from a cache: "{k3} at k=3 ({k3_small} if compressed), {k4} at k=4, {k5} at k=5"
+frozen_speed:
+  needs: [scifact_frozen]
+  table: speed
+  run:
+    - bertlab export checkpoint=scifact_frozen int8=true out=frozen_int8 overwrite=true
+    - "reranking.py {DATA}/ranking/scifact/corpus.jsonl scifact_frozen frozen_int8 --count 5 --bi-encoder ''"
+  find:
+    - '^k=4 frozen, fp32  .* (?P<ms>[\d,]+)\.\d +(?P<plain>[\d.]+x)'
+    - '^k=4 frozen, compressed  .* (?P<small>[\d.]+x)'
+    - '^k=4 frozen as int8 export, fp32  .* (?P<int8_ms>[\d,]+)\.\d +(?P<int8>[\d.]+x)'
+    - '^k=4 frozen as int8 export, compressed  .* (?P<int8_small>[\d.]+x)'
+  rows:
+    Reranking 100 SciFact abstracts from a cache with the frozen join, median of five queries: "{plain} `CrossEncoder.predict`, in {ms} ms ({small} if compressed)"
+    The same as an int8 export: "{int8}, in {int8_ms} ms ({int8_small} if compressed)"
 answering_speed:
   table: speed
   run: ["cached_answering.py {DATA}/squad/full/dev-v1.1.json --sep-layers 9 --questions 32 --rounds 2"]
@@ -193,7 +227,7 @@ answering_speed:
 asking:
   table: speed
   run:
-    - bertlab train task=wikiqa model=bert_tiny distill=labels_only distill.sep_layers=1 data.limit=20 logger=csv out=tiny_student resume=auto
+    - bertlab train task=wikiqa model=bert_tiny distill=labels_only distill.sep_layers=1 distill.join=match data.limit=20 logger=csv out=tiny_student resume=auto
     - "asking.py tiny_student {DOCS}/../data/samples/helpdesk/questions.txt {DATA}/goemotions/train.tsv {DATA}/glue/SST-2/train.tsv"
   find: ['^10,000 passages: (?P<few>.*)', '^100,000 passages: (?P<many>.*)']
   rows:
@@ -246,6 +280,44 @@ int8_tag:
     Tagging WNUT-17's dev set with `dslim/bert-base-NER`: "{rate} texts/s: {ort} ONNX Runtime, {ov} OpenVINO, {usual} the pipeline"
     Its F1 on where persons and places begin: *scores
     One of those texts at a time: *alone
+
+# Searches of `bertlab compress`, each timed again by a script of its own.
+compress_sst2:
+  table: compression
+  run:
+    - bertlab compress checkpoint=distilbert/distilbert-base-uncased-finetuned-sst-2-english task=sst2 keep=0.98 time_budget=50m logger=csv out=compress_sst2
+    - bertlab train task=sst2 model=minilm epochs=1 logger=csv out=plain resume=auto
+    - bertlab export checkpoint=plain int8=true out=plain_int8 overwrite=true
+    - "compressed.py time distilbert/distilbert-base-uncased-finetuned-sst-2-english {DATA}/glue/SST-2/dev.tsv compress_sst2 plain_int8"
+    - bertlab eval task=sst2 checkpoint=compress_sst2 logger=csv out=chosen_on_dev overwrite=true
+    - bertlab eval task=sst2 checkpoint=plain_int8 logger=csv out=plain_on_dev overwrite=true
+  find:
+    - &timed '^compress_\w+: [\d,]+ texts/s, (?P<lead>.*)'
+    - '^plain_int8: [\d,]+ texts/s, (?P<plain_lead>.*)'
+    - '(?s)dev \(872\) +accuracy (?P<own>[\d.]+).{0,400}chosen_on_dev'
+    - '(?s)dev \(872\) +accuracy (?P<plain>[\d.]+).{0,400}plain_on_dev'
+  rows:
+    DistilBERT on SST-2, with `keep=0.98` in 50 minutes: &compressed "`{compression[chosen]}` keeps {compression[kept]:.1%} ({compression[interval][0]:.1%} to {compression[interval][1]:.1%}) on {compression[reported_on]:,} rows, at {lead}"
+    Its accuracy on all of dev, where the original has 91.06: "{own}"
+    "`minilm` fine-tuned for one epoch without a teacher, in int8": "{plain} on all of dev, at {plain_lead}"
+compress_banking77:
+  needs: [few_banking77_200]
+  table: compression
+  run:
+    - bertlab compress checkpoint=banking77_200_0 keep=0.99 time_budget=30m logger=csv out=compress_banking77
+    - compressed.py time banking77_200_0 banking77_200_0_test.jsonl compress_banking77
+  find: [*timed]
+  rows:
+    The default classifier on Banking77, with `keep=0.99` in 30 minutes: *compressed
+compress_ner:
+  table: compression
+  run:
+    - "compressed.py sentences {DATA}/corpus/wikipedia sentences.txt"
+    - bertlab compress checkpoint=dslim/bert-base-NER data.train=sentences.txt keep=0.95 time_budget=50m logger=csv out=compress_ner
+    - compressed.py time dslim/bert-base-NER sentences.txt compress_ner --most 200
+  find: [*timed]
+  rows:
+    "`dslim/bert-base-NER` on 17,000 sentences of Wikipedia without labels, with `keep=0.95` in 50 minutes": *compressed
 
 # The recipe for few labels.
 few_banking77_8:

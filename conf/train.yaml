@@ -21,7 +21,7 @@ batch_tokens: null     # real tokens per update, in place of a number of example
 micro_batch_size: null # examples per forward pass: a number, auto, or null for a process's whole share
 precision: auto        # of the updates: auto (the fastest on this hardware), 32, tf32, 16 or bf16; scores are exact
 seed: 42               # the seed of new weights, data order, masks and dropout
-select: auto           # which weights become model/: best, last, or auto (the best, but the last if only a fold could choose)
+select: auto           # which weights become model/: best, last, or auto (the best, but the last if only a fold or made-up queries could choose)
 validate_every: null   # validate after this many updates, or this share of an epoch; default: each epoch
 patience: null         # stop after this many validations without a better score
 log_every: 10          # log the training loss after this many updates

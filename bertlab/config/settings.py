@@ -379,7 +379,10 @@ class TrainSettings(RunSettings):
             if not (self.select == "best" or self.patience or self.distill.sep_layers == "auto"):
                 return self.but(data=data, select="last")
             data = data.but(holdout=_USUAL_HOLDOUT)
-        return self.but(data=data, select="best" if self.select == "auto" else self.select)
+        # Made-up queries are so easy that their score peaks long before the student does.
+        has_queries = data.train or data.dev or self.task.get("source") or self.distill.unlabelled
+        usual = "last" if data.corpus and not has_queries else "best"
+        return self.but(data=data, select=usual if self.select == "auto" else self.select)
 
     def without_recipe(self) -> Self:
         """For a student, which starts from its teacher, and for a benchmark, which times the usual loop."""

@@ -64,7 +64,7 @@ def keys(tmp_path, monkeypatch):
     rng = random.Random(0)
     write_lines(Path("corpus.jsonl"), [{"id": n, "text": f"{sentence(rng)} {n}"} for n in range(12)])
     data = "task=rank", "data.corpus=corpus.jsonl", "task.negatives=2", "data.max_length=40"
-    return *data, f"distill.teacher={teacher}", "distill.join=frozen", "epochs=2"
+    return *data, f"distill.teacher={teacher}", "epochs=2"
 
 
 def test_a_corpus_alone_trains_a_student_and_nothing_is_worked_out_twice(keys, monkeypatch):
@@ -82,6 +82,7 @@ def test_a_corpus_alone_trains_a_student_and_nothing_is_worked_out_twice(keys, m
     first = run("train", "first", *keys)
     results = first.read_results()
     assert results["examples"] == {"train": 18, "dev": 2} and 0 < results["metrics"]["dev"]["agreement"] <= 1
+    assert (first.read_config()["distill"]["join"], results["selection"]["select"]) == ("frozen", "last")
     assert sum(taught) == 20 * 3 and set(encoded.values()) == {1}
 
     own, teachers = load_file(next(first.model.glob("*.safetensors"))), load_file("teacher/model.safetensors")
