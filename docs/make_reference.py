@@ -65,9 +65,11 @@ def _in_words(field: Mapping[str, Any]) -> Iterator[str]:
     if "anyOf" in field:
         yield from (words for one in field["anyOf"] if one.get("type") != "null" for words in _in_words(one))
     elif "enum" in field or "const" in field:
-        yield from (
-            f"`{choice}`" for choice in field.get("enum") or [field["const"]] if not _is_alias(choice)
+        choices = (
+            str(one).lower() if isinstance(one, bool) else one
+            for one in field.get("enum") or [field["const"]]
         )
+        yield from (f"`{choice}`" for choice in choices if not _is_alias(choice))
     else:
         kind = field.get("type", "object")
         yield _TYPES.get(kind, kind) + _range_of(field)

@@ -76,7 +76,7 @@ class Original:
         elif data.train and (problem := original._why_unlabelled()):
             original = original._without_labels()
             original.splits().fit_task("train")  # A file that cannot be read at all says so first.
-            log.info("data.train is read without labels: %s.", problem)
+            log.info("data.train is read without labels. With them, it does not read: %s.", problem)
         original = replace(original, task=original.splits().fit_task("train"))
         if origin is None or not original.splits().has_labels:
             original = original._with_enough_held_out()
