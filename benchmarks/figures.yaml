@@ -208,7 +208,7 @@ frozen_speed:
   needs: [scifact_frozen]
   table: speed
   run:
-    - bertlab export checkpoint=scifact_frozen int8=true out=frozen_int8 overwrite=true
+    - bertlab export checkpoint=scifact_frozen int8=true out=frozen_int8
     - "reranking.py {DATA}/ranking/scifact/corpus.jsonl scifact_frozen frozen_int8 --count 5 --bi-encoder ''"
   find:
     - '^k=4 frozen, fp32  .* (?P<ms>[\d,]+)\.\d +(?P<plain>[\d.]+x)'
@@ -287,7 +287,7 @@ compress_sst2:
   run:
     - bertlab compress checkpoint=distilbert/distilbert-base-uncased-finetuned-sst-2-english task=sst2 keep=0.98 time_budget=50m logger=csv out=compress_sst2
     - bertlab train task=sst2 model=minilm epochs=1 logger=csv out=plain resume=auto
-    - bertlab export checkpoint=plain int8=true out=plain_int8 overwrite=true
+    - bertlab export checkpoint=plain int8=true out=plain_int8
     - "compressed.py time distilbert/distilbert-base-uncased-finetuned-sst-2-english {DATA}/glue/SST-2/dev.tsv compress_sst2 plain_int8"
     - bertlab eval task=sst2 checkpoint=compress_sst2 logger=csv out=chosen_on_dev overwrite=true
     - bertlab eval task=sst2 checkpoint=plain_int8 logger=csv out=plain_on_dev overwrite=true

@@ -173,7 +173,7 @@ def test_the_second_round_of_passes_draws_the_dropout_of_the_first(ranked, monke
     torch.testing.assert_close(seen[False], seen[True][: len(seen[False])], atol=1e-6, rtol=0)
 
 
-def test_pairs_alone_teach_it_to_find_their_other_half(tiny_bert, capsys):
+def test_pairs_alone_teach_it_to_find_their_other_half(tiny_bert):
     words = list(zip(tiny.WORDS, "abcdefghijklmnopq", strict=False))
     file = tiny.write_table(Path("pairs.csv"), [{"anchor": a, "positive": b} for a, b in words])
     keys = ["task=embedding", f"data.train={file}", f"data.dev={file}", f"model.pretrained={tiny_bert}"]
@@ -184,4 +184,6 @@ def test_pairs_alone_teach_it_to_find_their_other_half(tiny_bert, capsys):
     (line,) = bertlab.load("out").predict([("cat", ["c", "d", "e"])])
     assert line["prediction"][0] == 1
     Path("lines.txt").write_text("a cat")
-    assert "embed" in refusal(capsys, "predict", "checkpoint=out", "input=lines.txt")
+    assert main(["predict", "checkpoint=out", "input=lines.txt", "out=vectors.jsonl"]) == 0
+    (line,) = tiny.read_lines(Path("vectors.jsonl"))
+    np.testing.assert_allclose(line["prediction"], bertlab.load("out").embed(["a cat"])[0], atol=1e-5)
