@@ -186,4 +186,5 @@ def test_pairs_alone_teach_it_to_find_their_other_half(tiny_bert):
     Path("lines.txt").write_text("a cat")
     assert main(["predict", "checkpoint=out", "input=lines.txt", "out=vectors.jsonl"]) == 0
     (line,) = tiny.read_lines(Path("vectors.jsonl"))
-    np.testing.assert_allclose(line["prediction"], bertlab.load("out").embed(["a cat"])[0], atol=1e-5)
+    expected = SentenceTransformer("out/model").encode("a cat", normalize_embeddings=True)
+    np.testing.assert_allclose(line["prediction"], expected, atol=1e-5)
