@@ -190,6 +190,10 @@ class LabelledTask(SequenceTask):
         return self.labels
 
     @property
+    def output_count(self) -> int:
+        return len(self._names)  # Each prediction asks, and a `head` indexes all spellings of all labels.
+
+    @property
     def _spellings(self) -> Labels:
         return Labels(self._names, self.aliases, is_open=self.keeps_unknown_labels)
 
