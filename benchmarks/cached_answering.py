@@ -58,7 +58,7 @@ def questions(file: Path) -> Pairs:
 
 
 def saved(model: Any, tokenizer: Any, sep_layers: int, folder: Path, join: str = "match") -> Path:
-    set_matching(model, bool(sep_layers) and join == "match")
+    set_matching(model, join if sep_layers else "plain")
     task = Span(name="squad", unanswerable=False)
     encoder = input_encoder(task, tokenizer, model.config, LENGTH)
     recipe = Recipe(

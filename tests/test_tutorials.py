@@ -37,8 +37,8 @@ def small(line):
     return [*SMALL, *(f"probing.{key}" for key in SMALL if "probes=" in line)]
 
 
-def follow(script):
-    """Returns the reply to the script's last curl."""
+def follow(script, in_full=None):
+    """Returns the reply to the script's last curl. A training with the key `in_full` is not cut short."""
     reply = None
     with ExitStack() as stack:
         for line in script.replace("\\\n", " ").splitlines():
@@ -49,9 +49,8 @@ def follow(script):
                     route = address.removeprefix("localhost:8080") or "/"
                     reply = client.post(route, json=json.loads(body)).raise_for_status().json()
                 case ["bertlab", command, *keys]:
-                    assert main([command, *keys, *(small(line) if command.endswith("train") else [])]) == 0, (
-                        line
-                    )
+                    is_cut = command.endswith("train") and in_full not in keys
+                    assert main([command, *keys, *(small(line) if is_cut else [])]) == 0, line
                 case ["wandb", "sync", runs]:  # It needs an account.
                     assert list(Path().glob(runs))
                 case ["wandb", "login"]:
@@ -120,7 +119,7 @@ def test_make_demo_runs_what_the_readme_shows():
 
 @pytest.mark.slow
 def test_the_demo_answers_from_its_cache(capsys):
-    follow(DEMO)
+    follow(DEMO, in_full="task=rank")
     assert "[winter-storage]" in capsys.readouterr().out.splitlines()[-1]
 
 

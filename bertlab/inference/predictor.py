@@ -36,6 +36,7 @@ from bertlab.models.io.stored import StoredModel
 from bertlab.tasks.base import RankingKey, TextTask
 from bertlab.tasks.calibration import Calibration, sigmoid
 from bertlab.tasks.ranking.retriever import Retriever
+from bertlab.tasks.ranking.task import Rank
 from bertlab.tasks.registry import task_of
 from bertlab.tasks.setup import stored_input_encoder
 
@@ -228,10 +229,10 @@ class Predictor(Pipeline[TextTask]):
             return max(size(text), most - retriever.spare_tokens(text)) if retriever else size(text)
 
         documents = Splitter(size_for_both, most)
-        # A row's best part can stand for it in a ranking, but a class is that of the whole text.
-        cuts_rows = self.task.output == "scores" and not self.task.has_windows
+        task = self.task.for_inputs([("", [""])])  # A stock reranker's is Rank.
+        # A row's best part can stand for it in a ranking, but a class or a grade is that of the whole text.
+        cuts_rows = isinstance(task, Rank) and task.output == "scores"
         rows = documents if length else Splitter(size, room) if cuts_rows else None
-        task = self.task.for_inputs([("", [""])]) if cuts_rows else self.task  # A stock reranker's is Rank.
         passages_in = partial(task.passages_in, column=data.text or data.text_pair, id=data.id)
         return InputReader(passages_in, documents, rows, data, keep)
 

@@ -108,7 +108,7 @@ def test_a_graph_is_read_as_the_onnx_package_reads_it(is_external):
 @pytest.mark.parametrize(
     ("values", "complaint"),
     [
-        ({"format": 4}, "Upgrade bertlab"),
+        ({"format": 5}, "Upgrade bertlab"),
         ({"crc32": {"model.onnx": 1}}, "model.onnx is not as it was exported"),
         ({"graphs": ["../other.onnx"]}, "graphs should be"),
         ({"task": None}, "not what bertlab export writes"),

@@ -95,7 +95,7 @@ def test_a_folder_without_a_tokenizer_or_a_head_is_refused(own_task, capsys, tin
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format": 3}, "Upgrade"), ({"task": {"_target_": "os.mkdir", "path": "x"}}, "not a subclass")],
+    [({"format": 4}, "Upgrade"), ({"task": {"_target_": "os.mkdir", "path": "x"}}, "not a subclass")],
 )
 def test_a_models_own_files_are_not_trusted(own_task, capsys, change, message):
     file = run("train", "run", *own_task()).model / "config.json"
