@@ -209,15 +209,16 @@ frozen_speed:
   table: speed
   run:
     - bertlab export checkpoint=scifact_frozen int8=true out=frozen_int8
-    - "reranking.py {DATA}/ranking/scifact/corpus.jsonl scifact_frozen frozen_int8 --count 5 --bi-encoder ''"
+    - "reranking.py {DATA}/ranking/scifact/corpus.jsonl scifact_frozen frozen_int8 --count 5 --dtypes fp32 int8 compressed --bi-encoder ''"
   find:
     - '^k=4 frozen, fp32  .* (?P<ms>[\d,]+)\.\d +(?P<plain>[\d.]+x)'
     - '^k=4 frozen, compressed  .* (?P<small>[\d.]+x)'
     - '^k=4 frozen as int8 export, fp32  .* (?P<int8_ms>[\d,]+)\.\d +(?P<int8>[\d.]+x)'
+    - '^k=4 frozen as int8 export, int8  .* (?P<both>[\d.]+x)'
     - '^k=4 frozen as int8 export, compressed  .* (?P<int8_small>[\d.]+x)'
   rows:
     Reranking 100 SciFact abstracts from a cache with the frozen join, median of five queries: "{plain} `CrossEncoder.predict`, in {ms} ms ({small} if compressed)"
-    The same as an int8 export: "{int8}, in {int8_ms} ms ({int8_small} if compressed)"
+    The same as an int8 export: "{int8}, in {int8_ms} ms ({both} from an int8 cache, {int8_small} if compressed)"
 answering_speed:
   table: speed
   run: ["cached_answering.py {DATA}/squad/full/dev-v1.1.json --sep-layers 9 --questions 32 --rounds 2"]

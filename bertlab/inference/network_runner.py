@@ -66,7 +66,11 @@ class NetworkRunner(Runner):
         return states
 
     def words(self, segment: Segment) -> np.ndarray:
-        return self.module.word_vectors[segment.array[0].tolist()].float().cpu().numpy()
+        table = self.module.word_vectors
+        if table.is_cpu and table.dtype == torch.float32:
+            # Between two of NumPy's products, PyTorch's threads would wait milliseconds for the cores.
+            return table.numpy()[segment.array[0]]
+        return table[segment.array[0].tolist()].float().cpu().numpy()
 
     def read_from(self, cache: Any) -> None:
         self.module.store = cache
