@@ -13,6 +13,7 @@ from bertlab.config.settings import DataSettings
 from bertlab.data.tokenizer import InputEncoder
 from bertlab.models.decomposed.network import DecomposedNetwork
 from bertlab.models.packed.network import PackedNetwork
+from bertlab.sweep.folder import migrate_sweep
 from bertlab.tasks import Rank
 from bertlab.tasks.ranking.made_up import make_queries
 from bertlab.tasks.ranking.sampler import spread_ranks
@@ -137,3 +138,10 @@ def test_what_they_need(keys, own_task, capsys):
     assert "data.queries has no effect" in message(*keys, "data.queries=corpus.jsonl")
     Path("corpus.jsonl").write_text('{"text": "alone"}\n')
     assert "has 1 passage, too few" in message(*keys)
+
+
+def test_a_sweep_of_the_last_release_keeps_its_join(keys, monkeypatch):
+    monkeypatch.setattr("bertlab.workflows.train.measured_speedup", lambda *_: 1.0)
+    kept = migrate_sweep({"format": 1})["defaults"]["distill.join"]
+    student = run("train", "student", *keys, "data.made_up=20", "max_steps=1", f"distill.join={kept}")
+    assert student.read_config()["distill"]["join"] == "match"
